@@ -1,0 +1,1 @@
+"""Runs the LLVM IR of compiled AMD kernels on the CPU."""

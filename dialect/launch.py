@@ -1,0 +1,82 @@
+"""A kernel's `translation_info`: its pipeline and how many threads run it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
+
+__all__ = ["PLANNED", "VECTOR_DISTRIBUTE", "Launch"]
+
+VECTOR_DISTRIBUTE = "#iree_gpu.pipeline<VectorDistribute>"
+
+# The unit attribute on a function that our planner generated and our own pass distributes to threads.
+PLANNED = "layout_passes.planned"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The value of `#iree_codegen.translation_info`. Attributes inside it are kept as text."""
+
+    workgroup_size: tuple[int, ...] | None = None
+    subgroup_size: int | None = None
+    pipeline: str = VECTOR_DISTRIBUTE
+    configuration: str | None = None
+    codegen_spec: str | None = None
+
+    @property
+    def is_vector_distribute(self) -> bool:
+        return self.pipeline == VECTOR_DISTRIBUTE
+
+    @property
+    def thread_count(self) -> int | None:
+        return math.prod(self.workgroup_size) if self.workgroup_size else None
+
+    @property
+    def subgroup_count(self) -> int | None:
+        if not self.thread_count or not self.subgroup_size:
+            return None
+        return -(-self.thread_count // self.subgroup_size)
+
+    def __str__(self) -> str:
+        text = f"#iree_codegen.translation_info<pipeline = {self.pipeline}"
+        if self.codegen_spec:
+            text += f" codegen_spec = {self.codegen_spec}"
+        if self.workgroup_size:
+            text += f" workgroup_size = {list(self.workgroup_size)}"
+        if self.subgroup_size:
+            text += f" subgroup_size = {self.subgroup_size}"
+        if self.configuration:
+            text += f", {self.configuration}"
+        return text + ">"
+
+    def to_attr(self, context: ir.Context | None = None) -> ir.Attribute:
+        from iree.compiler import ir
+
+        return ir.Attribute.parse(str(self), context)
+
+    @classmethod
+    def from_attr(cls, attr: ir.Attribute) -> Launch:
+        """Raises ValueError for an attribute of another kind."""
+        from iree.compiler.dialects import iree_codegen
+
+        if not iree_codegen.TranslationInfoAttr.isinstance(attr):
+            raise ValueError(f"expected #iree_codegen.translation_info<...>, but got {attr}")
+        info = iree_codegen.TranslationInfoAttr(attr)
+        return cls(
+            workgroup_size=tuple(info.workgroup_size) or None,
+            subgroup_size=info.subgroup_size or None,
+            pipeline=str(info.pass_pipeline),
+            configuration=None if info.configuration is None else str(info.configuration),
+            codegen_spec=None if info.codegen_spec is None else str(info.codegen_spec),
+        )
+
+    @classmethod
+    def of(cls, function: ir.Operation) -> Launch | None:
+        """The launch of a function, or None if it has no `translation_info`."""
+        if "translation_info" not in function.attributes:
+            return None
+        return cls.from_attr(function.attributes["translation_info"])

@@ -1,0 +1,1 @@
+"""The driver: IREE's compile flow with stops for our passes, run in a worker process."""

@@ -1,0 +1,21 @@
+"""Writes a file completely or not at all."""
+
+import os
+import shutil
+from pathlib import Path
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    """Replaces `path` with `data`. After an error or an interrupt, an earlier file is as it was."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        Path(path).write_bytes(data)  # /dev/null or a pipe: renaming over it would destroy it.
+        return
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

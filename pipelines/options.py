@@ -1,0 +1,107 @@
+"""The options of a compile, and their command-line flags.
+
+To add one, add a field to CompileOptions and a flag with the same `dest` to `add_compile_arguments`.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from layout_passes.pipelines.errors import OptionError
+from layout_passes.pipelines.iree_flags import IreeFlags, flag_value, separate_iree_flags
+from layout_passes.pipelines.target_names import ARCHITECTURES, find_target
+
+CONFIG_MODES = ("iree",)
+SWITCHABLE_PASSES = ("anchor-layouts",)
+"""The passes that `disabled_passes` may name. The guard rails are not among them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """How to compile. Raises OptionError at once for a value that no program could use."""
+
+    target: str | None = None
+    """An architecture or a product name. Without one, `iree_flags` or the program must give the target."""
+    configs: str = "iree"
+    """Who chooses the config of a kernel that has none from the user."""
+    iree_flags: Sequence[str] = ()
+    """Flags of `iree-compile`, each as one `--name=value` word."""
+    disabled_passes: Sequence[str] = ()
+    """Passes of this library to leave out, to see what each contributes."""
+    timeout: float | None = None
+    """Seconds that any one step may take. The default is 600, and 30 more for each kernel in the step."""
+
+    def __post_init__(self) -> None:
+        for name in ("iree_flags", "disabled_passes"):
+            if isinstance(words := getattr(self, name), str):
+                raise OptionError(f"{name} must be a list of strings, not the string '{words}'")
+            object.__setattr__(self, name, tuple(words))
+        check_choice("configs", self.configs, CONFIG_MODES)
+        for name in self.disabled_passes:
+            check_choice("a disabled pass", name, SWITCHABLE_PASSES)
+        if self.timeout is not None and not self.timeout > 0:
+            raise OptionError(f"the timeout is {self.timeout}, but must be a positive number of seconds")
+        self.parsed_flags()
+
+    def parsed_flags(self) -> IreeFlags:
+        """`iree_flags`, with those that `target` stands for."""
+        flags = list(self.iree_flags)
+        if self.target is not None:
+            target = find_target(self.target)
+            named = flag_value(flags, target.flag)
+            if named is None:
+                flags.append(f"--{target.flag}={target.iree_name}")
+            elif named.lower() not in (target.iree_name, target.architecture):
+                raise OptionError(f"--target={self.target} contradicts --{target.flag}={named}: give one")
+            devices = [flag for flag in flags if flag.lstrip("-").startswith("iree-hal-target-")]
+            if not devices:
+                flags.append(f"--iree-hal-target-device={target.device}")
+            elif not any(word in flag for flag in devices for word in target.device_names):
+                raise OptionError(f"--target={self.target} contradicts {devices[0]}: give one")
+        return IreeFlags.parse(flags)
+
+
+def check_choice(what: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise OptionError(f"{what} is '{value}', but must be one of {', '.join(choices)}")
+
+
+def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares a flag for each field of CompileOptions. A flag left out leaves the field's default."""
+    group = parser.add_argument_group(
+        "compile options", "Any other flag goes to IREE, and means what it does to iree-compile."
+    )
+    group.add_argument(
+        "--target", metavar="GPU", help=f"{', '.join(ARCHITECTURES)}, or a product name such as mi300x"
+    )
+    group.add_argument(
+        "--configs", choices=CONFIG_MODES, help="who chooses a kernel's config when you give none"
+    )
+    group.add_argument(
+        "--disable-pass",
+        dest="disabled_passes",
+        action="append",
+        choices=SWITCHABLE_PASSES,
+        help="leave out one of our passes; may be repeated",
+    )
+    group.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="give up on a step that takes longer (default: 600, and 30 more for each kernel)",
+    )
+
+
+def parse_compile_arguments(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[argparse.Namespace, CompileOptions]:
+    """Parses a command line for a parser that was given to `add_compile_arguments`."""
+    iree_flags, others = separate_iree_flags(argv)
+    arguments, unknown = parser.parse_known_args(others)
+    if stray := [word for word in unknown if not word.startswith("-")]:
+        parser.error(f"unexpected argument '{stray[0]}': give one input file, and flags as --name=value")
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(CompileOptions)}
+    given["iree_flags"] = [*iree_flags, *unknown]
+    return arguments, CompileOptions(**{name: value for name, value in given.items() if value is not None})

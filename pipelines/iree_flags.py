@@ -76,6 +76,10 @@ class IreeFlags:
             )
         return parsed
 
+    @property
+    def outputs_mlir(self) -> bool:
+        return self.compile_to != "end" or self.compile_mode == "precompile" or self.output_format == "vm-asm"
+
     def value(self, name: str) -> str | None:
         """The last value given to a flag of IREE's library, named without its dashes."""
         return flag_value(self.library, name)

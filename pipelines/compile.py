@@ -1,0 +1,96 @@
+"""Compiles MLIR to a vmfb, with our passes placing the layouts.
+
+Each call runs in a process of its own, so calls may overlap, use different flags, and outlive a crash in IREE.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from warnings import warn
+
+from layout_passes.pipelines.driver import dumps
+from layout_passes.pipelines.driver.messages import Request, StageEditor
+from layout_passes.pipelines.driver.supervisor import Listener, run_worker
+from layout_passes.pipelines.errors import CompileWarning
+from layout_passes.pipelines.iree_flags import iree_compile_path
+from layout_passes.pipelines.options import CompileOptions
+from layout_passes.pipelines.result import CompileResult
+from layout_passes.pipelines.source import Source, make_source, read_source
+from layout_passes.pipelines.versions import version_warnings
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
+
+
+def compile_file(path: str | os.PathLike[str], options: CompileOptions | None = None, **fields: Any) -> bytes:
+    """Compiles a file of MLIR text or bytecode. Keywords set fields of CompileOptions, as `target="gfx942"`.
+
+    Raises LayoutError if the program is refused or IREE fails, and OptionError if the options are wrong.
+    """
+    return _compile_to_bytes(read_source(path), options, fields)
+
+
+def compile_string(text: str | bytes, options: CompileOptions | None = None, **fields: Any) -> bytes:
+    """Like `compile_file`, for MLIR text or bytecode in memory."""
+    return _compile_to_bytes(make_source(text), options, fields)
+
+
+def compile_module(
+    module: ir.Module | ir.Operation, options: CompileOptions | None = None, **fields: Any
+) -> bytes:
+    """Like `compile_file`, for a module. It is left unchanged, and diagnostics use its locations."""
+    bytecode = io.BytesIO()
+    module.operation.write_bytecode(bytecode)
+    return _compile_to_bytes(make_source(bytecode.getvalue(), "<module>"), options, fields)
+
+
+def compile_source(
+    source: Source,
+    options: CompileOptions,
+    *,
+    observe: Iterable[str] = (),
+    keep_intermediates: bool = False,
+    listener: Listener | None = None,
+    edit_stages: StageEditor | None = None,
+) -> CompileResult:
+    """The compile behind every command and call.
+
+    `observe` names stages ("tiles" is the anchored IR) and phases of IREE's ("executable-targets" has the host
+    program and the launch sizes) after which to keep the module. `edit_stages` runs in the worker, so it
+    must be picklable: a function at the top level of a module, or a `functools.partial` of one.
+    """
+    iree_compile_path()  # Fails here, in plain words, on a machine without the compiler.
+    flags = options.parsed_flags()
+    with tempfile.TemporaryDirectory(prefix="layout-compile-") as folder:
+        scratch = Path(folder)
+        worker_flags = dumps.keeping_intermediates(flags, scratch) if keep_intermediates else flags
+        request = Request(source.name, options, worker_flags, scratch, frozenset(observe), edit_stages)
+        request.input.write_bytes(source.data)
+        try:
+            finished, warnings = run_worker(request, listener or Listener())
+        finally:  # Dumps matter most when the compile fails.
+            dumps.deliver_phase_dumps(request)
+            intermediates = dumps.collect_intermediates(flags, scratch)
+        return CompileResult(
+            output=request.output.read_bytes(),
+            kernels=finished.kernels,
+            warnings=(*dumps.flag_warnings(flags), *warnings),
+            snapshots=finished.snapshots,
+            intermediates=intermediates,
+        )
+
+
+def _compile_to_bytes(source: Source, options: CompileOptions | None, fields: dict[str, Any]) -> bytes:
+    options = replace(options or CompileOptions(), **fields)
+    for message in version_warnings():
+        warn(message, CompileWarning, stacklevel=3)
+    result = compile_source(source, options)
+    for diagnostic in result.warnings:
+        warn(str(diagnostic), CompileWarning, stacklevel=3)
+    return result.output

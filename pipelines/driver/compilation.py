@@ -1,0 +1,119 @@
+"""One program on its way through the flow: what a stage can see and do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from iree.compiler import ir
+
+from layout_passes.base import Pass, functions
+from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.pipelines.driver.compiler import Compiler
+from layout_passes.pipelines.driver.kernels import (
+    Kernel,
+    by_executable,
+    find_kernels,
+    on_every_kernel,
+    set_apart,
+)
+from layout_passes.pipelines.driver.messages import Request
+from layout_passes.pipelines.driver.reporter import Reporter
+from layout_passes.pipelines.result import KernelRecord
+
+
+class Compilation:
+    """Stages run with its context and an unknown location current."""
+
+    def __init__(
+        self, module: ir.Operation, request: Request, compiler: Compiler, reporter: Reporter
+    ) -> None:
+        self.module = module
+        self.options = request.options
+        self.flags = request.flags
+        self.compiler = compiler
+        self.records: dict[tuple[str, str, str], KernelRecord] = {}
+        self.user_configured: set[tuple[str, str, str]] = set()
+        """Keys of the kernels that have a config from the user. The kernels stage fills it."""
+        self._one_by_one = request.one_by_one
+        self._reporter = reporter
+        self._refused: set[tuple[str, str, str]] = set()
+
+    def kernels(self, pipeline: str | None = None) -> list[Kernel]:
+        """The kernels, or those of one pipeline, less any in which a mistake was already found."""
+        return [
+            kernel
+            for kernel in find_kernels(self.module)
+            if kernel.key not in self._refused and pipeline in (None, kernel.pipeline)
+        ]
+
+    def apply(self, a_pass: Pass, kernels: Iterable[Kernel]) -> list[Kernel]:
+        """Runs one of our passes on each kernel, unless it is switched off. Returns those it accepted.
+
+        A refusal is reported, and fails the compile at the next cut. Other kernels go on until then, so that
+        one run finds every mistake.
+        """
+        if a_pass.name in self.options.disabled_passes:
+            return list(kernels)
+        accepted = []
+        for kernel in kernels:
+            with self.working_on(kernel, f"running {a_pass.name} on"):
+                a_pass.apply(kernel.function)
+                accepted.append(kernel)
+        return accepted
+
+    def apply_to_module(self, a_pass: Pass) -> None:
+        """Runs one of our passes on the whole program, unless it is switched off."""
+        if a_pass.name not in self.options.disabled_passes:
+            self.step(f"running {a_pass.name}")
+            a_pass.apply(self.module)
+
+    def run_iree_passes(self, activity: str, pipeline: str, kernels: Sequence[Kernel]) -> None:
+        """Runs a textual pipeline of IREE's and MLIR's function passes on the kernels, in parallel."""
+        whole, partial = [], []
+        for group in by_executable(kernels):
+            is_whole = len(group) == len(list(functions(group[0].executable)))
+            if is_whole and not self._one_by_one:
+                whole.append(group)
+            else:
+                partial += group
+        if whole:
+            self.step(activity, [kernel for group in whole for kernel in group])
+            with set_apart([group[0].executable for group in whole]) as module:
+                self.compiler.run_pipeline(module, on_every_kernel(pipeline))
+        for kernel in partial:
+            self.step(activity, [kernel])
+            self.compiler.run_pipeline(kernel.function, pipeline)
+        self._reporter.stop_if_iree_failed()
+
+    def batches(self, kernels: Sequence[Kernel], size: int = 32) -> Iterator[list[Kernel]]:
+        """The kernels a few executables at a time, for work on copies that should not all exist at once."""
+        groups = by_executable(kernels)
+        size = 1 if self._one_by_one else size
+        for start in range(0, len(groups), size):
+            yield [kernel for group in groups[start : start + size] for kernel in group]
+
+    @contextmanager
+    def working_on(self, kernel: Kernel, activity: str) -> Iterator[None]:
+        """Attributes a crash to `kernel`, and turns a LayoutError into a refusal of that kernel alone."""
+        self.step(activity, [kernel])
+        try:
+            yield
+        except LayoutError as error:
+            self._refused.add(kernel.key)
+            for diagnostic in error.diagnostics:
+                self.report(diagnostic)
+
+    def step(self, activity: str, kernels: Sequence[Kernel] = ()) -> None:
+        """Says what starts now. `activity` is followed by the kernels' names, as in "tiling"."""
+        self._reporter.step(activity, kernels)
+
+    def report(self, diagnostic: Diagnostic) -> None:
+        """Gives the user a warning, a remark, or an error that fails the compile."""
+        self._reporter.report(diagnostic)
+
+    def record(self, kernel: Kernel, **changes: Any) -> None:
+        """Sets fields of the kernel's record. Records exist from the configs stage on."""
+        self.records[kernel.key] = replace(self.records[kernel.key], **changes)

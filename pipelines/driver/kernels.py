@@ -1,0 +1,127 @@
+"""The kernels of a program whose executables exist, and ways to work on many at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import iree_codegen, iree_gpu
+
+from layout_passes.base import functions
+from layout_passes.diagnostics import Diagnostic
+
+PLANNED = "layout_passes.planned"
+"""The unit attribute on a kernel whose tiled body our planner wrote."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function in an executable. It is valid until IREE's flow next runs."""
+
+    executable: ir.Operation
+    variant: ir.Operation
+    function: ir.Operation
+
+    @property
+    def name(self) -> str:
+        return _symbol(self.function)
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """Tells kernels apart, and stays the same across a cut."""
+        return _symbol(self.executable), _symbol(self.variant), self.name
+
+    @property
+    def is_planned(self) -> bool:
+        return PLANNED in self.function.attributes
+
+    @property
+    def translation_info(self) -> iree_codegen.TranslationInfoAttr | None:
+        if "translation_info" not in self.function.attributes:
+            return None
+        info = self.function.attributes["translation_info"]
+        return (
+            iree_codegen.TranslationInfoAttr(info)
+            if iree_codegen.TranslationInfoAttr.isinstance(info)
+            else None
+        )
+
+    @property
+    def pipeline(self) -> str | None:
+        """The name of its GPU lowering pipeline; None before configuration, and on other back ends."""
+        info = self.translation_info
+        if info is None or not iree_gpu.PipelineAttr.isinstance(info.pass_pipeline):
+            return None
+        return str(iree_gpu.PipelineAttr(info.pass_pipeline).value.name)
+
+    def as_note(self) -> Diagnostic:
+        return Diagnostic.note(self.function.location, self.name)
+
+
+def find_kernels(op: ir.Operation) -> list[Kernel]:
+    """The kernels of a module, in order."""
+    found = []
+    for child in _children(op):
+        if child.name == "builtin.module":
+            found += find_kernels(child)
+        elif child.name == "hal.executable":
+            found += [
+                Kernel(child, variant, function)
+                for variant in _children(child)
+                for function in functions(variant)
+            ]
+    return found
+
+
+def by_executable(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
+    groups: dict[str, list[Kernel]] = {}
+    for kernel in kernels:
+        groups.setdefault(kernel.key[0], []).append(kernel)
+    return list(groups.values())
+
+
+def on_every_kernel(pipeline: str) -> str:
+    """A pipeline for functions, as one for a module of executables. MLIR spreads that over all cores."""
+    return f"hal.executable(hal.executable.variant(builtin.module(func.func({pipeline}))))"
+
+
+@contextmanager
+def set_apart(executables: Sequence[ir.Operation]) -> Iterator[ir.Operation]:
+    """Moves executables into a module of their own, so that a pipeline touches no other, and back again."""
+    with _scratch_module() as (module, end):
+        places = []
+        for executable in executables:
+            places.append(ir.Operation.create("builtin.module", ip=ir.InsertionPoint(executable)))
+            executable.move_before(end)
+        try:
+            yield module
+        finally:
+            for executable, place in zip(executables, places, strict=True):
+                executable.move_before(place)
+                place.erase()
+
+
+@contextmanager
+def copied(kernels: Sequence[Kernel]) -> Iterator[ir.Operation]:
+    """A throwaway module with copies of the kernels' executables, whole."""
+    with _scratch_module() as (module, end):
+        for group in by_executable(kernels):
+            group[0].executable.clone(ir.InsertionPoint(end))
+        yield module
+
+
+@contextmanager
+def _scratch_module() -> Iterator[tuple[ir.Operation, ir.Operation]]:
+    """An empty module, and an op at its end: the bindings can only move an op next to another."""
+    module = ir.Operation.parse("module { module {} }")
+    yield module, _children(module)[0]
+
+
+def _children(op: ir.Operation) -> list[ir.Operation]:
+    return [child.operation for region in op.regions for block in region.blocks for child in block.operations]
+
+
+def _symbol(op: ir.Operation) -> str:
+    return str(ir.StringAttr(op.attributes["sym_name"]).value)

@@ -1,0 +1,92 @@
+"""What the caller's process and the worker say to each other. Importing this does not load IREE."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from layout_passes.diagnostics import Diagnostic
+from layout_passes.pipelines.iree_flags import IreeFlags
+from layout_passes.pipelines.options import CompileOptions
+from layout_passes.pipelines.result import KernelRecord
+
+if TYPE_CHECKING:
+    from layout_passes.pipelines.driver.stages import Stage
+
+READING_FLAGS = "reading its flags"
+"""The step in which IREE ends the process if a flag is wrong."""
+
+_KERNELS_NAMED = 3
+
+StageEditor: TypeAlias = Callable[[list["Stage"]], list["Stage"]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One compile. Its input, output and dumps are files in `scratch`, as they can be large."""
+
+    source_name: str
+    options: CompileOptions
+    flags: IreeFlags
+    scratch: Path
+    observe: frozenset[str] = frozenset()
+    edit_stages: StageEditor | None = None
+    one_by_one: bool = False
+    """Work on one kernel at a time, to find the one that IREE dies on."""
+
+    @property
+    def input(self) -> Path:
+        return self.scratch / "input"
+
+    @property
+    def output(self) -> Path:
+        return self.scratch / "output"
+
+    @property
+    def phase_dumps(self) -> Path:
+        """Holds a folder for each leg, named `FROM..TO`."""
+        return self.scratch / "phases"
+
+
+@dataclass(frozen=True)
+class Step:
+    """The worker starts on something. If it dies or hangs before the next step, this is where."""
+
+    activity: str
+    """Completes the sentence "IREE died while ..."."""
+    kernels: tuple[Diagnostic, ...] = ()
+    """The kernels being worked on: a note at each one's location, whose message is its name."""
+
+    def __str__(self) -> str:
+        if len(self.kernels) > _KERNELS_NAMED:
+            return f"{self.activity} {len(self.kernels)} kernels"
+        if not self.kernels:
+            return self.activity
+        names = ", ".join(f"'{kernel.message}'" for kernel in self.kernels)
+        return f"{self.activity} kernel{'s' * (len(self.kernels) > 1)} {names}"
+
+    def error(self, message: str) -> Diagnostic:
+        """An error at the kernel, if there is just one."""
+        if len(self.kernels) == 1:
+            return replace(self.kernels[0], severity="error", message=message)
+        return Diagnostic("error", None, 0, 0, message)
+
+
+@dataclass(frozen=True)
+class Reported:
+    diagnostic: Diagnostic
+    from_iree: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The worker's last message. The output is there unless an error was reported."""
+
+    kernels: tuple[KernelRecord, ...] = ()
+    snapshots: dict[str, str] = field(default_factory=dict)
+    exception: BaseException | None = None
+
+
+Message: TypeAlias = Step | Reported | Finished

@@ -1,0 +1,120 @@
+"""The stages: where the driver stops IREE's flow, and what it runs there.
+
+To add one, write a function of a Compilation and list it in STAGES.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iree.compiler.passmanager import PassManager
+
+from layout_passes.anchor_layouts import AnchorLayouts
+from layout_passes.base import walk
+from layout_passes.pipelines.driver import iree_passes
+from layout_passes.pipelines.driver.compilation import Compilation
+from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels, on_every_kernel
+from layout_passes.pipelines.driver.user_configs import find_user_configured
+from layout_passes.pipelines.result import ConfigOrigin, KernelRecord
+from layout_passes.verify_configs import VerifyConfigs
+from layout_passes.verify_layouts import VerifyLayouts
+
+VECTOR_DISTRIBUTE = "VectorDistribute"
+
+
+def always(_: Compilation) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    phase: str
+    """It runs after this phase of IREE's, one of `iree_flags.PHASES`, and after the stages listed before it."""
+    run: Callable[[Compilation], None]
+    has_work: Callable[[Compilation], bool] = always
+    """Asked before IREE advances to `phase`, so it sees the module as the stage before left it."""
+
+
+def note_user_configs(compilation: Compilation) -> None:
+    compilation.user_configured = find_user_configured(compilation, compilation.kernels())
+
+
+def check_configs(compilation: Compilation) -> None:
+    """Refuses a bad config before IREE's tiling can crash on it."""
+    for kernel in compilation.kernels():
+        compilation.records[kernel.key] = _describe(kernel, compilation)
+    compilation.apply(VerifyConfigs(), _lowered_by_iree(compilation))
+
+
+def anchor_tiles(compilation: Compilation) -> None:
+    untiled = _lowered_by_iree(compilation)
+    for transpose in (False, True):
+        alike = [k for k in untiled if iree_passes.transposes_workgroups(k, compilation.flags) == transpose]
+        compilation.run_iree_passes("tiling", iree_passes.tiling(transpose), alike)
+    kernels = compilation.kernels(VECTOR_DISTRIBUTE)
+    anchors_before = {kernel.key: _count_anchors(kernel) for kernel in kernels}
+    anchored = compilation.apply(AnchorLayouts(), kernels)
+    for kernel in anchored:
+        compilation.record(kernel, anchors=_count_anchors(kernel) - anchors_before[kernel.key])
+    compilation.apply(VerifyLayouts(), anchored)
+
+
+def verify_vectors(compilation: Compilation) -> None:
+    """Hands the kernels back to IREE, and checks on copies what its vectorization will make of them."""
+    kernels = _lowered_by_iree(compilation)
+    compilation.run_iree_passes("packing", iree_passes.PACK_TO_INTRINSICS, kernels)
+    for kernel in kernels:
+        # IREE's pipeline starts again from the top. Without configs, its tiling and anchoring do nothing.
+        for op in walk(kernel.function):
+            if "lowering_config" in op.attributes:
+                del op.attributes["lowering_config"]
+    vectorize = PassManager.parse(f"builtin.module({on_every_kernel(iree_passes.VECTORIZE)})")
+    vectorize.enable_verifier(False)
+    for batch in compilation.batches(kernels):
+        compilation.step("vectorizing", batch)
+        keys = {kernel.key for kernel in batch}
+        with copied(batch) as module:
+            for other in find_kernels(module):
+                if other.key not in keys:
+                    other.function.erase()
+            vectorize.run(module)
+            compilation.apply(VerifyLayouts(), find_kernels(module))
+
+
+STAGES = (
+    Stage("kernels", "executable-sources", note_user_configs),
+    Stage("configs", "executable-configurations", check_configs),
+    Stage("tiles", "executable-configurations", anchor_tiles),
+    Stage("vectors", "executable-configurations", verify_vectors),
+)
+
+
+def _lowered_by_iree(compilation: Compilation) -> list[Kernel]:
+    """The kernels that IREE tiles, packs and distributes. A planned kernel does all three its own way."""
+    return [kernel for kernel in compilation.kernels(VECTOR_DISTRIBUTE) if not kernel.is_planned]
+
+
+def _count_anchors(kernel: Kernel) -> int:
+    return sum(op.name == "iree_vector_ext.to_layout" for op in walk(kernel.function))
+
+
+def _describe(kernel: Kernel, compilation: Compilation) -> KernelRecord:
+    executable, variant, name = kernel.key
+    # IREE specializes a kernel for ranges of sizes into copies called NAME_0, NAME_1 and so on.
+    original = (executable, variant, name.rpartition("_")[0])
+    origin: ConfigOrigin = "iree"
+    if kernel.is_planned:
+        origin = "planner"
+    elif compilation.user_configured & {kernel.key, original}:
+        origin = "user"
+    info = kernel.translation_info
+    return KernelRecord(
+        name=name,
+        executable=executable,
+        pipeline=kernel.pipeline,
+        config_origin=origin,
+        workgroup_size=tuple(info.workgroup_size) if info is not None else (),
+        subgroup_size=(info.subgroup_size or None) if info is not None else None,
+    )

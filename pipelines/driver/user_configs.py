@@ -1,0 +1,50 @@
+"""Finds the kernels that have a config from the user. Once IREE has configured the rest, nothing tells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler.passmanager import PassManager
+
+from layout_passes.base import walk
+from layout_passes.pipelines.driver.compilation import Compilation
+from layout_passes.pipelines.driver.iree_passes import BEFORE_USER_CONFIGS
+from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
+from layout_passes.pipelines.iree_flags import IreeFlags
+
+_CONFIG_ATTRIBUTES = ("translation_info", "compilation_info", "lowering_config")
+_SPEC_FLAGS = (
+    "iree-codegen-tuning-spec-path",
+    "iree-codegen-transform-dialect-library",
+    "iree-codegen-enable-default-tuning-specs",
+)
+
+
+def find_user_configured(compilation: Compilation, kernels: Sequence[Kernel]) -> set[tuple[str, str, str]]:
+    """The keys of those `kernels`, at executable-sources, with a config in the program or in a tuning spec."""
+    found = {kernel.key for kernel in kernels if _has_config(kernel)}
+    if all(compilation.flags.value(flag) is None for flag in _SPEC_FLAGS):
+        return found
+    # Only running a spec says what it matches, so run it on copies.
+    manager = PassManager.parse(_applying_specs(compilation.flags))
+    for batch in compilation.batches([kernel for kernel in kernels if kernel.key not in found]):
+        compilation.step("matching the tuning spec against", batch)
+        with copied(batch) as module:
+            manager.run(module)
+            found |= {kernel.key for kernel in find_kernels(module) if _has_config(kernel)}
+    return found
+
+
+def _has_config(kernel: Kernel) -> bool:
+    return any(name in op.attributes for op in walk(kernel.function) for name in _CONFIG_ATTRIBUTES)
+
+
+def _applying_specs(flags: IreeFlags) -> str:
+    path = flags.value("iree-codegen-tuning-spec-path") or ""
+    quote = "'" if '"' in path else '"'
+    passes = [
+        f"func.func({BEFORE_USER_CONFIGS})",
+        f"iree-codegen-materialize-tuning-specs{{tuning-spec-path={quote}{path}{quote}}}",
+        "iree-codegen-materialize-user-configs",
+    ]
+    return f"builtin.module(hal.executable(hal.executable.variant(builtin.module({','.join(passes)}))))"

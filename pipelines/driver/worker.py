@@ -1,0 +1,63 @@
+"""The process in which one compile runs.
+
+IREE's global flags can be set only once in a process, and IREE can abort or hang. So each compile gets a
+process, which `supervisor.py` starts and watches.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from layout_passes.pipelines.driver.messages import READING_FLAGS, Finished, Request
+from layout_passes.pipelines.source import Source
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(request_path: str, descriptor: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.platform == "linux":  # Do not outlive a caller that is killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.set_inheritable(int(descriptor), False)
+    with Connection(int(descriptor), readable=False) as caller:
+        try:
+            finished = _compile(pickle.loads(Path(request_path).read_bytes()), caller)
+        except Exception as error:
+            finished = Finished(exception=_portable(error))
+        caller.send(finished)
+
+
+def _compile(request: Request, caller: Connection) -> Finished:
+    from iree.compiler import ir
+
+    from layout_passes.pipelines.driver.compiler import Compiler
+    from layout_passes.pipelines.driver.flow import Flow
+    from layout_passes.pipelines.driver.reporter import Reporter
+
+    reporter = Reporter(request, caller.send)
+    reporter.step(READING_FLAGS)
+    compiler = Compiler(request.flags)
+    context = compiler.context
+    with context, ir.Location.unknown(), context.attach_diagnostic_handler(reporter.handle):
+        source = Source(request.source_name, request.input.read_bytes())
+        finished = Flow(request, compiler, reporter).run(source)
+    compiler.close()
+    return finished
+
+
+def _portable(error: Exception) -> Exception:
+    """`error` with its traceback as a note, or a stand-in if it would not survive the trip."""
+    details = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(f"In the compile's worker process:\n{details}")
+    return error

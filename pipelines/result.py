@@ -1,0 +1,44 @@
+"""What a compile returns. Plain data: it crosses from the worker process and needs no compiler to read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from layout_passes.diagnostics import Diagnostic
+
+ConfigOrigin = Literal["iree", "user", "planner"]
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    """One kernel, as it was configured."""
+
+    name: str
+    executable: str
+    pipeline: str | None
+    """IREE's lowering pipeline, such as "VectorDistribute" or "TileAndFuse"."""
+    config_origin: ConfigOrigin
+    workgroup_size: tuple[int, ...]
+    subgroup_size: int | None
+    anchors: int = 0
+    """How many `to_layout` ops our passes placed."""
+
+
+@dataclass(frozen=True)
+class CompileResult:
+    output: bytes = field(repr=False)
+    """The vmfb, or what `--compile-to`, `--compile-mode` or `--output-format` asked for instead."""
+    kernels: tuple[KernelRecord, ...]
+    warnings: tuple[Diagnostic, ...]
+    """Warnings and remarks, ours and IREE's."""
+    snapshots: Mapping[str, str] = field(repr=False)
+    """The module, with its locations, after each stage or phase named in `observe`."""
+    intermediates: Mapping[str, bytes] = field(repr=False)
+    """The back end's files by name (`*.optimized.ll`, `*.rocmasm`, `*.hsaco`, `*.ptx`), if asked for."""
+
+    @property
+    def anchored(self) -> tuple[KernelRecord, ...]:
+        """The kernels whose layouts we placed."""
+        return tuple(kernel for kernel in self.kernels if kernel.anchors)

@@ -40,7 +40,7 @@ class Intrinsic:
 
     @classmethod
     def named(cls, name: str, col_major: bool = False) -> Intrinsic:
-        """The intrinsic that IREE calls `name`. Raises ValueError, with the nearest name, if there is none."""
+        """The intrinsic that IREE calls `name`. Otherwise raises ValueError, with the nearest name."""
         return cls(name, col_major)
 
     @classmethod

@@ -48,11 +48,8 @@ def _mfma(side: int, k: int, k_outer: int = 1) -> _Axes:
 def _block_mfma(side: int, k: int) -> _Axes:
     blocks = 64 // side
     block, across, depth = _lanes(blocks, side), _lanes(side, 1), _lanes(1, 0, k)
-    if side == 4:
-        acc = (block, _lanes(1, 0, 4), across)
-    else:
-        acc = (_lanes(1, 0, blocks), _MFMA_ROWS[side], across)
-    return (block, across, depth), (block, depth, across), acc
+    leading = (block, _lanes(1, 0, 4)) if side == 4 else (_lanes(1, 0, blocks), _MFMA_ROWS[side])
+    return (block, across, depth), (block, depth, across), (*leading, across)
 
 
 def _wmma(k: int) -> _Axes:

@@ -21,11 +21,12 @@ _PREFIX = "#iree_gpu.lowering_config<"
 
 
 class MalformedConfig(ValueError):
-    """A config that cannot be read. `problems` has one sentence for each mistake."""
+    """A config that has no meaning. `problems` names each mistake, and `readable` holds the other keys."""
 
-    def __init__(self, *problems: str) -> None:
+    def __init__(self, *problems: str, readable: LoweringConfig | None = None) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+        self.readable = readable
 
 
 @dataclass(frozen=True)
@@ -130,9 +131,10 @@ class LoweringConfig:
                 values[entry.name] = _READERS[entry.name](entry.attr)
             except ValueError as problem:
                 problems.append(f"{entry.name} {problem}")
+        config = cls(**values, other=tuple(other))
         if problems:
-            raise MalformedConfig(*problems)
-        return cls(**values, other=tuple(other))
+            raise MalformedConfig(*problems, readable=config)
+        return config
 
 
 def _quoted(key: str) -> str:

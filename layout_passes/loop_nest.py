@@ -1,0 +1,103 @@
+"""One view of the ops that are loops over their operands: linalg, scans, `vector.contract`, `inner_tiled`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
+from layout_passes.contraction import ContractionDims, IndexingMap
+
+__all__ = ["INNER_TILED", "VECTOR_CONTRACT", "LoopNest", "element_bits", "element_type", "read_maps", "shape"]
+
+INNER_TILED = "iree_codegen.inner_tiled"
+VECTOR_CONTRACT = "vector.contract"
+
+_SCAN, _ARG_COMPARE = "iree_linalg_ext.scan", "iree_linalg_ext.arg_compare"
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    """An op with an indexing map for each operand. `dims` is None unless it is a contraction."""
+
+    op: ir.Operation
+    maps: tuple[IndexingMap, ...]
+    rank: int
+    reductions: frozenset[int]
+    dims: ContractionDims | None
+
+    @classmethod
+    def of(cls, op: ir.Operation) -> LoopNest | None:
+        """None for an op of any other kind."""
+        name = op.name
+        if name in (_SCAN, _ARG_COMPARE):
+            rank, reduced = len(shape(op.operands[0])), op.attributes["dimension"].value
+            whole, rest = tuple(range(rank)), tuple(loop for loop in range(rank) if loop != reduced)
+            maps = tuple(whole if len(shape(operand)) == rank else rest for operand in op.operands)
+            maps = tuple(m for m, v in zip(maps, op.operands, strict=True) if _is_shaped(v))
+            return cls(op, maps, rank, frozenset({reduced}), None)
+        if name in (INNER_TILED, VECTOR_CONTRACT):
+            attr = op.attributes["indexing_maps"]
+            is_contraction = len(attr) == 3
+        elif name.startswith("linalg.") and (attr := linalg.get_indexing_maps(op)) is not None:
+            is_contraction = len(attr) == 3 and linalg.isa_contraction_op(op)
+        else:
+            return None
+        operand_maps = read_maps(attr)
+        rank = attr[0].value.n_dims if operand_maps else 0
+        if "iterator_types" in op.attributes:
+            kinds = enumerate(op.attributes["iterator_types"])
+            reductions = frozenset(loop for loop, kind in kinds if "reduction" in str(kind))
+        else:
+            reductions = frozenset(range(rank)).difference(operand_maps[-1])
+        dims = ContractionDims.infer(operand_maps) if is_contraction else None
+        return cls(op, operand_maps, rank, reductions, dims)
+
+    @property
+    def result_maps(self) -> tuple[IndexingMap, ...]:
+        return self.maps[len(self.maps) - len(self.op.results) :]
+
+    def indexed_dims(self, loop: int) -> list[tuple[ir.Value, int]]:
+        """The (operand, dimension) pairs that a loop runs over."""
+        pairs = zip(self.op.operands, self.maps, strict=False)
+        return [(operand, loops.index(loop)) for operand, loops in pairs if loop in loops]
+
+    def static_bounds(self) -> tuple[int | None, ...]:
+        """Each loop's size in the first operand that it indexes, or None where that is dynamic."""
+        uses = map(self.indexed_dims, range(self.rank))
+        return tuple(shape(pairs[0][0])[pairs[0][1]] if pairs else None for pairs in uses)
+
+    def loop_name(self, loop: int) -> str:
+        return self.dims.name(loop) if self.dims else f"loop {loop}"
+
+    def operand_name(self, operand: int) -> str:
+        return ("the lhs", "the rhs", "the accumulator")[operand] if self.dims else f"operand {operand}"
+
+
+def read_maps(attr: ir.ArrayAttr) -> tuple[IndexingMap, ...]:
+    """Reads an array of affine maps."""
+    return tuple(
+        tuple(expr.position if isinstance(expr, ir.AffineDimExpr) else None for expr in entry.value.results)
+        for entry in attr
+    )
+
+
+def shape(value: ir.Value) -> tuple[int | None, ...]:
+    """None stands for a dynamic size. A scalar has the empty shape."""
+    return tuple(None if size < 0 else size for size in value.type.shape) if _is_shaped(value) else ()
+
+
+def element_type(value: ir.Value) -> ir.Type:
+    return value.type.element_type if _is_shaped(value) else value.type
+
+
+def element_bits(value: ir.Value) -> int:
+    element = element_type(value)
+    if isinstance(element, ir.ComplexType):
+        return 2 * int(element.element_type.width)
+    return int(getattr(element, "width", 64))
+
+
+def _is_shaped(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.ShapedType) and value.type.has_rank

@@ -1,0 +1,159 @@
+"""Checks a well-formed config against its op, its launch and its target. Nothing here needs MLIR."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterator, Sequence
+
+from layout_passes.contraction import ContractionDims
+from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.dialect.launch import Launch
+from layout_passes.dialect.lowering_config import TILING_LEVELS, Basis, LoweringConfig
+from layout_passes.dialect.target import Target
+
+__all__ = [
+    "basis_problems",
+    "intrinsic_problems",
+    "launch_problems",
+    "unknown_key_problems",
+    "workgroup_tile_problems",
+]
+
+_KNOWN_KEYS = (
+    *TILING_LEVELS,
+    *("mma_kind", "subgroup_basis", "lane_basis", "promote_operands", "promotion_types", "k_run"),
+    *("convert_acc_gemm", "expand_dims", "lowering_strategy", "padding", "padding_conv"),
+    "workgroup_reordering_strategy",
+)
+_RETIRED_KEYS = {
+    "subgroup_m_count": "subgroup_basis",
+    "subgroup_n_count": "subgroup_basis",
+    "thread_basis": "lane_basis",
+}
+
+
+def launch_problems(launch: Launch | None, target: Target | None) -> Iterator[str]:
+    if launch is None:
+        yield (
+            "this function uses layouts but has no translation_info; add one with the VectorDistribute "
+            "pipeline, a workgroup_size and a subgroup_size"
+        )
+        return
+    sizes, threads = list(launch.workgroup_size or ()), launch.thread_count
+    if threads is None:
+        yield "translation_info has no workgroup_size; add one, such as workgroup_size = [256, 1, 1]"
+    elif min(sizes) < 1:
+        yield f"workgroup_size is {sizes}, but its entries must be positive; write 1 for an unused one"
+    elif target and threads > target.max_threads:
+        yield (
+            f"workgroup_size {sizes} makes {threads} threads, but {target.arch} allows at most "
+            f"{target.max_threads}; use fewer subgroups"
+        )
+    elif target and any(size > most for size, most in zip(sizes, target.max_workgroup_sizes, strict=False)):
+        yield (
+            f"workgroup_size is {sizes}, but {target.arch} allows at most "
+            f"{list(target.max_workgroup_sizes)}; write [{threads}, 1, 1]"
+        )
+    choices = " or ".join(map(str, target.subgroup_sizes if target else (32, 64)))
+    if launch.subgroup_size is None or launch.subgroup_size < 1:
+        yield f"translation_info has no positive subgroup_size; add subgroup_size = {choices}"
+    elif target and launch.subgroup_size not in target.subgroup_sizes:
+        yield (
+            f"subgroup_size is {launch.subgroup_size}, but {target.arch} runs subgroups of {choices} lanes; "
+            f"write subgroup_size = {choices}"
+        )
+
+
+def unknown_key_problems(config: LoweringConfig) -> Iterator[str]:
+    for key, _ in config.other:
+        if key in _RETIRED_KEYS:
+            yield f"lowering_config has {key}, which IREE no longer reads; use {_RETIRED_KEYS[key]}"
+        elif key not in _KNOWN_KEYS:
+            nearest = difflib.get_close_matches(key, _KNOWN_KEYS, n=1)
+            remedy = f"did you mean {nearest[0]}?" if nearest else "remove it"
+            yield f"lowering_config has the unknown key '{key}', which IREE would ignore; {remedy}"
+
+
+def workgroup_tile_problems(
+    config: LoweringConfig, reductions: Collection[int], bounds: Sequence[int | None]
+) -> Iterator[str]:
+    for loop, (size, bound) in enumerate(zip(config.workgroup or (), bounds, strict=False)):
+        if loop in reductions and size and (bound is None or size < bound):
+            yield (
+                f"workgroup tiles loop {loop} by {size}, but that loop is a reduction, which workgroups "
+                "cannot share; write 0 there and put the size in reduction"
+            )
+
+
+def basis_problems(
+    config: LoweringConfig, dims: ContractionDims | None, launch: Launch | None
+) -> Iterator[str]:
+    subgroups, lanes = config.subgroup_basis, config.lane_basis
+    if subgroups and config.mma_kind and dims:
+        for loop, count in enumerate(subgroups.tile):
+            if loop in dims.k and count > 1:
+                yield (
+                    f"subgroup_basis splits the reduction {dims.name(loop)} (loop {loop}) over {count} "
+                    "subgroups, and nothing would add up their partial results; split M, N or a batch instead"
+                )
+    if launch is None or not launch.subgroup_size or launch.subgroup_size < 0:
+        return
+    threads, width = launch.thread_count or 0, launch.subgroup_size
+    if subgroups and threads > 0 and _span(subgroups) > (launch.subgroup_count or 0):
+        yield (
+            f"subgroup_basis {subgroups} needs {_span(subgroups)} subgroups, but a workgroup of {threads} "
+            f"threads has {launch.subgroup_count} of {width} lanes; lower the counts, or write "
+            f"workgroup_size = [{_span(subgroups) * width}, 1, 1]"
+        )
+    if lanes and not config.mma_kind and _span(lanes) > width:
+        yield (
+            f"lane_basis {lanes} needs {_span(lanes)} lanes, but subgroup_size is {width}; lower the counts, "
+            "or move a factor to subgroup_basis"
+        )
+
+
+def intrinsic_problems(
+    intrinsic: Intrinsic, types: Sequence[str | None], launch: Launch | None, target: Target | None
+) -> Iterator[str]:
+    """`types` are the element types of the lhs, rhs and accumulator, or None where one is not yet known."""
+    available = target.intrinsics if target else ()
+    plain = (other for other in available if not other.is_block and not other.is_virtual)
+    fitting = [other.name for other in plain if not _misfits(other, types)]
+    if fitting:
+        remedy = f"use {' or '.join(fitting)}"
+    elif target:
+        remedy = (
+            f"{target.arch} has no intrinsic for these types, so convert the operands or use a lane_basis"
+        )
+    else:
+        remedy = "choose an intrinsic for these types, or convert the operands"
+    if target and not target.supports(intrinsic):
+        yield f"the target {target.arch} does not have the intrinsic {intrinsic.name}; {remedy}"
+    if misfits := _misfits(intrinsic, types):
+        has = " and ".join(f"the {role} has element type {actual}" for role, actual, _ in misfits)
+        wants = " and ".join(wanted for _, _, wanted in misfits)
+        yield f"{has}, but the intrinsic {intrinsic.name} takes {wants} there; {remedy}"
+    if launch is None or not launch.subgroup_size:
+        return
+    lanes = intrinsic.subgroup_size
+    if launch.subgroup_size != lanes:
+        yield (
+            f"subgroup_size is {launch.subgroup_size}, but the intrinsic {intrinsic.name} needs {lanes} "
+            f"lanes; write subgroup_size = {lanes}"
+        )
+    elif launch.thread_count and launch.thread_count % lanes:
+        yield (
+            f"a workgroup of {launch.thread_count} threads leaves a subgroup partly empty, but the intrinsic "
+            f"{intrinsic.name} needs all {lanes} lanes; make workgroup_size a multiple of {lanes}"
+        )
+
+
+def _misfits(intrinsic: Intrinsic, types: Sequence[str | None]) -> list[tuple[str, str, str]]:
+    wanted = (intrinsic.lhs_type, intrinsic.rhs_type, intrinsic.acc_type)
+    triples = zip(("lhs", "rhs", "accumulator"), types, wanted, strict=True)
+    return [(role, actual, want) for role, actual, want in triples if actual is not None and actual != want]
+
+
+def _span(basis: Basis) -> int:
+    """How many ids it takes to reach every position. Leading counts that no loop maps to only repeat work."""
+    return max((n * stride for n, stride in zip(basis.tile, basis.strides, strict=True) if n > 1), default=1)

@@ -1,6 +1,6 @@
 """Compiles MLIR to a vmfb, with our passes placing the layouts.
 
-Each call runs in a process of its own, so calls may overlap, use different flags, and outlive a crash in IREE.
+Each call runs in a process of its own, so calls may overlap, differ in flags, and outlive a crash in IREE.
 """
 
 from __future__ import annotations
@@ -61,8 +61,8 @@ def compile_source(
 ) -> CompileResult:
     """The compile behind every command and call.
 
-    `observe` names stages ("tiles" is the anchored IR) and phases of IREE's ("executable-targets" has the host
-    program and the launch sizes) after which to keep the module. `edit_stages` runs in the worker, so it
+    `observe` names stages ("tiles" is the anchored IR) and phases of IREE's ("executable-targets" has the
+    host program and the launch sizes) after which to keep the module. `edit_stages` runs in the worker, so it
     must be picklable: a function at the top level of a module, or a `functools.partial` of one.
     """
     iree_compile_path()  # Fails here, in plain words, on a machine without the compiler.

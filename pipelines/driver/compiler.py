@@ -2,7 +2,7 @@
 
 The module stays in memory from parsing to output. A cut costs no printing or parsing, keeps locations, and
 every pass sees the same global flags as it would in `iree-compile`. The Python wrappers in
-`iree.compiler.api` lack several functions of IREE's C API (embedding_api.h); only this file reaches past them.
+`iree.compiler.api` lack several functions of IREE's C API (embedding_api.h). Only this file goes past them.
 """
 
 from __future__ import annotations

@@ -20,9 +20,10 @@ from layout_passes.pipelines.source import Source
 
 # IREE lets unknown ops through, so an op created before its dialect is loaded would silently be one.
 _DIALECTS_WE_CREATE = (
-    "affine amdgpu arith gpu iree_codegen iree_gpu iree_linalg_ext iree_vector_ext linalg llvm math memref "
-    "nvgpu nvvm rocdl scf tensor ub vector"
-).split()
+    *("affine", "arith", "linalg", "math", "memref", "scf", "tensor", "ub", "vector"),
+    *("amdgpu", "gpu", "llvm", "nvgpu", "nvvm", "rocdl"),
+    *("iree_codegen", "iree_gpu", "iree_linalg_ext", "iree_vector_ext"),
+)
 
 
 class Flow:

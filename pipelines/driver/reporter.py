@@ -18,7 +18,7 @@ _LONGEST_MESSAGE = 600
 _DUMP_NOTE = "see current operation"
 # What IREE adds, with the whole target attribute, after the error that has the cause.
 _SUMMARY = re.compile(r"failed to (run (translation|configuration) of|serialize executable)")
-_REMEDIES = {"no HAL target devices specified": "name the GPU, as in --target=gfx942"}
+_REMEDIES = {"no HAL devices defined": "name the GPU, as in --target=gfx942"}
 
 
 class Reporter:

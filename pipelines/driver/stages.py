@@ -31,7 +31,7 @@ def always(_: Compilation) -> bool:
 class Stage:
     name: str
     phase: str
-    """It runs after this phase of IREE's, one of `iree_flags.PHASES`, and after the stages listed before it."""
+    """One of `iree_flags.PHASES`. It runs after that phase, and after the stages listed before it."""
     run: Callable[[Compilation], None]
     has_work: Callable[[Compilation], bool] = always
     """Asked before IREE advances to `phase`, so it sees the module as the stage before left it."""

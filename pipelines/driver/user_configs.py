@@ -21,7 +21,7 @@ _SPEC_FLAGS = (
 
 
 def find_user_configured(compilation: Compilation, kernels: Sequence[Kernel]) -> set[tuple[str, str, str]]:
-    """The keys of those `kernels`, at executable-sources, with a config in the program or in a tuning spec."""
+    """The keys of those `kernels`, at executable-sources, with a config in the program or a tuning spec."""
     found = {kernel.key for kernel in kernels if _has_config(kernel)}
     if all(compilation.flags.value(flag) is None for flag in _SPEC_FLAGS):
         return found

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+JOBS ?= auto
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+# The tests are the parallel part; more BLAS threads would only fight them for the cores.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
+
+.PHONY: demo test test-shared test-install lint clean
+
+# Compiles SDXL's attention for an MI300X, then checks a small attention kernel in the simulator.
+demo: $(INSTALLED)
+	rm -rf build/demo && mkdir -p build/demo
+	$(BIN)/layout-compile samples/sdxl_attention.mlir --target=gfx942 -o build/demo/sdxl_attention.vmfb \
+		--iree-hal-dump-executable-intermediates-to=build/demo
+	@count=$$(cat build/demo/*.rocmasm | grep -c v_mfma) && \
+		echo "build/demo/sdxl_attention.vmfb: $$count MFMA instructions in its kernel"
+
+test: $(INSTALLED)
+	$(BIN)/lit -sv test/lit
+	$(PYTEST) -m "not shared"
+
+# The tests against the outside data in ../shared. Without it they would all skip, so that is an error.
+test-shared: $(INSTALLED)
+	@test -d ../shared || { echo "make test-shared needs the folder ../shared" >&2; exit 1; }
+	$(PYTEST) -m shared
+
+# Installs the committed project away from the checkout, from a wheel and from a git URL, and uses it.
+test-install:
+	PYTHON=$(PYTHON) bash test/install.sh
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy benchmarks
+
+clean:
+	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache .hypothesis
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

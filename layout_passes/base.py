@@ -22,6 +22,8 @@ class Pass(abc.ABC):
     """A pass is a frozen dataclass whose fields are its options, and `name{option=1}` in a pipeline."""
 
     name: ClassVar[str]
+    # A pass that changes nothing may still run after another has refused the input.
+    only_reads: ClassVar[bool] = False
 
     @abc.abstractmethod
     def apply(self, op: ir.Operation | ir.OpView | ir.Module) -> None:

@@ -129,8 +129,8 @@ def _intrinsic_problem(
             )
         if loop in dims.k and (count := extent(digit for digit in digits if digit.level == "subgroup")) > 1:
             return (
-                f"the layout of {held.name} splits the reduction {dims.name(loop)} over {count} subgroups, and "
-                "nothing would add up their partial results; split M, N or a batch instead"
+                f"the layout of {held.name} splits the reduction {dims.name(loop)} over {count} subgroups, "
+                "and nothing would add up their partial results; split M, N or a batch instead"
             )
     return None
 

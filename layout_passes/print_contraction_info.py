@@ -19,6 +19,7 @@ class PrintContractionInfo(FunctionPass):
     """Print the batch, M, N and K loops of each contraction, as comments on standard output."""
 
     name = "print-contraction-info"
+    only_reads = True
 
     def run_on_function(self, function: ir.Operation) -> Iterable[Diagnostic]:
         for op in walk(function):

@@ -32,6 +32,7 @@ class VerifyConfigs(FunctionPass):
     """Check each lowering_config and compilation_info of an untiled kernel against op, launch and target."""
 
     name = "verify-configs"
+    only_reads = True
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         kernel, ops = Kernel.of(function), walk(function)
@@ -60,7 +61,7 @@ def check_config(nest: LoopNest, attr: ir.Attribute, kernel: Kernel) -> tuple[Lo
 
 
 def _op_problems(op: ir.Operation, kernel: Kernel) -> Iterator[str]:
-    attr = op.attributes["lowering_config"] if "lowering_config" in op.attributes else None
+    attr = op.attributes.get("lowering_config")
     if "compilation_info" in op.attributes:
         info = op.attributes["compilation_info"]
         if not iree_codegen.CompilationInfoAttr.isinstance(info):
@@ -74,9 +75,8 @@ def _op_problems(op: ir.Operation, kernel: Kernel) -> Iterator[str]:
         return
     if op.name in _ATTENTION:
         yield from _attention_problems(op, attr, kernel)
-    elif attr is not None and str(attr) != DERIVED_THREAD_CONFIG:
-        if nest := LoopNest.of(op):
-            yield from check_config(_as_contraction(nest), attr, kernel)[1]
+    elif attr is not None and str(attr) != DERIVED_THREAD_CONFIG and (nest := LoopNest.of(op)):
+        yield from check_config(_as_contraction(nest), attr, kernel)[1]
 
 
 def _as_contraction(nest: LoopNest) -> LoopNest:

@@ -28,9 +28,10 @@ __all__ = ["VerifyLayouts"]
 
 @dataclass(frozen=True)
 class VerifyLayouts(FunctionPass):
-    """Check that every contraction has its anchors, on tensors or vectors, and that they and its config fit."""
+    """Check that each contraction, on tensors or vectors, has anchors, and that they and its config fit."""
 
     name = "verify-layouts"
+    only_reads = True
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         kernel = Kernel.of(function)
@@ -61,7 +62,7 @@ class _Guard:
 
     def op_errors(self, nest: LoopNest) -> Iterator[Diagnostic]:
         op, plan = nest.op, self.plans.get(nest.op)
-        attr = op.attributes["lowering_config"] if "lowering_config" in op.attributes else None
+        attr = op.attributes.get("lowering_config")
         if nest.dims is None and plan is None:
             return
         derived = attr is not None and str(attr) == DERIVED_THREAD_CONFIG
@@ -100,8 +101,8 @@ class _Guard:
         if sum(sizes) > target.shared_memory_bytes:
             parts = ", ".join(f"{n} for {nest.operand_name(i)}" for i, n in zip(inputs, sizes, strict=True))
             yield (
-                f"the promoted tiles take {sum(sizes)} bytes of shared memory ({parts}), but {target.arch} has "
-                f"{target.shared_memory_bytes}; use smaller tiles, or promote fewer operands"
+                f"the promoted tiles take {sum(sizes)} bytes of shared memory ({parts}), but "
+                f"{target.arch} has {target.shared_memory_bytes}; use smaller tiles, or promote fewer operands"
             )
 
     def _anchor_errors(
@@ -133,8 +134,8 @@ class _Guard:
             elif reach.anchor is not None:
                 yield Diagnostic.at(
                     op.location,
-                    f"the layout of {name} does not survive the reshape between its anchor and this op, which "
-                    "cuts through its subgroups or lanes; use a layout made of whole tiles of the new shape",
+                    f"the layout of {name} does not survive the reshape between its anchor and this op, "
+                    "which cuts through its subgroups or lanes; use a layout made of whole tiles of the new shape",
                     [Held(name, index, reach.anchor, (), ()).note()],
                 )
         if op.name == INNER_TILED and intrinsic is not None:
@@ -232,4 +233,4 @@ def _launch_problems(layout: NestedLayout, kernel: Kernel) -> Iterator[str]:
             f"threads has {launch.subgroup_count}; lower subgroup_tile, or raise workgroup_size"
         )
     if layout.lane_count > (lanes or 0):
-        yield f"this layout needs {layout.lane_count} lanes, but the launch gives it {lanes}; lower thread_tile"
+        yield f"this layout needs {layout.lane_count} lanes, but the launch has {lanes}; lower thread_tile"

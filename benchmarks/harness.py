@@ -39,7 +39,7 @@ def layout_compile(source: Path, target: str, *flags: str) -> list[str]:
 
 
 def measure(command: Sequence[str], time_limit: float = 3600) -> Run:
-    """Runs a command and its children, on Linux."""
+    """Runs a command and its children, on Linux. It is stopped at its first error, as IREE may carry on."""
     peaks: dict[int, int] = {}
     with tempfile.TemporaryFile() as stderr:
         start = time.perf_counter()
@@ -48,8 +48,8 @@ def measure(command: Sequence[str], time_limit: float = 3600) -> Run:
         try:
             while (ended := os.wait4(process.pid, os.WNOHANG))[0] == 0:
                 _note_peaks(process.pid, peaks)
-                if time.perf_counter() - start > time_limit:
-                    in_time = False
+                in_time = time.perf_counter() - start <= time_limit
+                if not in_time or b"error:" in os.pread(stderr.fileno(), 1 << 16, 0):
                     os.killpg(process.pid, signal.SIGKILL)
                 time.sleep(_SECONDS_BETWEEN_SAMPLES)
         except KeyboardInterrupt:

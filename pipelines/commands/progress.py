@@ -22,11 +22,12 @@ class _StatusLine(Listener):
         elapsed = time.monotonic() - self._start
         if elapsed < _SECONDS_BEFORE_SHOWING:
             return
+        text = f"[{elapsed:.0f} s] {step}"
         if self._line is None:
             from tqdm import tqdm  # Importing it takes a noticeable part of a short compile.
 
-            self._line = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, miniters=0)
-        self._line.set_description_str(f"[{elapsed:.0f} s] {step}", refresh=False)
+            self._line = tqdm(desc=text, bar_format="{desc}", leave=False, dynamic_ncols=True, miniters=0)
+        self._line.set_description_str(text, refresh=False)
         self._line.update(0)
 
     def log(self, text: str) -> None:

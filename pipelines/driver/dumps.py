@@ -53,7 +53,7 @@ def keeping_intermediates(flags: IreeFlags, scratch: Path) -> IreeFlags:
 
 def collect_intermediates(flags: IreeFlags, scratch: Path) -> dict[str, bytes]:
     """Reads what `keeping_intermediates` caught, and copies it to where the user's `flags` wanted it."""
-    files = {}
+    files: dict[str, bytes] = {}
     for name in _BACK_END_DUMPS:
         caught = scratch / name
         if caught.is_dir():

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
-from typing import IO
 
 from layout_passes.diagnostics import Diagnostic, LayoutError
-from layout_passes.pipelines.driver.messages import READING_FLAGS, Finished, Reported, Request, Step
+from layout_passes.pipelines.driver.messages import READING_FLAGS, Finished, Message, Reported, Request, Step
 from layout_passes.pipelines.errors import OptionError
 
 _SECONDS_FOR_A_STEP = 600
@@ -22,7 +21,7 @@ _SECONDS_FOR_A_KERNEL = 30
 _SECONDS_AFTER_AN_ERROR = 3  # Enough for IREE to finish its message; not for it to carry on.
 _SECONDS_TO_EXIT = 10
 _SECONDS_BETWEEN_TICKS = 0.25
-_LAST_WORDS_BYTES = 2048
+_LAST_LINES = 3
 
 # The worker imports from where the caller does, whatever its folder and environment would give it.
 _BOOTSTRAP = (
@@ -53,8 +52,8 @@ class _Outcome:
     step: Step = field(default_factory=lambda: Step("starting"))
     diagnostics: list[Diagnostic] = field(default_factory=list)
     finished: Finished | None = None
-    last_words: bytes = b""
-    """What IREE printed since the last sign of life. If it dies, this is the reason it gave."""
+    last_words: list[str] = field(default_factory=list)
+    """The last lines that IREE printed, if it died: they are the reason it gave."""
     timed_out: bool = False
     status: int = 0
 
@@ -77,7 +76,7 @@ def run_worker(request: Request, listener: Listener) -> tuple[Finished, tuple[Di
 
 def _explain_end(request: Request, outcome: _Outcome) -> Diagnostic:
     step = outcome.step
-    last_words = outcome.last_words.decode(errors="replace").strip().splitlines()
+    last_words = [line.strip() for line in outcome.last_words if line.strip()]
     if outcome.timed_out:
         seconds = _time_limit(request, step)
         error = step.error(f"gave up after {seconds:g} s of {step}; --timeout=SECONDS allows more")
@@ -90,7 +89,7 @@ def _explain_end(request: Request, outcome: _Outcome) -> Diagnostic:
             if again.finished is None and not again.timed_out and again.step.kernels:
                 step = again.step
         error = step.error(f"IREE died ({_cause_of_death(outcome.status)}) while {step}")
-    notes = tuple(Diagnostic("note", None, 0, 0, f"IREE printed: {line[:300]}") for line in last_words[-3:])
+    notes = tuple(Diagnostic("note", None, 0, 0, f"IREE printed: {line[:300]}") for line in last_words)
     return replace(error, file=error.file or request.source_name, notes=notes)
 
 
@@ -122,8 +121,7 @@ def _watch(request: Request, listener: Listener) -> _Outcome:
             os.close(write_end)
         with process:
             try:
-                assert process.stderr is not None
-                outcome = _listen(request, messages, process.stderr, listener, process.poll)
+                outcome = _listen(request, messages, process, listener)
                 if not outcome.timed_out:
                     outcome.status = process.wait()
                 return outcome
@@ -132,52 +130,67 @@ def _watch(request: Request, listener: Listener) -> _Outcome:
 
 
 def _listen(
-    request: Request, messages: Connection, log: IO[bytes], listener: Listener, poll: Callable[[], int | None]
+    request: Request, messages: Connection, process: subprocess.Popen[bytes], listener: Listener
 ) -> _Outcome:
     """Reads the worker's messages and its standard error until it ends or runs out of time."""
+    assert process.stderr is not None
     outcome = _Outcome()
-    channels: list[Connection | int] = [log.fileno(), messages]
+    log, log_pipe = _Log(listener), process.stderr.fileno()
+    channels: list[Connection | int] = [log_pipe, messages]
     deadline = time.monotonic() + _SECONDS_FOR_A_STEP
-
-    def pass_on_log(keep: int = 0) -> None:
-        end = outcome.last_words.rfind(b"\n", 0, -keep) + 1 if keep else len(outcome.last_words)
-        if end:
-            listener.log(outcome.last_words[:end].decode(errors="replace"))
-            outcome.last_words = outcome.last_words[end:]
-
-    while channels:
-        if time.monotonic() > deadline:
-            outcome.timed_out = True
-            break
+    while channels and not outcome.timed_out:
         ready = wait(channels, _SECONDS_BETWEEN_TICKS)
-        if log.fileno() in ready:  # First, so that what was printed before a message is not kept after it.
-            if printed := os.read(log.fileno(), 1 << 16):
-                outcome.last_words += printed
-                pass_on_log(keep=_LAST_WORDS_BYTES)
+        if log_pipe in ready:
+            if printed := os.read(log_pipe, 1 << 16):
+                log.add(printed)
             else:
-                channels.remove(log.fileno())
-        elif messages in ready:
+                channels.remove(log_pipe)
+        if messages in ready:
             try:
-                message = messages.recv()
+                deadline = _take(messages.recv(), outcome, request, deadline)
             except (EOFError, OSError):
                 channels.remove(messages)
-                continue
-            if isinstance(message, Step):
-                # A message can be read after the death that followed it; then the log is the reason.
-                if poll() is None and message.activity != READING_FLAGS:
-                    pass_on_log()
-                outcome.step = message
-                deadline = time.monotonic() + _time_limit(request, message)
-            elif isinstance(message, Reported):
-                outcome.diagnostics.append(message.diagnostic)
-                if message.from_iree and message.diagnostic.severity == "error":
-                    deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_AN_ERROR)
-            else:
-                outcome.finished = message
-                deadline = time.monotonic() + _SECONDS_TO_EXIT
-        elif poll() is not None:  # A tool that IREE started still holds the log open.
-            break
+        if not ready:
+            if process.poll() is not None:  # A tool that IREE started still holds the log open.
+                break
+            if messages in channels:
+                log.pass_on()
         listener.progress(str(outcome.step))
-    if outcome.finished is not None:
-        pass_on_log()
+        outcome.timed_out = time.monotonic() > deadline
+    if outcome.finished is not None or outcome.timed_out:
+        log.pass_on()
+    outcome.last_words = log.held
     return outcome
+
+
+def _take(message: Message, outcome: _Outcome, request: Request, deadline: float) -> float:
+    """Notes a message in `outcome`, and returns the time by which the next one is due."""
+    now = time.monotonic()
+    if isinstance(message, Step):
+        outcome.step = message
+        return now + _time_limit(request, message)
+    if isinstance(message, Reported):
+        outcome.diagnostics.append(message.diagnostic)
+        is_fatal = message.from_iree and message.diagnostic.severity == "error"
+        return min(deadline, now + _SECONDS_AFTER_AN_ERROR) if is_fatal else deadline
+    outcome.finished = message
+    return now + _SECONDS_TO_EXIT
+
+
+class _Log:
+    """Passes IREE's standard error on, but holds the last lines back until it is seen to have lived."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.held: list[str] = []
+        self._listener = listener
+        self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+
+    def add(self, printed: bytes) -> None:
+        self.held = "".join([*self.held, self._decode(printed)]).splitlines(keepends=True)
+        self.pass_on(keep=_LAST_LINES)
+
+    def pass_on(self, keep: int = 0) -> None:
+        count = max(len(self.held) - keep, 0)
+        if count:
+            self._listener.log("".join(self.held[:count]))
+            del self.held[:count]

@@ -1,1 +1,4 @@
-"""Runs the LLVM IR of compiled AMD kernels on the CPU."""
+"""Runs a compiled program's LLVM IR on the CPU, finds its faults and counts its work.
+
+It knows nothing of our passes. `layout_passes.pipelines` has the calls for users.
+"""

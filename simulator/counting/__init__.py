@@ -1,0 +1,1 @@
+"""Counts what kernels do, by running only the instructions that decide branches and addresses."""

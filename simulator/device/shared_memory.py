@@ -1,0 +1,227 @@
+"""The shared memory of a batch of workgroups, with the bookkeeping that finds its faults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from layout_passes.simulator.buffers import NAN_BYTE, gather, scatter
+from layout_passes.simulator.device.masks import Mask, at, both, first, spread
+from layout_passes.simulator.device.races import Access, Footprint, RaceDetector
+from layout_passes.simulator.device.variables import Variables
+from layout_passes.simulator.errors import LaneFault
+from layout_passes.simulator.llvm.types import Array
+
+_MOST_FOOTPRINTS = 4096
+
+
+@dataclass
+class Garbage:
+    """Chooses what reads of uninitialised memory return, and records where they happen."""
+
+    byte: int = NAN_BYTE
+    only: str | None = None
+    """If set, the one instruction that gets `byte`; the others get NaN."""
+    reads: dict[str, LaneFault] = field(default_factory=dict)
+
+
+class SharedLayout:
+    """What all batches of a kernel have in common: its variables, and the accesses already seen."""
+
+    def __init__(self, variables: Variables, cell_size: int, lanes: int, wave_size: int) -> None:
+        self.variables = variables
+        self.cell_size = cell_size
+        self.lanes = lanes
+        self.races = RaceDetector(variables, cell_size, lanes, wave_size)
+        self._seen: dict[tuple[object, ...], Footprint] = {}
+
+    def footprint(
+        self, pointers: Array, size: int, alignment: int, mask: Mask, verb: str
+    ) -> tuple[Footprint, Mask]:
+        """Checks an access, and returns its footprint and the workgroups that make it."""
+        groups = mask if mask is not None and mask.shape[1] == 1 else None
+        lanes = mask if groups is None else None
+        if len(pointers) > 1 and (pointers == pointers[:1]).all():
+            pointers = pointers[:1]
+        if len(pointers) > 1 or (lanes is not None and len(lanes) > 1):
+            return self._checked(pointers, size, alignment, mask, verb), None
+        key = (pointers.tobytes(), size, alignment, None if lanes is None else lanes.tobytes())
+        if (footprint := self._seen.get(key)) is None:
+            if len(self._seen) > _MOST_FOOTPRINTS:
+                self._seen.clear()
+            try:
+                footprint = self._seen[key] = self._checked(pointers, size, alignment, lanes, verb)
+            except LaneFault:
+                return self._checked(pointers, size, alignment, mask, verb), None
+        return footprint, groups
+
+    def _checked(self, pointers: Array, size: int, alignment: int, mask: Mask, verb: str) -> Footprint:
+        offsets = self.variables.locate(pointers, size, mask, verb)
+        if (misaligned := both(mask, offsets % alignment != 0)).any():
+            where = first(misaligned)
+            place = self.variables.describe(at(offsets, *where))
+            raise LaneFault("misaligned", f"{verb} {place}, promising an alignment of {alignment}", *where)
+        offsets = spread(offsets, max(len(offsets), 1 if mask is None else len(mask)), self.lanes)
+        cells = (offsets // self.cell_size)[..., None] + np.arange(size // self.cell_size)
+        return Footprint(offsets, cells, mask)
+
+
+@dataclass(eq=False)
+class _Queued:
+    """A direct-to-LDS load that may not have landed, or a mark between such loads."""
+
+    access: Access | None
+    issued: Array
+    pending: Array
+    """Both by (workgroup, lane), and the same across a wave."""
+    asynchronous: bool
+
+
+class SharedMemory:
+    def __init__(self, layout: SharedLayout, groups: int, garbage: Garbage) -> None:
+        self._layout = layout
+        self._groups = groups
+        self._garbage = garbage
+        size = layout.variables.size
+        self._data = np.full(groups * size, NAN_BYTE, np.uint8)
+        self._bases = np.arange(groups)[:, None] * size
+        self._initialised = np.zeros((1, size // layout.cell_size), bool)
+        self._known_initialised: set[Footprint] = set()
+        self._window: list[Access] = []
+        self._signalled = 0
+        self._queue: list[_Queued] = []
+        self._in_flight: Array | None = None
+
+    def read(self, pointers: Array, size: int, alignment: int, mask: Mask, instruction: str) -> Array:
+        access = Access(*self._layout.footprint(pointers, size, alignment, mask, "reads"), instruction, None)
+        self._check_landed(access)
+        self._window.append(access)
+        values = gather(self._data, self._bases + access.footprint.offsets, size)
+        if access.footprint not in self._known_initialised:
+            self._check_initialised(access, values)
+        return values
+
+    def write(self, pointers: Array, values: Array, alignment: int, mask: Mask, instruction: str) -> Access:
+        footprint, groups = self._layout.footprint(pointers, values.shape[2], alignment, mask, "writes")
+        access = Access(footprint, groups, instruction, values)
+        self._check_landed(access)
+        self._window.append(access)
+        offsets = self._bases + footprint.offsets
+        if mask is None:
+            scatter(self._data, offsets, values)
+        else:
+            mask = spread(mask, *offsets.shape)
+            scatter(self._data, offsets[mask], spread(values, *offsets.shape)[mask])
+        if footprint not in self._known_initialised:
+            self._initialised = self._marked(self._initialised, footprint, access.mask)
+            if groups is None and len(footprint.offsets) == 1:
+                self._known_initialised.add(footprint)
+        return access
+
+    def signal(self) -> None:
+        """The first half of a barrier: the accesses so far are the ones its second half orders."""
+        self._signalled = len(self._window)
+
+    def wait(self, groups: Mask) -> None:
+        """The second half of a barrier, which `groups` pass."""
+        self.check_races()
+        before, after = self._window[: self._signalled], self._window[self._signalled :]
+        self._window, self._signalled = [], 0
+        if groups is not None:
+            for access in before:
+                if (left := both(access.groups, ~groups)).any():
+                    self._window.append(replace(access, groups=left))
+        self._window += after
+
+    def check_races(self) -> None:
+        self._layout.races.check(self._window, self._groups)
+
+    def enqueue(self, access: Access | None, waves: Array, asynchronous: bool) -> None:
+        """Notes that `waves` started the direct-to-LDS load `access`, or with None set a mark."""
+        self._queue.append(_Queued(access, waves, waves, asynchronous))
+        self._in_flight = None
+
+    def land(self, waves: Array, counting: Literal["loads", "marks", "fence"], spared: int = 0) -> None:
+        """Completes the direct-to-LDS loads of `waves`, but for the latest `spared` loads or marks."""
+        newer = np.zeros((1, 1), np.int64)
+        for entry in reversed(self._queue):
+            if entry.access is None:
+                newer = newer + (entry.issued if counting == "marks" else 0)
+                continue
+            if counting == "loads":
+                newer = newer + entry.issued
+            due = np.array([[not entry.asynchronous]]) if counting == "fence" else newer > spared
+            if (landing := entry.pending & waves & due).any():
+                entry.pending = entry.pending & ~landing
+                # Other waves see the data only after a barrier, as if it were written now.
+                self._window.append(_restricted(entry.access, landing))
+                self._in_flight = None
+        while self._queue and (self._queue[0].access is None or not self._queue[0].pending.any()):
+            self._queue.pop(0)
+
+    def _check_landed(self, access: Access) -> None:
+        if not self._queue:
+            return
+        if self._in_flight is None:
+            self._in_flight = np.zeros_like(self._initialised[:1])
+            for entry in self._queue:
+                if entry.access is not None:
+                    lanes = both(entry.access.mask, entry.pending)
+                    self._in_flight = self._marked(self._in_flight, entry.access.footprint, lanes)
+        early = both(access.mask, _lookup(self._in_flight, access.footprint).any(axis=2))
+        if early.any():
+            where = first(early)
+            place = self._layout.variables.describe(at(access.footprint.offsets, *where))
+            raise LaneFault(
+                "race",
+                f"shared-memory race: this lane {'reads' if access.values is None else 'writes'} {place} before "
+                "the wave that loads it directly from global memory has waited for that load",
+                *where,
+            )
+
+    def _check_initialised(self, access: Access, values: Array) -> None:
+        missing = ~_lookup(self._initialised, access.footprint)
+        if not both(access.footprint.lanes, missing.any(axis=2)).any():
+            if len(access.footprint.offsets) == 1:
+                self._known_initialised.add(access.footprint)
+            return
+        if not (lanes := both(access.mask, missing.any(axis=2))).any():
+            return
+        garbage, cell_size = self._garbage, self._layout.cell_size
+        if garbage.only in (None, access.instruction):
+            np.copyto(values, garbage.byte, where=np.repeat(missing, cell_size, axis=2))
+        if access.instruction not in garbage.reads:
+            where = first(lanes)
+            cell = at(access.footprint.cells, *where)[at(missing, *where).argmax()]
+            garbage.reads[access.instruction] = LaneFault(
+                "uninitialised",
+                f"uninitialised shared memory reaches a result: nothing has written "
+                f"{self._layout.variables.describe(cell * cell_size)}, which this lane reads",
+                *where,
+                access.instruction,
+            )
+
+    def _marked(self, flags: Array, footprint: Footprint, mask: Mask) -> Array:
+        """Sets the flags of a footprint's cells. One row serves all workgroups until they differ."""
+        rows = max(len(flags), len(footprint.cells), 1 if mask is None else len(mask))
+        if rows > len(flags):
+            flags = np.repeat(flags, rows, axis=0)
+        cells = footprint.cells + (np.arange(rows) * flags.shape[1])[:, None, None]
+        flags.reshape(-1)[cells if mask is None else cells[spread(mask, *cells.shape[:2])]] = True
+        return flags
+
+
+def _lookup(flags: Array, footprint: Footprint) -> Array:
+    result: Array = flags[np.arange(len(flags))[:, None, None], footprint.cells]
+    return result
+
+
+def _restricted(access: Access, lanes: Array) -> Access:
+    if lanes.shape[1] == 1:
+        return access if lanes.all() else replace(access, groups=both(access.groups, lanes))
+    old = access.footprint
+    shape = (max(len(lanes), len(old.offsets)), lanes.shape[1])
+    footprint = Footprint(spread(old.offsets, *shape), spread(old.cells, *shape), both(old.lanes, lanes))
+    return replace(access, footprint=footprint)

@@ -1,0 +1,134 @@
+"""Cuts a kernel down to the steps a purpose needs, in the form the executor runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from layout_passes.simulator.device.kernel import BATCH_SLOT, DISCARD_SLOT, Block, Kernel, Step
+
+Call = tuple[Callable[..., Any], tuple[int, ...], int, tuple[int, ...]]
+"""A function, the slots of its arguments and its result, and the slots that are dead after it."""
+
+
+@dataclass
+class Edge:
+    target: int
+    turn: float
+    """When lanes that take it run. A back edge waits for the rest of its loop, so lanes stay in step."""
+    sources: tuple[int, ...]
+    """The slots that the target's phis copy."""
+    finishes: bool
+
+
+@dataclass
+class SlicedBlock:
+    block: Block
+    steps: list[Step]
+    calls: list[Call]
+    phis: tuple[int, ...]
+    edges: list[Edge]
+    outliving: tuple[int, ...]
+    """Slots read after their loop, in which a lane that has left must keep its last value."""
+
+
+@dataclass
+class Slice:
+    kernel: Kernel
+    blocks: list[SlicedBlock]
+    reads_data: bool
+
+
+def whole(kernel: Kernel) -> Slice:
+    """Every effect and every load, since a load can fault."""
+    return _cut(kernel, lambda step: step.operation.has_effect or step.operation.reads is not None, ())
+
+
+def control_and(kernel: Kernel, slots: Iterable[int] = ()) -> Slice:
+    """What decides the branches and the given slots. This is all of it if they depend on local memory."""
+    wanted = tuple(slots)
+    sliced = _cut(kernel, lambda step: False, wanted)
+    if any(step.operation.reads == "local" for block in sliced.blocks for step in block.steps):
+        return _cut(kernel, lambda step: step.operation.has_effect, wanted)
+    return sliced
+
+
+def _cut(kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...]) -> Slice:
+    live = _live_slots(kernel, is_root, wanted)
+    steps = {
+        block.label: [step for step in block.steps if step.result in live or is_root(step)]
+        for block in kernel.blocks
+    }
+    phis = {block.label: tuple(slot for slot in block.phis if slot in live) for block in kernel.blocks}
+    home = {step.result: block for block in kernel.blocks for step in steps[block.label]}
+    home |= {slot: block for block in kernel.blocks for slot in phis[block.label]}
+    position = {block.label: index for index, block in enumerate(kernel.blocks)}
+    loop_end = {header: index for index, block in enumerate(kernel.blocks) for header in block.loops}
+
+    def edges(block: Block) -> Iterator[Edge]:
+        for label in block.successors:
+            target = kernel.blocks[position[label]]
+            turn: float
+            if label in block.loops:
+                # Of two loops that end together, the inner repeats first.
+                turn = loop_end[label] + 1 / (1 + len(target.loops))
+            else:
+                turn = position[label]
+            sources = tuple(target.phis[slot][block.label] for slot in phis[label])
+            yield Edge(position[label], turn, sources, finishes=not (target.steps or target.successors))
+
+    all_edges = {block.label: list(edges(block)) for block in kernel.blocks}
+    kept, outliving = {DISCARD_SLOT, *wanted}, set()
+    for block in kernel.blocks:
+        at_end = [slot for edge in all_edges[block.label] for slot in edge.sources]
+        at_end += [] if block.selector is None else [block.selector]
+        kept.update(at_end)
+        for slot in (*at_end, *(slot for step in steps[block.label] for slot in step.operands)):
+            if (origin := home.get(slot)) is not None and origin is not block:
+                kept.add(slot)
+                if origin.loops != block.loops[: len(origin.loops)]:
+                    outliving.add(slot)
+
+    blocks = [
+        SlicedBlock(
+            block,
+            steps[block.label],
+            _calls(steps[block.label], kept),
+            phis[block.label],
+            all_edges[block.label],
+            tuple(slot for slot in outliving if home[slot] is block),
+        )
+        for block in kernel.blocks
+    ]
+    return Slice(kernel, blocks, any(step.operation.reads for block in blocks for step in block.steps))
+
+
+def _live_slots(kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...]) -> set[int]:
+    inputs: dict[int, Iterable[int]] = {}
+    pending = list(wanted)
+    for block in kernel.blocks:
+        inputs |= {slot: sources.values() for slot, sources in block.phis.items()}
+        pending += [] if block.selector is None else [block.selector]
+        for step in block.steps:
+            inputs[step.result] = step.operands
+            if is_root(step):
+                pending += step.operands
+    live: set[int] = set()
+    while pending:
+        if (slot := pending.pop()) not in live:
+            live.add(slot)
+            pending += inputs.get(slot, ())
+    return live
+
+
+def _calls(steps: list[Step], kept: set[int]) -> list[Call]:
+    """Frees each temporary at its last use, which keeps the working set in the cache."""
+    temporaries = {step.result for step in steps} - kept
+    calls = []
+    for step in reversed(steps):
+        dead = temporaries.intersection(step.operands)
+        temporaries -= dead
+        arguments = (BATCH_SLOT, *step.operands) if step.operation.takes_batch else step.operands
+        calls.append((step.operation.function, arguments, step.result, tuple(dead)))
+    return calls[::-1]

@@ -1,0 +1,79 @@
+"""What the simulator raises."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+FaultKind = Literal[
+    "race",
+    "out-of-bounds",
+    "misaligned",
+    "uninitialised",
+    "unwritten",
+    "divergence",
+    "operand-mismatch",
+    "assumption",
+    "hang",
+]
+
+
+class SimulationError(Exception):
+    """A program could not be simulated, or went wrong while it ran."""
+
+
+class UnsupportedError(SimulationError):
+    """The program uses something the simulator does not model."""
+
+
+class InputError(SimulationError):
+    """The inputs or parameters do not fit the program."""
+
+
+class TooLargeError(SimulationError):
+    """Simulating the whole run would take longer than the time limit."""
+
+
+class KernelFault(SimulationError):
+    """A kernel did something that is wrong or unpredictable on a GPU.
+
+    `lane` is the thread's flat index in its workgroup. A fault that no one thread commits, such
+    as an output element never written, has no workgroup, lane or instruction.
+    """
+
+    def __init__(
+        self,
+        kind: FaultKind,
+        cause: str,
+        kernel: str,
+        workgroup: tuple[int, int, int] | None = None,
+        lane: int | None = None,
+        instruction: str | None = None,
+    ) -> None:
+        super().__init__(kind, cause, kernel, workgroup, lane, instruction)
+        self.kind = kind
+        self.cause = cause
+        self.kernel = kernel
+        self.workgroup = workgroup
+        self.lane = lane
+        self.instruction = instruction
+
+    def __str__(self) -> str:
+        place = f"kernel {self.kernel}"
+        if self.workgroup is not None:
+            place += f", workgroup {self.workgroup}, lane {self.lane}"
+        message = f"{place}: {self.cause}"
+        return f"{message}\n  at: {self.instruction}" if self.instruction else message
+
+
+class LaneFault(Exception):
+    """A fault inside a batch of workgroups, which the executor turns into a `KernelFault`."""
+
+    def __init__(
+        self, kind: FaultKind, cause: str, group: int, lane: int, instruction: str | None = None
+    ) -> None:
+        super().__init__(cause)
+        self.kind = kind
+        self.cause = cause
+        self.group = group
+        self.lane = lane
+        self.instruction = instruction

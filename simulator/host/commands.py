@@ -1,0 +1,32 @@
+"""What a host program asks of a device, in the order it must happen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from layout_passes.simulator.buffers import Span
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel takes a pointer to each binding, then the constants, 32 bits each."""
+
+    kernel: str
+    grid: tuple[int, int, int]
+    constants: tuple[int, ...]
+    bindings: tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Fill:
+    target: Span
+    pattern: bytes
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Span
+    target: Span
+
+
+Command = Launch | Fill | Copy

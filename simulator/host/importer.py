@@ -1,0 +1,145 @@
+"""Turns a module at IREE's `hal` phase into a `HostProgram`. The one part that needs IREE's compiler."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from iree.compiler import ir, tools
+
+from layout_passes.simulator.errors import UnsupportedError
+from layout_passes.simulator.host.code import HostBlock, HostProgram, Op
+from layout_passes.simulator.host.signature import ValueType
+
+
+def import_host_program(hal_module: str | bytes) -> HostProgram:
+    """Reads the text or bytecode that `iree-compile --compile-to=hal` writes."""
+    program, constants = HostProgram(), []
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(hal_module)
+        functions = {}
+        for view in module.body.operations:
+            op = view.operation
+            name = op.attributes["sym_name"].value if "sym_name" in op.attributes else ""
+            if op.name == "util.global":
+                initial = op.attributes["initial_value"] if "initial_value" in op.attributes else None
+                program.globals[name] = _plain(initial)
+            elif op.name in ("util.func", "func.func", "util.initializer") and len(op.regions[0].blocks):
+                if op.name == "util.initializer":
+                    program.initializers.append(name := f"initializer {len(program.initializers)}")
+                else:
+                    functions[name] = op
+                program.functions[name] = _blocks(op.regions[0], constants)
+        for name, op in functions.items():
+            is_public = (
+                "sym_visibility" not in op.attributes or op.attributes["sym_visibility"].value == "public"
+            )
+            inputs = [_input_type(argument, functions) for argument in op.regions[0].blocks[0].arguments]
+            if is_public and None not in inputs:
+                program.signatures[name] = [type for type in inputs if type]
+        program.constants = _serialised(constants)
+    return program
+
+
+def _blocks(region: ir.Region, constants: list[ir.Attribute]) -> list[HostBlock]:
+    numbers: dict[ir.Value, int] = {}
+    blocks = list(region.blocks)
+
+    def numbered(values: Any) -> list[int]:
+        return [numbers.setdefault(value, len(numbers)) for value in values]
+
+    def convert(op: ir.Operation) -> Op:
+        if op.name == "util.buffer.constant":
+            attributes: dict[str, Any] = {"constant": len(constants)}
+            constants.append(op.attributes["value"])
+        else:
+            attributes = {name: _plain(op.attributes[name]) for name in op.attributes}
+        return Op(
+            op.name,
+            numbered(op.operands),
+            numbered(op.results),
+            attributes,
+            [str(operand.type) for operand in op.operands],
+            [str(result.type) for result in op.results],
+            [blocks.index(successor) for successor in op.successors],
+        )
+
+    return [
+        HostBlock(numbered(block.arguments), [convert(view.operation) for view in block.operations])
+        for block in blocks
+    ]
+
+
+def _plain(attribute: ir.Attribute | None) -> Any:
+    if isinstance(attribute, ir.BoolAttr):
+        return int(attribute.value)
+    if isinstance(attribute, ir.IntegerAttr | ir.FloatAttr | ir.StringAttr | ir.FlatSymbolRefAttr):
+        return attribute.value
+    if isinstance(attribute, ir.SymbolRefAttr):
+        return attribute.value[-1]
+    if isinstance(attribute, ir.TypeAttr):
+        return str(attribute.value)
+    if isinstance(attribute, ir.DenseI32ArrayAttr):
+        return list(attribute)
+    if isinstance(attribute, ir.DenseIntElementsAttr):
+        return [attribute[index] for index in range(len(attribute))]
+    return None
+
+
+def _input_type(argument: ir.Value, functions: dict[str, ir.Operation]) -> ValueType | None:
+    """A tensor's type survives only in the assertion made on it. None for fences and the like."""
+    if str(argument.type) != "!hal.buffer_view":
+        return None if str(argument.type)[0] == "!" else ValueType(str(argument.type), is_tensor=False)
+    for assertion in _assertions(argument, functions):
+        _, element, _, *sizes = (operand.owner for operand in assertion.operands)
+        shape = tuple(
+            size.attributes["value"].value if size.name == "arith.constant" else None for size in sizes
+        )
+        return ValueType(str(element.attributes["type"].value), shape)
+    return ValueType("unused")
+
+
+def _assertions(value: ir.Value, functions: dict[str, ir.Operation]) -> Iterator[ir.Operation]:
+    for use in value.uses:
+        user = use.owner.operation
+        if user.name == "hal.buffer_view.assert":
+            yield user
+        elif user.name in ("util.call", "func.call") and (
+            callee := functions.get(user.attributes["callee"].value)
+        ):
+            yield from _assertions(callee.regions[0].blocks[0].arguments[use.operand_number], functions)
+
+
+def _serialised(constants: list[ir.Attribute]) -> list[bytes]:
+    """The bindings cannot read composites or resources, so IREE writes them into a module that returns them."""
+    if all(isinstance(constant, ir.StringAttr) for constant in constants):
+        return [constant.value_bytes for constant in constants]
+    from iree import runtime
+
+    getters = "".join(
+        f"vm.rodata private @data{n} dense<0> : vector<1xi8>\n vm.export @get{n}\n"
+        f"vm.func @get{n}() -> !vm.buffer {{ %0 = vm.const.ref.rodata @data{n} : !vm.buffer\n vm.return %0 : !vm.buffer }}\n"
+        for n in range(len(constants))
+    )
+    module = ir.Module.parse(f"vm.module @constants {{ {getters} }}")
+    ops = module.body.operations[0].regions[0].blocks[0].operations
+    for op, constant in zip((op for op in ops if op.operation.name == "vm.rodata"), constants, strict=True):
+        op.attributes["value"] = constant
+    bytecode = io.BytesIO()
+    module.operation.write_bytecode(bytecode)
+    try:
+        compiled = tools.compile_str(
+            bytecode.getvalue(), extra_args=["--compile-mode=vm"], target_backends=["vmvx"]
+        )
+    except tools.CompilerToolError as error:
+        raise UnsupportedError(f"IREE cannot write out the program's constants: {error}") from None
+    instance = runtime.VmInstance()
+    loaded = runtime.VmModule.copy_buffer(instance, compiled)
+    context = runtime.VmContext(instance, [loaded])
+    contents = []
+    for number in range(len(constants)):
+        results = runtime.VmVariantList(1)
+        context.invoke(loaded.lookup_function(f"get{number}"), runtime.VmVariantList(0), results)
+        contents.append(bytes(results.get_as_object(0, runtime.VmBuffer)))
+    return contents

@@ -1,0 +1,124 @@
+"""The inputs a function takes, and the check of a caller's against them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from layout_passes.simulator.errors import InputError, UnsupportedError
+from layout_passes.simulator.llvm.types import Array
+
+_DTYPES: dict[str, Any] = {
+    "i1": np.bool_,
+    **{
+        f"{sign}i{bits}": f"{'u' if sign == 'u' else 'i'}{bits // 8}"
+        for sign in ("", "s", "u")
+        for bits in (8, 16, 32, 64)
+    },
+    "index": np.int64,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
+    "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "f8E5M2": ml_dtypes.float8_e5m2,
+    "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "f8E8M0FNU": ml_dtypes.float8_e8m0fnu,
+    "complex<f32>": np.complex64,
+}
+
+
+def dtype_of(element: str) -> np.dtype[Any]:
+    """The NumPy type for an MLIR element type."""
+    if element not in _DTYPES:
+        raise UnsupportedError(f"inputs and results of type {element} are not supported")
+    result: np.dtype[Any] = np.dtype(_DTYPES[element])
+    return result
+
+
+def element_of(dtype: np.dtype[Any]) -> str:
+    return next((name for name, known in _DTYPES.items() if dtype == known), str(dtype))
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """A tensor, or a scalar passed by value."""
+
+    element: str
+    shape: tuple[int | None, ...] = ()
+    """None for a dynamic size."""
+    is_tensor: bool = True
+
+    @staticmethod
+    def of(array: Array) -> ValueType:
+        return ValueType(element_of(array.dtype), array.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtype_of(self.element)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, which must be static."""
+        if None in self.shape:
+            raise InputError(f"{self} has a dynamic size, so its shape must be given")
+        return tuple(size or 0 for size in self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        text = "x".join([*("?" if size is None else str(size) for size in self.shape), self.element])
+        return f"tensor<{text}>" if self.is_tensor else text
+
+
+Input = Array | ValueType
+"""An input's value, or only its type where no value is needed."""
+
+
+def checked_inputs(function: str, expected: Sequence[ValueType], given: Sequence[Any]) -> list[Input]:
+    """The inputs as arrays of exactly the expected types, or an error that lists every mismatch."""
+    if isinstance(given, np.ndarray):
+        raise InputError(f"the inputs of @{function} must be a list of arrays, not one array")
+    if len(given) != len(expected):
+        raise InputError(
+            f"@{function} takes {len(expected)} input{'s' * (len(expected) != 1)} "
+            f"({', '.join(map(str, expected))}), but {len(given)} {'was' if len(given) == 1 else 'were'} given"
+        )
+    inputs = [_converted(value, type) for value, type in zip(given, expected, strict=True)]
+    mistakes = []
+    for number, (value, type) in enumerate(zip(inputs, expected, strict=True)):
+        found = value if isinstance(value, ValueType) else ValueType.of(value)
+        sizes_fit = len(found.shape) == len(type.shape) and all(
+            wanted in (None, size) for wanted, size in zip(type.shape, found.shape, strict=True)
+        )
+        if not sizes_fit or found.element not in _DTYPES or found.dtype != type.dtype:
+            mistakes.append(f"input {number} of @{function} must be {type}, but is {found}")
+    if mistakes:
+        raise InputError("; ".join(mistakes))
+    return inputs
+
+
+def _converted(value: Any, type: ValueType) -> Input:
+    if isinstance(value, ValueType):
+        return value
+    array = np.asarray(value)
+    if isinstance(value, int | float) and (isinstance(value, int) or type.dtype.kind not in "biu"):
+        return array.astype(type.dtype)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    # Signless integers take either sign, and a .npy file holds bf16 and fp8 as untyped bytes.
+    is_signless = array.dtype.kind == "u" and type.element[0] == "i" and type.element != "i1"
+    is_untyped = array.dtype.type is np.void and array.dtype.names is None and type.dtype.isbuiltin == 2
+    return (
+        array.view(type.dtype)
+        if (is_signless or is_untyped) and array.itemsize == type.dtype.itemsize
+        else array
+    )

@@ -1,0 +1,102 @@
+"""The table from an instruction's name to its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from layout_passes.simulator.device.variables import Variables
+from layout_passes.simulator.errors import UnsupportedError
+from layout_passes.simulator.llvm.ir import Instruction
+from layout_passes.simulator.targets import Target
+
+
+@dataclass(frozen=True)
+class SharedUse:
+    """One access to shared memory."""
+
+    kind: Literal["read", "write", "transposing read", "direct load"]
+    size: int
+    alignment: int
+    pointer: int
+    """Which operand holds the address."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one execution adds to the counts: bytes for each lane, the rest for each wave."""
+
+    mma_flops: int = 0
+    global_read: int = 0
+    global_write: int = 0
+    barriers: int = 0
+    shared: SharedUse | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    function: Callable[..., Any]
+    """From the operands' values to the result's."""
+    takes_batch: bool = False
+    """Whether the `Batch` is passed before the operands."""
+    has_effect: bool = False
+    reads: Literal["global", "local"] | None = None
+    """The memory its result comes from; shared and private memory are local."""
+    cost: Cost | None = None
+
+
+@dataclass
+class Context:
+    """The kernel an instruction belongs to."""
+
+    target: Target
+    wave_size: int
+    workgroup_size: tuple[int, int, int]
+    lanes: int
+    launch_addresses: tuple[int, int]
+    """Of the implicit arguments and of the dispatch packet."""
+    private_variables: Variables = field(default_factory=lambda: Variables("private"))
+
+
+Lowering = Callable[[Instruction, Context], Operation | Callable[..., Any] | None]
+"""Returns an operation, a pure function for short, or None for an instruction that does nothing here."""
+
+_LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    """Registers opcodes, or intrinsics by their names without type suffixes."""
+
+    def register(lowering: Lowering) -> Lowering:
+        _LOWERINGS.update(dict.fromkeys(names, lowering))
+        return lowering
+
+    return register
+
+
+def _is_type_suffix(part: str) -> bool:
+    return part in ("bf16", "f16", "f32", "f64") or (part[:1] in ("i", "p", "v") and part[1:2].isdigit())
+
+
+def base_name(instruction: Instruction) -> str:
+    """The registered name of an instruction; a name ending in `.*` stands for a family."""
+    if instruction.opcode != "call":
+        return instruction.opcode
+    name = instruction.detail
+    while name not in _LOWERINGS and _is_type_suffix(name.rpartition(".")[2]):
+        name = name.rpartition(".")[0]
+    return name if name in _LOWERINGS else ".".join([*name.split(".")[:3], "*"])
+
+
+def unknown(instruction: Instruction, what: str | None = None) -> UnsupportedError:
+    name = instruction.detail if instruction.opcode == "call" else instruction.opcode
+    return UnsupportedError(f"the simulator does not know {what or f'`{name}`'}: {instruction.text[:300]}")
+
+
+def lower(instruction: Instruction, context: Context) -> Operation | None:
+    lowering = _LOWERINGS.get(base_name(instruction))
+    if lowering is None:
+        raise unknown(instruction)
+    lowered = lowering(instruction, context)
+    return lowered if lowered is None or isinstance(lowered, Operation) else Operation(lowered)

@@ -1,0 +1,1 @@
+"""Reads the textual LLVM IR that IREE dumps."""

@@ -1,0 +1,64 @@
+"""A parsed LLVM module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from layout_passes.simulator.errors import UnsupportedError
+from layout_passes.simulator.llvm.types import VOID, Type
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    """A named value (`%local` or `@global`), a constant, or a constant expression."""
+
+    type: Type
+    name: str | None = None
+    constant: Any = None
+    expression: Instruction | None = None
+    undefined: bool = False
+    """Set for `undef` and `poison`, whose constant is zero."""
+
+    def immediate(self) -> int:
+        if self.constant is None:
+            raise UnsupportedError(f"the operand {self.name} must be a constant")
+        return int(self.constant.flat[0])
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    opcode: str
+    text: str
+    result: str | None = None
+    type: Type = VOID
+    operands: list[Operand] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    """A terminator's successors, or a phi's predecessors."""
+    detail: str = ""
+    """A comparison's predicate, a callee, an atomic's operation, or a fence's scope and ordering."""
+    element: Type = VOID
+    """What `getelementptr` steps over or `alloca` holds."""
+    indices: tuple[int, ...] = ()
+    alignment: int = 1
+    constraints: str = ""
+    """Those of inline assembly, whose text is in `detail`."""
+
+
+@dataclass
+class Function:
+    name: str
+    arguments: list[Operand]
+    workgroup_size: tuple[int, int, int]
+    blocks: dict[str, list[Instruction]]
+    """The entry block comes first."""
+    writable: list[bool]
+    """For each pointer argument, whether the function may write through it."""
+
+
+@dataclass
+class Variable:
+    name: str
+    type: Type
+    space: int
+    initial: Operand | None

@@ -1,0 +1,93 @@
+"""A compiled program, as the simulator needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from layout_passes.simulator.assembly import Resources, read_resources, target_name
+from layout_passes.simulator.device.kernel import Kernel
+from layout_passes.simulator.errors import SimulationError, UnsupportedError
+from layout_passes.simulator.host.code import HostProgram
+from layout_passes.simulator.llvm.parser import Module
+from layout_passes.simulator.targets import Target, target_named
+
+_IR_SUFFIX, _ASSEMBLY_SUFFIX = ".optimized.ll", ".rocmasm"
+
+
+@dataclass(frozen=True)
+class DeviceModule:
+    """The text of one code object, before and after LLVM's back end."""
+
+    llvm_ir: str
+    assembly: str
+
+    @cached_property
+    def parsed(self) -> Module:
+        return Module(self.llvm_ir)
+
+    @cached_property
+    def target(self) -> Target:
+        return target_named(target_name(self.assembly))
+
+    @cached_property
+    def resources(self) -> dict[str, Resources]:
+        return read_resources(self.assembly, self.target)
+
+
+class Program:
+    """Holds no state of a run, and prepares each kernel once however often it is run."""
+
+    def __init__(self, host: HostProgram, modules: Iterable[DeviceModule]) -> None:
+        self.host = host
+        self.modules = tuple(modules)
+        self._kernels: dict[str, Kernel] = {}
+
+    @staticmethod
+    def from_dumps(hal_module: str | bytes, intermediates: Mapping[str, bytes]) -> Program:
+        """From the output of `--compile-to=hal` and the files of `--iree-hal-dump-executable-intermediates-to`."""
+        from layout_passes.simulator.host.importer import import_host_program
+
+        stems = sorted(
+            name.removesuffix(_ASSEMBLY_SUFFIX) for name in intermediates if name.endswith(_ASSEMBLY_SUFFIX)
+        )
+        modules = (
+            DeviceModule(
+                intermediates[stem + _IR_SUFFIX].decode(), intermediates[stem + _ASSEMBLY_SUFFIX].decode()
+            )
+            for stem in stems
+        )
+        return Program(import_host_program(hal_module), modules)
+
+    def to_json(self) -> dict[str, Any]:
+        """Whoever stores this gives it a version."""
+        return {"host": self.host.to_json(), "modules": [asdict(module) for module in self.modules]}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> Program:
+        return Program(
+            HostProgram.from_json(stored["host"]), (DeviceModule(**each) for each in stored["modules"])
+        )
+
+    def module_of(self, kernel: str) -> DeviceModule:
+        homes = [module for module in self.modules if kernel in module.resources]
+        if not homes:
+            raise UnsupportedError(
+                f"there is no LLVM IR for kernel {kernel}: the simulator runs AMD kernels only"
+            )
+        if len(homes) > 1:
+            raise SimulationError(f"{len(homes)} code objects define kernel {kernel}: compile for one target")
+        return homes[0]
+
+    def kernel(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            module = self.module_of(name)
+            wave_size = module.resources[name].wave_size
+            try:
+                function = module.parsed.function(name)
+                self._kernels[name] = Kernel(function, module.parsed.variables, module.target, wave_size)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"kernel {name}: {error}") from None
+        return self._kernels[name]

@@ -1,0 +1,128 @@
+"""Runs a whole program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from layout_passes.simulator.buffers import Span
+from layout_passes.simulator.counting.profile import estimated_seconds
+from layout_passes.simulator.device.dispatch import dispatch
+from layout_passes.simulator.device.slicing import whole
+from layout_passes.simulator.errors import KernelFault, TooLargeError
+from layout_passes.simulator.host.commands import Command, Copy, Fill, Launch
+from layout_passes.simulator.host.machine import Machine, Tensor
+from layout_passes.simulator.host.trace import DependsOnData, trace
+from layout_passes.simulator.llvm.types import Array
+from layout_passes.simulator.program import Program
+
+DEFAULT_TIME_LIMIT = 120.0
+
+Progress = Callable[[float], None]
+"""Called as a run goes on, with the fraction of it that is done."""
+
+
+class SimulatedDevice:
+    def __init__(self, program: Program, advance: Callable[[Launch, float], None] = lambda *_: None) -> None:
+        self._program = program
+        self._advance = advance
+
+    def submit(self, command: Command) -> None:
+        if isinstance(command, Fill):
+            command.target.data[:] = np.resize(
+                np.frombuffer(command.pattern, np.uint8), command.target.length
+            )
+            command.target.written[:] = 1
+        elif isinstance(command, Copy):
+            command.target.data[:] = command.source.data
+            command.target.written[:] = command.source.written
+            command.target.buffer.last_writer = (
+                command.source.buffer.last_writer or command.target.buffer.last_writer
+            )
+        else:
+            code = whole(self._program.kernel(command.kernel))
+            dispatch(code, command, lambda fraction: self._advance(command, fraction))
+
+    def read_back(self, span: Span) -> bytes:
+        return span.data.tobytes()
+
+
+def simulate(
+    program: Program,
+    inputs: Sequence[Any],
+    *,
+    function: str | None = None,
+    parameters: Mapping[str, Array] | None = None,
+    time_limit: float | None = DEFAULT_TIME_LIMIT,
+    progress: Progress | None = None,
+) -> list[Array]:
+    """Runs every workgroup of every dispatch and returns the results. Raises `KernelFault` at the first fault."""
+    name = program.host.entry_point(function)
+    seconds = _estimates(program, inputs, name, parameters) if time_limit is not None or progress else []
+    total = sum(estimate for _, estimate in seconds)
+    if time_limit is not None and total > time_limit:
+        _refuse(total, time_limit, max(seconds, key=lambda pair: pair[1])[0])
+    shares = {
+        (launch.kernel, launch.grid, launch.constants): each / total for launch, each in seconds if total
+    }
+    done = 0.0
+
+    def advance(launch: Launch, fraction: float) -> None:
+        nonlocal done
+        done += fraction * shares.get((launch.kernel, launch.grid, launch.constants), 0)
+        if progress is not None:
+            progress(min(done, 1.0))
+
+    machine = Machine(program.host, SimulatedDevice(program, advance), parameters or {})
+    return [_result(number, value) for number, value in enumerate(machine.call(name, inputs))]
+
+
+def check_size(
+    program: Program,
+    inputs: Sequence[Any],
+    function: str | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> None:
+    """Raises the `TooLargeError` that `simulate` would. The inputs may be types without values."""
+    seconds = _estimates(program, inputs, function, None)
+    if (total := sum(estimate for _, estimate in seconds)) > time_limit:
+        _refuse(total, time_limit, max(seconds, key=lambda pair: pair[1])[0])
+
+
+def _estimates(
+    program: Program, inputs: Sequence[Any], function: str | None, parameters: Mapping[str, Array] | None
+) -> list[tuple[Launch, float]]:
+    try:
+        planned = trace(program.host, inputs, function, parameters)
+    except DependsOnData:
+        return []
+    launches = (command for command in (*planned.setup, *planned.commands) if isinstance(command, Launch))
+    return [(launch, estimated_seconds(program.kernel(launch.kernel), launch)) for launch in launches]
+
+
+def _refuse(seconds: float, time_limit: float, largest: Launch) -> None:
+    raise TooLargeError(
+        f"simulating all of this run would take about {seconds:,.0f} s, over the limit of {time_limit:g} s "
+        f"({largest.kernel} has {math.prod(largest.grid):,} workgroups); use a smaller shape, "
+        "ask only for --counts, or raise --time-limit"
+    )
+
+
+def _result(number: int, value: Any) -> Array:
+    if not isinstance(value, Tensor):
+        return np.asarray(value)
+    type = value.type
+    written = value.span.written[: type.nbytes].reshape(-1, type.dtype.itemsize)
+    if not written.all():
+        missing = np.flatnonzero(~written.all(axis=1))
+        first = [int(index) for index in np.unravel_index(missing[0], type.sizes)]
+        raise KernelFault(
+            "unwritten",
+            f"{missing.size:,} of the {len(written):,} elements of result {number} ({type}) are never written; "
+            f"the first is {first}",
+            value.span.buffer.last_writer or "(none)",
+        )
+    return value.span.data[: type.nbytes].view(type.dtype).reshape(type.sizes).copy()

@@ -1,0 +1,93 @@
+"""The GPUs the simulator models. Kept apart from `dialect/`, so that one mistake cannot cancel another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from layout_passes.simulator.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Phases:
+    """The sets of lanes whose shared-memory accesses are served together."""
+
+    lanes: tuple[tuple[int, ...], ...]
+    banks: int = 32
+    confirmed: bool = True
+    """False where the sets are inferred, not documented or measured."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    matrix_unit: Literal["cdna", "rdna3", "rdna4"]
+    fnuz: bool
+    """Whether the 8-bit floats are the FNUZ formats rather than OCP's."""
+    registers_per_simd: int
+    register_granule: int
+    max_waves_per_simd: int
+    shared_bytes_per_unit: int
+    """Shared memory of the four SIMDs a workgroup is spread over: a CU on CDNA, a WGP on RDNA."""
+    phases: Mapping[tuple[str, int], Phases]
+    """By kind of access and bytes per lane; narrower accesses are served like those of 4 bytes."""
+
+
+def _runs(length: int, wave: int, banks: int = 32, confirmed: bool = True) -> Phases:
+    return Phases(tuple(tuple(range(n, n + length)) for n in range(0, wave, length)), banks, confirmed)
+
+
+def _quads(sets: list[tuple[int, ...]], wave: int, banks: int = 32) -> Phases:
+    """Phases made of runs of four lanes, given by their first lanes and repeated in each half-wave."""
+    halves = range(0, wave, 32)
+    return Phases(
+        tuple(tuple(half + start + n for start in s for n in range(4)) for half in halves for s in sets),
+        banks,
+    )
+
+
+_EIGHTS: list[tuple[int, ...]] = [(0, 20), (4, 16), (8, 28), (12, 24)]
+_SIXTEENS: list[tuple[int, ...]] = [(0, 12, 20, 24), (4, 8, 16, 28)]
+
+
+def _rdna(name: str, unit: Literal["rdna3", "rdna4"], widest_read: Phases) -> Target:
+    phases = {("read", 4): _runs(32, 32), ("read", 8): _runs(16, 32), ("read", 16): widest_read}
+    phases |= {("write", width): _runs(128 // width, 32, confirmed=False) for width in (4, 8, 16)}
+    return Target(name, unit, False, 1536, 24, 16, 131072, phases)
+
+
+_GFX942_PHASES = {
+    ("read", 4): _runs(32, 64),
+    ("read", 8): _runs(16, 64),
+    ("read", 16): _quads(_EIGHTS, 64),
+    ("write", 4): _runs(32, 64),
+    ("write", 8): _runs(16, 64, confirmed=False),
+    ("write", 16): _runs(8, 64),
+}
+_GFX950_PHASES = {
+    ("read", 4): _runs(64, 64, banks=64),
+    ("read", 8): _runs(32, 64, banks=64),
+    ("read", 12): _quads(_EIGHTS, 64),
+    ("read", 16): _quads(_SIXTEENS, 64, banks=64),
+    ("transposing read", 8): _runs(32, 64, banks=64, confirmed=False),
+    ("write", 4): _runs(32, 64, confirmed=False),
+    ("write", 8): _runs(16, 64),
+    ("write", 16): _runs(8, 64, confirmed=False),
+}
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("gfx942", "cdna", True, 512, 8, 8, 65536, _GFX942_PHASES),
+        Target("gfx950", "cdna", False, 512, 8, 8, 163840, _GFX950_PHASES),
+        _rdna("gfx1100", "rdna3", _quads(_EIGHTS, 32)),
+        _rdna("gfx1201", "rdna4", _runs(8, 32)),
+    )
+}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise UnsupportedError(f"the simulator does not model {name}; it models {', '.join(TARGETS)}")
+    return TARGETS[name]

@@ -18,7 +18,7 @@ from layout_passes.pipelines.driver import dumps
 from layout_passes.pipelines.driver.messages import Request, StageEditor
 from layout_passes.pipelines.driver.supervisor import Listener, run_worker
 from layout_passes.pipelines.errors import CompileWarning
-from layout_passes.pipelines.iree_flags import iree_compile_path
+from layout_passes.pipelines.iree_flags import TUNING_SPEC, iree_compile_path
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import CompileResult
 from layout_passes.pipelines.source import Source, make_source, read_source
@@ -72,6 +72,9 @@ def compile_source(
         worker_flags = dumps.keeping_intermediates(flags, scratch) if keep_intermediates else flags
         request = Request(source.name, options, worker_flags, scratch, frozenset(observe), edit_stages)
         request.input.write_bytes(source.data)
+        if spec := flags.value(TUNING_SPEC):  # People save it in as many ways as the input.
+            request.tuning_spec.write_bytes(read_source(spec).data)
+            request = replace(request, flags=request.flags.with_value(TUNING_SPEC, request.tuning_spec))
         try:
             finished, warnings = run_worker(request, listener or Listener())
         finally:  # Dumps matter most when the compile fails.

@@ -6,7 +6,7 @@ import importlib.util
 import re
 import subprocess
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -28,6 +28,8 @@ PHASES = (
     "vm",
     "end",
 )
+
+TUNING_SPEC = "iree-codegen-tuning-spec-path"
 
 _IREE_PREFIXES = ("iree-", "mlir-", "compile-", "dump-", "emit-mlir-", "log-", "output-format", "remarks-")
 _BOOLEANS = dict.fromkeys(("", "true", "True", "TRUE", "1"), True) | dict.fromkeys(
@@ -83,6 +85,10 @@ class IreeFlags:
     def value(self, name: str) -> str | None:
         """The last value given to a flag of IREE's library, named without its dashes."""
         return flag_value(self.library, name)
+
+    def with_value(self, name: str, value: object) -> IreeFlags:
+        others = (flag for flag in self.library if flag_name(flag) != name)
+        return replace(self, library=(*others, f"--{name}={value}"))
 
 
 def flag_name(flag: str) -> str:

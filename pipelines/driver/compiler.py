@@ -8,11 +8,13 @@ every pass sees the same global flags as it would in `iree-compile`. The Python 
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from iree.compiler import api, ir
 from iree.compiler.api import ctypes_dl
@@ -84,8 +86,18 @@ class Compiler:
             else:
                 _output("VMCSource" if flags.output_format == "vm-c" else "VMBytecode", invocation, output)
 
-    def close(self) -> None:
-        self._session.close()
+    def exit_process(self) -> NoReturn:
+        """Ends the process once IREE has finished its files, without the cost of tearing Python down."""
+        sys.stdout.flush()
+        gc.disable()  # A Python object that is collected from here on could touch the destroyed context.
+        if self._flags.remarks_filter:
+            # MLIR writes remarks when the context is destroyed, and the bindings never let go of this one.
+            context = ctypes_dl.PyCapsule_GetPointer(
+                self.context._CAPIPtr, ctypes_dl.MLIR_PYTHON_CAPSULE_CONTEXT
+            )
+            ctypes_dl._dylib.mlirContextDestroy(ctypes.c_void_p(context))
+        ctypes.CDLL(None).exit(0)  # Unlike os._exit, this flushes LLVM's streams.
+        raise AssertionError("exit returned")
 
     @contextmanager
     def _invocation(self, op: ir.Operation, verify: bool = True) -> Iterator[api.Invocation]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.pipelines.driver.messages import Request
-from layout_passes.pipelines.iree_flags import PHASES, IreeFlags, flag_name
+from layout_passes.pipelines.iree_flags import PHASES, IreeFlags
 
 _BACK_END_DUMPS = ("iree-hal-dump-executable-intermediates-to", "iree-hal-dump-executable-binaries-to")
 _ALL_DUMPS = "iree-hal-dump-executable-files-to"
@@ -31,24 +30,22 @@ def flag_warnings(flags: IreeFlags) -> list[Diagnostic]:
 def deliver_phase_dumps(request: Request) -> None:
     """Moves each phase's file to the user's folder, from the leg that ran that phase.
 
-    A leg also dumps phases that were over before it began, as they are by then, under the same names.
+    A leg also dumps its module under the names of some phases that are over, or that it never reaches.
     """
-    if not request.flags.dump_phases_to:
-        return
-    legs = sorted(request.phase_dumps.glob("*..*"), key=lambda leg: PHASES.index(leg.name.split("..")[0]))
-    delivered = set()
-    for leg in legs:
-        for dump in leg.iterdir():
-            if dump.name not in delivered:
-                delivered.add(dump.name)
-                Path(request.flags.dump_phases_to).mkdir(parents=True, exist_ok=True)
-                shutil.move(dump, Path(request.flags.dump_phases_to, dump.name))
+    folder = Path(request.flags.dump_phases_to)
+    for dump in list(request.phase_dumps.glob("*/*.mlir")):
+        start, end = map(PHASES.index, dump.parent.name.split(".."))
+        phase = PHASES.index(dump.name.split(".")[-2])  # IREE writes MODULE.NUMBER.PHASE.mlir.
+        if start < phase <= end or PHASES[phase] == PHASES[start] == request.flags.compile_from:
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.move(dump, folder / dump.name)
 
 
 def keeping_intermediates(flags: IreeFlags, scratch: Path) -> IreeFlags:
     """`flags`, with the back end's dumps sent to `scratch`, where no file of an earlier compile can be."""
-    others = [flag for flag in flags.library if flag_name(flag) not in _BACK_END_DUMPS]
-    return replace(flags, library=(*others, *(f"--{name}={scratch / name}" for name in _BACK_END_DUMPS)))
+    for name in _BACK_END_DUMPS:
+        flags = flags.with_value(name, scratch / name)
+    return flags
 
 
 def collect_intermediates(flags: IreeFlags, scratch: Path) -> dict[str, bytes]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from iree.compiler import api, ir
 
-from layout_passes.diagnostics import LayoutError
+from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.compiler import Compiler, CompilerFailed
 from layout_passes.pipelines.driver.kernels import by_executable, copied, find_kernels
@@ -51,10 +51,8 @@ class Flow:
                 self._reporter.start_program()
                 try:
                     self._compile(part, output)
-                except CompilerFailed as failure:
+                except (CompilerFailed, ir.MLIRError) as failure:
                     self._reporter.report_failure(failure)
-                except ir.MLIRError as error:
-                    self._reporter.report_mlir_error(error)
                 except LayoutError as error:
                     for diagnostic in error.diagnostics:
                         self._reporter.report(diagnostic)
@@ -66,6 +64,8 @@ class Flow:
         module = self._compiler.parse(source, self._request.input)
         for dialect in _DIALECTS_WE_CREATE:
             self._compiler.context.get_dialect_descriptor(dialect)
+        if self._request.flags.compile_mode == "hal-executable":
+            _check_is_one_executable(module)
         compilation = Compilation(module, self._request, self._compiler, self._reporter)
         self._phase = self._first
         self._observe(self._first, module)
@@ -119,6 +119,14 @@ class Flow:
     def _observe(self, name: str, module: ir.Operation) -> None:
         if name in self._request.observe:
             self._snapshots[name] = module.get_asm(enable_debug_info=True)
+
+
+def _check_is_one_executable(module: ir.Operation) -> None:
+    names = [op.operation.name for op in module.regions[0].blocks[0]]
+    count = names.count("hal.executable") + names.count("hal.executable.source")
+    if count != 1:
+        message = f"--compile-mode=hal-executable needs one hal.executable, and this module has {count}"
+        raise LayoutError([Diagnostic.at(module.location, message)])
 
 
 def _phases(first: str, last: str) -> Sequence[str]:

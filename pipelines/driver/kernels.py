@@ -11,9 +11,7 @@ from iree.compiler.dialects import iree_codegen, iree_gpu
 
 from layout_passes.base import functions
 from layout_passes.diagnostics import Diagnostic
-
-PLANNED = "layout_passes.planned"
-"""The unit attribute on a kernel whose tiled body our planner wrote."""
+from layout_passes.dialect.launch import PLANNED
 
 
 @dataclass(frozen=True)

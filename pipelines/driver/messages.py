@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from layout_passes.diagnostics import Diagnostic
-from layout_passes.pipelines.iree_flags import IreeFlags
+from layout_passes.pipelines.iree_flags import TUNING_SPEC, IreeFlags, flag_value
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import KernelRecord
 
@@ -36,9 +36,19 @@ class Request:
     one_by_one: bool = False
     """Work on one kernel at a time, to find the one that IREE dies on."""
 
+    def user_file(self, name: str | None) -> str:
+        """What the user calls a file that a diagnostic names. No name at all means the input."""
+        if name == str(self.tuning_spec):
+            return flag_value(self.options.iree_flags, TUNING_SPEC) or name
+        return self.source_name if name in (None, str(self.input)) else str(name)
+
     @property
     def input(self) -> Path:
         return self.scratch / "input"
+
+    @property
+    def tuning_spec(self) -> Path:
+        return self.scratch / "tuning_spec"
 
     @property
     def output(self) -> Path:

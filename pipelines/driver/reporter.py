@@ -26,7 +26,7 @@ class Reporter:
         self.failed = False
         self._send = send
         self._lock = threading.Lock()  # IREE's diagnostics can come from its own threads.
-        self._source_name = request.source_name
+        self._request = request
         self._verbose = request.flags.value("mlir-print-op-on-diagnostic") in ("", "true", "1")
         self._iree_failed = False
         self._step = Step("starting")
@@ -47,13 +47,12 @@ class Reporter:
             self._send(self._step)
 
     def report(self, diagnostic: Diagnostic, from_iree: bool = False) -> None:
-        if diagnostic.file is None:
-            diagnostic = replace(diagnostic, file=self._source_name)
+        diagnostic = replace(diagnostic, file=self._request.user_file(diagnostic.file))
         with self._lock:
             self.failed |= diagnostic.severity == "error"
             self._send(Reported(diagnostic, from_iree))
 
-    def handle(self, raw: ir.Diagnostic | ir.DiagnosticInfo) -> bool:
+    def handle(self, raw: ir.Diagnostic) -> bool:
         """MLIR's diagnostic handler: passes IREE's message on, short, and with the kernel's name."""
         diagnostic = Diagnostic.from_mlir(raw)
         is_summary = self._iree_failed and _SUMMARY.search(diagnostic.message)
@@ -82,13 +81,7 @@ class Reporter:
         if self._iree_failed:
             raise CompilerFailed()
 
-    def report_mlir_error(self, error: ir.MLIRError) -> None:
-        """The bindings keep the errors of a failed call to themselves, and raise them."""
-        for raw in error.error_diagnostics:
-            self.handle(raw)
-        self.report_failure(CompilerFailed(error.message))
-
-    def report_failure(self, failure: CompilerFailed) -> None:
+    def report_failure(self, failure: Exception) -> None:
         """Makes sure that a failure has an error, also when IREE gave none."""
         if not self.failed:
             reason = str(failure) or "it gave no reason"

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from iree.compiler.passmanager import PassManager
 
 from layout_passes.base import walk
+from layout_passes.dialect.target import Target
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.iree_passes import BEFORE_USER_CONFIGS
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
-from layout_passes.pipelines.iree_flags import IreeFlags
+from layout_passes.pipelines.iree_flags import TUNING_SPEC, IreeFlags
 
 _CONFIG_ATTRIBUTES = ("translation_info", "compilation_info", "lowering_config")
 _SPEC_FLAGS = (
-    "iree-codegen-tuning-spec-path",
+    TUNING_SPEC,
     "iree-codegen-transform-dialect-library",
     "iree-codegen-enable-default-tuning-specs",
 )
@@ -27,7 +28,8 @@ def find_user_configured(compilation: Compilation, kernels: Sequence[Kernel]) ->
         return found
     # Only running a spec says what it matches, so run it on copies.
     manager = PassManager.parse(_applying_specs(compilation.flags))
-    for batch in compilation.batches([kernel for kernel in kernels if kernel.key not in found]):
+    on_gpus = [kernel for kernel in kernels if kernel.key not in found and Target.of(kernel.function)]
+    for batch in compilation.batches(on_gpus):
         compilation.step("matching the tuning spec against", batch)
         with copied(batch) as module:
             manager.run(module)
@@ -40,7 +42,7 @@ def _has_config(kernel: Kernel) -> bool:
 
 
 def _applying_specs(flags: IreeFlags) -> str:
-    path = flags.value("iree-codegen-tuning-spec-path") or ""
+    path = flags.value(TUNING_SPEC) or ""
     quote = "'" if '"' in path else '"'
     passes = [
         f"func.func({BEFORE_USER_CONFIGS})",

@@ -28,13 +28,12 @@ def main(request_path: str, descriptor: str) -> None:
     os.set_inheritable(int(descriptor), False)
     with Connection(int(descriptor), readable=False) as caller:
         try:
-            finished = _compile(pickle.loads(Path(request_path).read_bytes()), caller)
+            _compile(pickle.loads(Path(request_path).read_bytes()), caller)
         except Exception as error:
-            finished = Finished(exception=_portable(error))
-        caller.send(finished)
+            caller.send(Finished(exception=_portable(error)))
 
 
-def _compile(request: Request, caller: Connection) -> Finished:
+def _compile(request: Request, caller: Connection) -> None:
     from iree.compiler import ir
 
     from layout_passes.pipelines.driver.compiler import Compiler
@@ -45,11 +44,12 @@ def _compile(request: Request, caller: Connection) -> Finished:
     reporter.step(READING_FLAGS)
     compiler = Compiler(request.flags)
     context = compiler.context
+    context.emit_error_diagnostics = True  # Or the bindings swallow an error from a pass that carries on.
     with context, ir.Location.unknown(), context.attach_diagnostic_handler(reporter.handle):
         source = Source(request.source_name, request.input.read_bytes())
         finished = Flow(request, compiler, reporter).run(source)
-    compiler.close()
-    return finished
+    caller.send(finished)
+    compiler.exit_process()
 
 
 def _portable(error: Exception) -> Exception:

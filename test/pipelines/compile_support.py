@@ -1,0 +1,102 @@
+"""Helpers for the driver's tests. The stages here run in the worker, which imports this module."""
+
+import os
+import subprocess
+import time
+from functools import partial
+from pathlib import Path
+
+from layout_passes.pipelines import CompileOptions
+from layout_passes.pipelines.compile import compile_source
+from layout_passes.pipelines.iree_flags import iree_compile_path
+from layout_passes.pipelines.source import make_source
+
+SAMPLES = Path(__file__).resolve().parents[2] / "samples"
+ATTENTION = (SAMPLES / "small_attention.mlir").read_text()
+MATMUL = (SAMPLES / "configured_matmul.mlir").read_text()
+PLAIN_MATMUL = MATMUL[MATMUL.index("func.func") :].replace("{compilation_info = #compilation}", "")
+BEFORE_LLVM = "--compile-to=executable-targets"
+
+
+def compile_text(text, *flags, target="gfx942", options=None, **requests):
+    options = CompileOptions(target=target, configs="iree", iree_flags=flags, **(options or {}))
+    return compile_source(make_source(text, "input.mlir"), options, **requests)
+
+
+def reference(path, *flags, target="gfx942"):
+    """Runs IREE's own iree-compile."""
+    target_flags = CompileOptions(target=target).parsed_flags().library
+    return subprocess.run(
+        [iree_compile_path(), path, *target_flags, *flags], capture_output=True, timeout=120
+    )
+
+
+def renamed(text, name):
+    return text.replace("@main", f"@{name}")
+
+
+def line_of(text, word):
+    return text[: text.index(word)].count("\n") + 1
+
+
+def with_stage(after, run, phase="executable-configurations", **fields):
+    """A stage editor that adds a stage called "extra" behind the stage `after`."""
+    return partial(_insert, after, run, phase, fields)
+
+
+def _insert(after, run, phase, fields, stages):
+    from layout_passes.pipelines.driver.stages import Stage
+
+    position = [stage.name for stage in stages].index(after) + 1
+    return [*stages[:position], Stage("extra", phase, run, **fields), *stages[position:]]
+
+
+def detach_an_anchor(compilation):
+    """Feeds the first contraction's left operand from behind its anchor."""
+    from layout_passes.base import walk
+
+    for op in walk(compilation.kernels()[0].function):
+        if op.name.startswith("linalg.") and "lowering_config" in op.attributes and len(op.operands) == 3:
+            while op.operands[0].owner.name == "iree_vector_ext.to_layout":
+                op.operands[0] = op.operands[0].owner.operands[0]
+            return
+    raise AssertionError("no contraction")
+
+
+def without_guards(stages):
+    """Switches verification off, which no option does, so that IREE itself meets the kernel."""
+    from layout_passes.verify_layouts import VerifyLayouts
+
+    VerifyLayouts.apply = lambda self, op: None
+    return stages
+
+
+def abort(compilation):
+    compilation.step("testing", compilation.kernels())
+    os.write(2, b"LLVM ERROR: out of luck\n")
+    os.abort()
+
+
+def hang(compilation):
+    compilation.step("testing", compilation.kernels())
+    time.sleep(600)
+
+
+def report_and_carry_on(compilation):
+    compilation.kernels()[0].function.location.emit_error("something is off")
+    time.sleep(600)
+
+
+def raise_a_bug(compilation):
+    raise KeyError("a bug")
+
+
+def never(compilation):
+    return False
+
+
+def mark_planned(compilation):
+    from iree.compiler import ir
+
+    for kernel in compilation.kernels():
+        kernel.function.attributes["layout_passes.planned"] = ir.UnitAttr.get()

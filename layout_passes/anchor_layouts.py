@@ -106,7 +106,7 @@ def _decide(nest: LoopNest, sizes: Sequence[int | None], kernel: Kernel) -> Anch
 
 def _derived_layout(nest: LoopNest, bounds: Sequence[int], kernel: Kernel) -> NestedLayout:
     threads = kernel.launch.thread_count if kernel.launch else None
-    if threads is None or threads < 1:
+    if threads is None:
         raise MalformedConfig(
             "derived_thread_config deals a tile out to the workgroup's threads, but the function has no "
             "workgroup_size; add one to its translation_info"

@@ -49,6 +49,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self._sources: dict[tuple[ir.Value, bool], Reach | None] = {}
+        self._sinks: dict[ir.Value, list[Reach] | None] = {}
 
     def source(self, value: ir.Value, fused: bool = False, depth: int = 0) -> Reach | None:
         """The anchor that gives `value` its layout.
@@ -63,6 +64,12 @@ class Tracer:
 
     def sinks(self, value: ir.Value, depth: int = 0) -> list[Reach] | None:
         """The anchors that `value` flows into, or None if some use of it gets by without one."""
+        if value not in self._sinks:
+            found = self._find_sinks(value, depth)
+            self._sinks[value] = None if found is None else list(dict.fromkeys(found))
+        return self._sinks[value]
+
+    def _find_sinks(self, value: ir.Value, depth: int) -> list[Reach] | None:
         found = []
         for use in value.uses:
             user = use.owner.operation

@@ -42,8 +42,6 @@ def launch_problems(launch: Launch | None, target: Target | None) -> Iterator[st
     sizes, threads = list(launch.workgroup_size or ()), launch.thread_count
     if threads is None:
         yield "translation_info has no workgroup_size; add one, such as workgroup_size = [256, 1, 1]"
-    elif min(sizes) < 1:
-        yield f"workgroup_size is {sizes}, but its entries must be positive; write 1 for an unused one"
     elif target and threads > target.max_threads:
         yield (
             f"workgroup_size {sizes} makes {threads} threads, but {target.arch} allows at most "
@@ -55,8 +53,8 @@ def launch_problems(launch: Launch | None, target: Target | None) -> Iterator[st
             f"{list(target.max_workgroup_sizes)}; write [{threads}, 1, 1]"
         )
     choices = " or ".join(map(str, target.subgroup_sizes if target else (32, 64)))
-    if launch.subgroup_size is None or launch.subgroup_size < 1:
-        yield f"translation_info has no positive subgroup_size; add subgroup_size = {choices}"
+    if launch.subgroup_size is None:
+        yield f"translation_info has no subgroup_size; add subgroup_size = {choices}"
     elif target and launch.subgroup_size not in target.subgroup_sizes:
         yield (
             f"subgroup_size is {launch.subgroup_size}, but {target.arch} runs subgroups of {choices} lanes; "
@@ -69,7 +67,8 @@ def unknown_key_problems(config: LoweringConfig) -> Iterator[str]:
         if key in _RETIRED_KEYS:
             yield f"lowering_config has {key}, which IREE no longer reads; use {_RETIRED_KEYS[key]}"
         elif key not in _KNOWN_KEYS:
-            nearest = difflib.get_close_matches(key, _KNOWN_KEYS, n=1)
+            completions = [known for known in _KNOWN_KEYS if known.startswith(key)]
+            nearest = completions or difflib.get_close_matches(key, _KNOWN_KEYS, n=1)
             remedy = f"did you mean {nearest[0]}?" if nearest else "remove it"
             yield f"lowering_config has the unknown key '{key}', which IREE would ignore; {remedy}"
 
@@ -96,7 +95,7 @@ def basis_problems(
                     f"subgroup_basis splits the reduction {dims.name(loop)} (loop {loop}) over {count} "
                     "subgroups, and nothing would add up their partial results; split M, N or a batch instead"
                 )
-    if launch is None or not launch.subgroup_size or launch.subgroup_size < 0:
+    if launch is None or not launch.subgroup_size:
         return
     threads, width = launch.thread_count or 0, launch.subgroup_size
     if subgroups and threads > 0 and _span(subgroups) > (launch.subgroup_count or 0):

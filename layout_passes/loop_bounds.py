@@ -23,6 +23,8 @@ def loop_bounds(function: ir.Operation, nests: Sequence[LoopNest]) -> list[tuple
     """For each op of `function` in `nests`, the most trips of each loop, or None where nothing bounds it."""
     bounds = [list(nest.static_bounds()) for nest in nests]
     if any(None in sizes for sizes in bounds):
+        for dialect in ("arith", "memref", "scf", "tensor"):
+            function.context.get_dialect_descriptor(dialect)  # Loads it.
         scratch = function.clone(ip=False)
         twins = dict(zip(walk(function), walk(scratch), strict=True))
         questions = []

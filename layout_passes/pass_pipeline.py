@@ -61,7 +61,7 @@ class Step:
 
 
 def parse_pipeline(text: str) -> list[Step]:
-    """Reads `builtin.module(func.func(a, b{x=1}), c)`, with or without the outer module. Raises PipelineError."""
+    """Reads `builtin.module(func.func(a, b{x=1}), c)`; the module is optional. Raises PipelineError."""
     elements = _split(text)
     if len(elements) == 1 and _nested(elements[0])[0] == _ROOT:
         text = _nested(elements[0])[1]

@@ -25,6 +25,9 @@ from layout_passes.verify_configs import check_config
 
 __all__ = ["VerifyLayouts"]
 
+# What a message calls a value, its operand number (a result has its accumulator's), and its anchor if any.
+_Found = tuple[str, int, Reach | None]
+
 
 @dataclass(frozen=True)
 class VerifyLayouts(FunctionPass):
@@ -102,7 +105,7 @@ class _Guard:
             parts = ", ".join(f"{n} for {nest.operand_name(i)}" for i, n in zip(inputs, sizes, strict=True))
             yield (
                 f"the promoted tiles take {sum(sizes)} bytes of shared memory ({parts}), but "
-                f"{target.arch} has {target.shared_memory_bytes}; use smaller tiles, or promote fewer operands"
+                f"{target.arch} has {target.shared_memory_bytes}; use smaller tiles or promote fewer operands"
             )
 
     def _anchor_errors(
@@ -110,7 +113,7 @@ class _Guard:
     ) -> Iterator[Diagnostic]:
         op, intrinsic = nest.op, config.mma_kind
         fused = op.name == VECTOR_CONTRACT and intrinsic is None
-        reaches: list[tuple[str, int, Reach | None]] = []
+        reaches: list[_Found] = []
         for index, operand in enumerate(() if results_only else list(op.operands)[: len(nest.maps)]):
             if isinstance(operand.type, ir.ShapedType):
                 reaches.append((nest.operand_name(index), index, self.tracer.source(operand, fused)))
@@ -120,7 +123,7 @@ class _Guard:
             index = len(nest.maps) - len(op.results) + number
             reaches += [(name, index, None)] if sinks is None else ((name, index, sink) for sink in sinks)
         found = [reach for _, _, reach in reaches]
-        if fused and _merges_partial_results(nest, found):
+        if fused and _merges_partial_results(nest, reaches):
             return
         if None in found and not any(reach and reach.anchor for reach in found):
             yield Diagnostic.at(op.location, _no_layout(nest, intrinsic))
@@ -135,7 +138,7 @@ class _Guard:
                 yield Diagnostic.at(
                     op.location,
                     f"the layout of {name} does not survive the reshape between its anchor and this op, "
-                    "which cuts through its subgroups or lanes; use a layout made of whole tiles of the new shape",
+                    "which cuts through its subgroups or lanes; use whole tiles of the new shape",
                     [Held(name, index, reach.anchor, (), ()).note()],
                 )
         if op.name == INNER_TILED and intrinsic is not None:
@@ -155,14 +158,18 @@ class _Guard:
         return Diagnostic.at(op.location, f"{cause}; make it take the result of a to_layout", notes)
 
 
-def _merges_partial_results(nest: LoopNest, reaches: Sequence[Reach | None]) -> bool:
+def _merges_partial_results(nest: LoopNest, reaches: Sequence[_Found]) -> bool:
     """Whether a `vector.contract` is the weighted sum that IREE adds after a loop with `partial_reduction`.
 
     That sum never had a config. It takes its layout from the loop, or from the loop's body if that ran once.
     """
     assert nest.dims is not None
-    inputs, is_dot = reaches[:2], not nest.dims.m and not nest.dims.n
-    return reaches[-1] is None and any(r is FROM_LOOP or (is_dot and r and r.anchor) for r in inputs)
+    inputs = [reach for _, operand, reach in reaches if operand < 2 and reach]
+    outputs = [reach for _, operand, reach in reaches if operand == 2 and reach]
+    if any(reach.anchor for reach in outputs):
+        return False
+    is_matmul = nest.dims.m and nest.dims.n
+    return any(reach is FROM_LOOP or (reach.anchor and not is_matmul) for reach in inputs)
 
 
 def _no_layout(nest: LoopNest, intrinsic: Intrinsic | None) -> str:
@@ -223,7 +230,7 @@ def _overlap(counts: Sequence[int], strides: Sequence[int]) -> bool:
 
 def _launch_problems(layout: NestedLayout, kernel: Kernel) -> Iterator[str]:
     launch = kernel.launch
-    if launch is None or not launch.subgroup_count or launch.subgroup_count < 0:
+    if launch is None or not launch.subgroup_count:
         return
     # IREE lets the lanes of a layout with no subgroups run on across the whole workgroup.
     lanes = launch.thread_count if math.prod(layout.subgroup_tile) == 1 else launch.subgroup_size

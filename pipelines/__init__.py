@@ -13,17 +13,27 @@ if TYPE_CHECKING:
     from layout_passes.pipelines.errors import CompileWarning as CompileWarning
     from layout_passes.pipelines.errors import OptionError as OptionError
     from layout_passes.pipelines.options import CompileOptions as CompileOptions
+    from layout_passes.pipelines.running.comparison import Comparison as Comparison
+    from layout_passes.pipelines.running.runnable import Runnable as Runnable
+    from layout_passes.simulator.counting.counts import KernelCounts as KernelCounts
+    from layout_passes.simulator.errors import KernelFault as KernelFault
+    from layout_passes.simulator.errors import RunError as RunError
     from layout_passes.verify_configs import VerifyConfigs as VerifyConfigs
     from layout_passes.verify_layouts import VerifyLayouts as VerifyLayouts
 
 # Each exported name, and its module under layout_passes. docs/api.md describes them all.
 _HOMES = {
     "AnchorLayouts": "anchor_layouts",
+    "Comparison": "pipelines.running.comparison",
     "CompileOptions": "pipelines.options",
     "CompileWarning": "pipelines.errors",
     "Diagnostic": "diagnostics",
+    "KernelCounts": "simulator.counting.counts",
+    "KernelFault": "simulator.errors",
     "LayoutError": "diagnostics",
     "OptionError": "pipelines.errors",
+    "RunError": "simulator.errors",
+    "Runnable": "pipelines.running.runnable",
     "VerifyConfigs": "verify_configs",
     "VerifyLayouts": "verify_layouts",
     "compile_file": "pipelines.compile",

@@ -50,7 +50,7 @@ def _reverse_postorder(successors: Mapping[str, Sequence[str]]) -> list[str]:
     seen, finished = {entry}, []
     stack = [(entry, list(successors[entry]))]
     while stack:
-        block, remaining = stack[-1]
+        remaining = stack[-1][1]
         if not remaining:
             finished.append(stack.pop()[0])
         elif (successor := remaining.pop()) not in seen:

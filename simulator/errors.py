@@ -17,23 +17,23 @@ FaultKind = Literal[
 ]
 
 
-class SimulationError(Exception):
-    """A program could not be simulated, or went wrong while it ran."""
+class RunError(Exception):
+    """A compiled program could not be run, or went wrong while it ran."""
 
 
-class UnsupportedError(SimulationError):
+class UnsupportedError(RunError):
     """The program uses something the simulator does not model."""
 
 
-class InputError(SimulationError):
+class InputError(RunError):
     """The inputs or parameters do not fit the program."""
 
 
-class TooLargeError(SimulationError):
+class TooLargeError(RunError):
     """Simulating the whole run would take longer than the time limit."""
 
 
-class KernelFault(SimulationError):
+class KernelFault(RunError):
     """A kernel did something that is wrong or unpredictable on a GPU.
 
     `lane` is the thread's flat index in its workgroup. A fault that no one thread commits, such

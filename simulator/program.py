@@ -9,7 +9,7 @@ from typing import Any
 
 from layout_passes.simulator.assembly import Resources, read_resources, target_name
 from layout_passes.simulator.device.kernel import Kernel
-from layout_passes.simulator.errors import SimulationError, UnsupportedError
+from layout_passes.simulator.errors import RunError, UnsupportedError
 from layout_passes.simulator.host.code import HostProgram
 from layout_passes.simulator.llvm.parser import Module
 from layout_passes.simulator.targets import Target, target_named
@@ -47,7 +47,7 @@ class Program:
 
     @staticmethod
     def from_dumps(hal_module: str | bytes, intermediates: Mapping[str, bytes]) -> Program:
-        """From the output of `--compile-to=hal` and the files of `--iree-hal-dump-executable-intermediates-to`."""
+        """From the module at IREE's `hal` phase, and the back end's intermediate files by name."""
         from layout_passes.simulator.host.importer import import_host_program
 
         stems = sorted(
@@ -78,7 +78,7 @@ class Program:
                 f"there is no LLVM IR for kernel {kernel}: the simulator runs AMD kernels only"
             )
         if len(homes) > 1:
-            raise SimulationError(f"{len(homes)} code objects define kernel {kernel}: compile for one target")
+            raise RunError(f"{len(homes)} code objects define kernel {kernel}: compile for one target")
         return homes[0]
 
     def kernel(self, name: str) -> Kernel:

@@ -19,7 +19,7 @@ from layout_passes.simulator.host.trace import DependsOnData, trace
 from layout_passes.simulator.llvm.types import Array
 from layout_passes.simulator.program import Program
 
-DEFAULT_TIME_LIMIT = 120.0
+DEFAULT_TIME_LIMIT = 30.0
 
 Progress = Callable[[float], None]
 """Called as a run goes on, with the fraction of it that is done."""
@@ -59,12 +59,12 @@ def simulate(
     time_limit: float | None = DEFAULT_TIME_LIMIT,
     progress: Progress | None = None,
 ) -> list[Array]:
-    """Runs every workgroup of every dispatch and returns the results. Raises `KernelFault` at the first fault."""
+    """Runs every workgroup of every dispatch and returns the results, or raises the first `KernelFault`."""
     name = program.host.entry_point(function)
     seconds = _estimates(program, inputs, name, parameters) if time_limit is not None or progress else []
     total = sum(estimate for _, estimate in seconds)
-    if time_limit is not None and total > time_limit:
-        _refuse(total, time_limit, max(seconds, key=lambda pair: pair[1])[0])
+    if time_limit is not None:
+        _refuse_if_over(seconds, time_limit)
     shares = {
         (launch.kernel, launch.grid, launch.constants): each / total for launch, each in seconds if total
     }
@@ -87,9 +87,7 @@ def check_size(
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> None:
     """Raises the `TooLargeError` that `simulate` would. The inputs may be types without values."""
-    seconds = _estimates(program, inputs, function, None)
-    if (total := sum(estimate for _, estimate in seconds)) > time_limit:
-        _refuse(total, time_limit, max(seconds, key=lambda pair: pair[1])[0])
+    _refuse_if_over(_estimates(program, inputs, function, None), time_limit)
 
 
 def _estimates(
@@ -103,7 +101,10 @@ def _estimates(
     return [(launch, estimated_seconds(program.kernel(launch.kernel), launch)) for launch in launches]
 
 
-def _refuse(seconds: float, time_limit: float, largest: Launch) -> None:
+def _refuse_if_over(estimates: list[tuple[Launch, float]], time_limit: float) -> None:
+    if (seconds := sum(estimate for _, estimate in estimates)) <= time_limit:
+        return
+    largest, _ = max(estimates, key=lambda pair: pair[1])
     raise TooLargeError(
         f"simulating all of this run would take about {seconds:,.0f} s, over the limit of {time_limit:g} s "
         f"({largest.kernel} has {math.prod(largest.grid):,} workgroups); use a smaller shape, "
@@ -121,8 +122,8 @@ def _result(number: int, value: Any) -> Array:
         first = [int(index) for index in np.unravel_index(missing[0], type.sizes)]
         raise KernelFault(
             "unwritten",
-            f"{missing.size:,} of the {len(written):,} elements of result {number} ({type}) are never written; "
-            f"the first is {first}",
+            f"{missing.size:,} of the {len(written):,} elements of result {number} ({type}) are never "
+            f"written; the first is {first}",
             value.span.buffer.last_writer or "(none)",
         )
     return value.span.data[: type.nbytes].view(type.dtype).reshape(type.sizes).copy()

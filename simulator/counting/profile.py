@@ -12,7 +12,7 @@ import numpy as np
 from layout_passes.simulator.device.batch import Batch
 from layout_passes.simulator.device.dispatch import BATCH_LANES
 from layout_passes.simulator.device.executor import execute, workgroups_at
-from layout_passes.simulator.device.kernel import Kernel
+from layout_passes.simulator.device.kernel import DISCARD_SLOT, Kernel, Step
 from layout_passes.simulator.device.masks import first
 from layout_passes.simulator.device.shared_memory import Garbage
 from layout_passes.simulator.device.slicing import Slice, control_and, whole
@@ -25,8 +25,9 @@ _MOST_GROUPS_WITH_DATA = 32
 _CONTROL_BATCH_LANES = 1 << 18
 
 # Fitted to attention and matmul kernels on one core; good to a factor of about three.
-_SECONDS_FOR_A_STEP = 5e-6
-_SECONDS_FOR_AN_ELEMENT = 2e-9
+_SECONDS_FOR_A_STEP = 8e-6
+_SECONDS_FOR_AN_ELEMENT = 3e-9
+_FLOPS_FOR_AN_ELEMENT = 16
 
 
 @dataclass
@@ -95,9 +96,39 @@ def estimated_seconds(kernel: Kernel, launch: Launch) -> float:
         if fault.kind == "hang":
             raise
         visits = np.full(len(kernel.blocks), lanes)  # The run itself will say whether the fault is real.
-    per_step = _SECONDS_FOR_A_STEP / min(max(lanes, 1), BATCH_LANES)
-    return sum(
-        float(count) * (per_step + _SECONDS_FOR_AN_ELEMENT * step.instruction.type.count)
-        for count, block in zip(visits, whole(kernel).blocks, strict=True)
-        for step in block.steps
+    batch_lanes = min(max(lanes, 1), BATCH_LANES)
+    code = whole(kernel)
+    per_lane, per_group = (
+        _varying(code, "llvm.amdgcn.workitem", "llvm.amdgcn.mbcnt"),
+        _varying(code, "llvm.amdgcn.workgroup"),
     )
+
+    def seconds_for_a_lane(step: Step) -> float:
+        """A value that all lanes, or all workgroups, share is computed once."""
+        slots, cost = {step.result, *step.operands} - {DISCARD_SLOT}, step.operation.cost
+        share = 1 if slots & per_lane else 1 / kernel.lanes
+        share *= 1 if slots & per_group or cost else kernel.lanes / batch_lanes
+        elements = step.instruction.type.count + (
+            cost.mma_flops / _FLOPS_FOR_AN_ELEMENT / kernel.wave_size if cost else 0
+        )
+        return _SECONDS_FOR_A_STEP / batch_lanes + _SECONDS_FOR_AN_ELEMENT * share * (1 + elements)
+
+    return sum(
+        float(count) * sum(map(seconds_for_a_lane, block.steps))
+        for count, block in zip(visits, code.blocks, strict=True)
+    )
+
+
+def _varying(code: Slice, *sources: str) -> set[int]:
+    """The slots that depend on one of the intrinsics `sources`, or on local memory."""
+    slots: set[int] = set()
+    while True:
+        known = len(slots)
+        for block in code.blocks:
+            slots |= {phi for phi in block.phis if not slots.isdisjoint(block.block.phis[phi].values())}
+            for step in block.steps:
+                is_source = step.instruction.detail.startswith(sources) or step.operation.reads == "local"
+                if is_source or not slots.isdisjoint(step.operands):
+                    slots.add(step.result)
+        if len(slots) == known:
+            return slots

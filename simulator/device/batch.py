@@ -9,7 +9,7 @@ import numpy as np
 
 from layout_passes.simulator.buffers import NAN_BYTE
 from layout_passes.simulator.device.global_memory import GlobalMemory
-from layout_passes.simulator.device.masks import Mask, spread
+from layout_passes.simulator.device.masks import Mask, any_along, spread
 from layout_passes.simulator.device.shared_memory import Garbage, SharedLayout, SharedMemory
 from layout_passes.simulator.device.variables import Variables
 from layout_passes.simulator.llvm.types import Array
@@ -60,4 +60,4 @@ class Batch:
             return np.ones((1, 1), bool)
         if self.active.shape[1] == 1:
             return self.active
-        return self.by_lane(self.by_wave(self.active).any(axis=2, keepdims=True))
+        return self.by_lane(any_along(self.by_wave(self.active), 2, keepdims=True))

@@ -19,7 +19,7 @@ from layout_passes.simulator.device.kernel import BATCH_SLOT, Kernel
 from layout_passes.simulator.device.masks import Mask, both, first, merge, simplified
 from layout_passes.simulator.device.shared_memory import Garbage
 from layout_passes.simulator.device.slicing import Edge, Slice, SlicedBlock
-from layout_passes.simulator.errors import KernelFault, LaneFault, SimulationError
+from layout_passes.simulator.errors import KernelFault, LaneFault, RunError
 from layout_passes.simulator.host.commands import Launch
 from layout_passes.simulator.llvm.types import Array
 
@@ -81,7 +81,7 @@ def _constant_regions(kernel: Kernel, launch: Launch) -> Iterator[Span]:
 def _initial_slots(kernel: Kernel, launch: Launch) -> list[Any]:
     expected = (kernel.binding_count, len(kernel.arguments) - kernel.binding_count)
     if (len(launch.bindings), len(launch.constants)) != expected:
-        raise SimulationError(
+        raise RunError(
             f"kernel {kernel.name} takes {expected[0]} buffers and {expected[1]} constants, "
             f"but is launched with {len(launch.bindings)} and {len(launch.constants)}"
         )

@@ -15,6 +15,10 @@ def both(mask: Mask, other: Array) -> Array:
     return other if mask is None else mask & other
 
 
+def any_along(flags: Array, axis: int, keepdims: bool = False) -> Array:
+    return np.asarray(flags.any(axis=axis, keepdims=keepdims))
+
+
 def simplified(mask: Array) -> Mask:
     """The same lanes, without the axes along which the mask does not vary."""
     if mask.shape[1] > 1 and (mask == mask[:, :1]).all():

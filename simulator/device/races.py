@@ -139,9 +139,10 @@ class RaceDetector:
         action, other = (
             ("reads", "writes it") if touch.access.values is None else ("writes", "writes another value")
         )
+        place = self._variables.describe(local * self._cell_size)
         return LaneFault(
             "race",
-            f"shared-memory race: this lane {action} {self._variables.describe(local * self._cell_size)}, and "
+            f"shared-memory race: this lane {action} {place}, and "
             f"lane {lane}, of another wave, {other} with no barrier between them\n"
             f"  the other access: {rival.access.instruction}",
             group,

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from layout_passes.simulator.buffers import NAN_BYTE, gather, scatter
-from layout_passes.simulator.device.masks import Mask, at, both, first, spread
+from layout_passes.simulator.device.masks import Mask, any_along, at, both, first, spread
 from layout_passes.simulator.device.races import Access, Footprint, RaceDetector
 from layout_passes.simulator.device.variables import Variables
 from layout_passes.simulator.errors import LaneFault
@@ -170,24 +170,25 @@ class SharedMemory:
                 if entry.access is not None:
                     lanes = both(entry.access.mask, entry.pending)
                     self._in_flight = self._marked(self._in_flight, entry.access.footprint, lanes)
-        early = both(access.mask, _lookup(self._in_flight, access.footprint).any(axis=2))
+        early = both(access.mask, any_along(_lookup(self._in_flight, access.footprint), 2))
         if early.any():
             where = first(early)
             place = self._layout.variables.describe(at(access.footprint.offsets, *where))
+            verb = "reads" if access.values is None else "writes"
             raise LaneFault(
                 "race",
-                f"shared-memory race: this lane {'reads' if access.values is None else 'writes'} {place} before "
+                f"shared-memory race: this lane {verb} {place} before "
                 "the wave that loads it directly from global memory has waited for that load",
                 *where,
             )
 
     def _check_initialised(self, access: Access, values: Array) -> None:
         missing = ~_lookup(self._initialised, access.footprint)
-        if not both(access.footprint.lanes, missing.any(axis=2)).any():
+        if not both(access.footprint.lanes, any_along(missing, 2)).any():
             if len(access.footprint.offsets) == 1:
                 self._known_initialised.add(access.footprint)
             return
-        if not (lanes := both(access.mask, missing.any(axis=2))).any():
+        if not (lanes := both(access.mask, any_along(missing, 2))).any():
             return
         garbage, cell_size = self._garbage, self._layout.cell_size
         if garbage.only in (None, access.instruction):

@@ -69,12 +69,10 @@ def _cut(kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...
     def edges(block: Block) -> Iterator[Edge]:
         for label in block.successors:
             target = kernel.blocks[position[label]]
-            turn: float
+            turn: float = position[label]
             if label in block.loops:
                 # Of two loops that end together, the inner repeats first.
                 turn = loop_end[label] + 1 / (1 + len(target.loops))
-            else:
-                turn = position[label]
             sources = tuple(target.phis[slot][block.label] for slot in phis[label])
             yield Edge(position[label], turn, sources, finishes=not (target.steps or target.successors))
 

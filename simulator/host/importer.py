@@ -10,12 +10,22 @@ from iree.compiler import ir, tools
 
 from layout_passes.simulator.errors import UnsupportedError
 from layout_passes.simulator.host.code import HostBlock, HostProgram, Op
-from layout_passes.simulator.host.signature import ValueType
+from layout_passes.simulator.host.signature import UNUSED, ValueType
+
+_GETTER = """
+vm.rodata private @data{0} dense<0> : vector<1xi8>
+vm.export @get{0}
+vm.func @get{0}() -> !vm.buffer {{
+  %data = vm.const.ref.rodata @data{0} : !vm.buffer
+  vm.return %data : !vm.buffer
+}}
+"""
 
 
 def import_host_program(hal_module: str | bytes) -> HostProgram:
     """Reads the text or bytecode that `iree-compile --compile-to=hal` writes."""
-    program, constants = HostProgram(), []
+    program = HostProgram()
+    constants: list[ir.Attribute] = []
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(hal_module)
         functions = {}
@@ -23,8 +33,7 @@ def import_host_program(hal_module: str | bytes) -> HostProgram:
             op = view.operation
             name = op.attributes["sym_name"].value if "sym_name" in op.attributes else ""
             if op.name == "util.global":
-                initial = op.attributes["initial_value"] if "initial_value" in op.attributes else None
-                program.globals[name] = _plain(initial)
+                program.globals[name] = _plain(op.attributes.get("initial_value"))
             elif op.name in ("util.func", "func.func", "util.initializer") and len(op.regions[0].blocks):
                 if op.name == "util.initializer":
                     program.initializers.append(name := f"initializer {len(program.initializers)}")
@@ -97,7 +106,7 @@ def _input_type(argument: ir.Value, functions: dict[str, ir.Operation]) -> Value
             size.attributes["value"].value if size.name == "arith.constant" else None for size in sizes
         )
         return ValueType(str(element.attributes["type"].value), shape)
-    return ValueType("unused")
+    return UNUSED
 
 
 def _assertions(value: ir.Value, functions: dict[str, ir.Operation]) -> Iterator[ir.Operation]:
@@ -112,16 +121,12 @@ def _assertions(value: ir.Value, functions: dict[str, ir.Operation]) -> Iterator
 
 
 def _serialised(constants: list[ir.Attribute]) -> list[bytes]:
-    """The bindings cannot read composites or resources, so IREE writes them into a module that returns them."""
+    """The bindings cannot read composites or resources, so IREE compiles a module that returns them."""
     if all(isinstance(constant, ir.StringAttr) for constant in constants):
         return [constant.value_bytes for constant in constants]
     from iree import runtime
 
-    getters = "".join(
-        f"vm.rodata private @data{n} dense<0> : vector<1xi8>\n vm.export @get{n}\n"
-        f"vm.func @get{n}() -> !vm.buffer {{ %0 = vm.const.ref.rodata @data{n} : !vm.buffer\n vm.return %0 : !vm.buffer }}\n"
-        for n in range(len(constants))
-    )
+    getters = "".join(_GETTER.format(number) for number in range(len(constants)))
     module = ir.Module.parse(f"vm.module @constants {{ {getters} }}")
     ops = module.body.operations[0].regions[0].blocks[0].operations
     for op, constant in zip((op for op in ops if op.operation.name == "vm.rodata"), constants, strict=True):

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from layout_passes.simulator.buffers import Buffer, Span
-from layout_passes.simulator.errors import InputError, SimulationError, UnsupportedError
+from layout_passes.simulator.errors import InputError, RunError, UnsupportedError
 from layout_passes.simulator.host import scalars
 from layout_passes.simulator.host.code import HostProgram, Op
 from layout_passes.simulator.host.commands import Command, Copy, Fill, Launch
@@ -46,7 +46,7 @@ _HANDLERS: dict[str, Handler] = {}
 
 
 class Machine:
-    """`parameters` maps `scope::key`, or the bare key, to the external parameters. With None they are zero."""
+    """`parameters` holds the external ones by `scope::key` or bare key. With None they are all zero."""
 
     def __init__(self, program: HostProgram, device: Device, parameters: Mapping[str, Array] | None) -> None:
         self.program = program
@@ -83,7 +83,7 @@ class Machine:
                 return arguments
             successor, arguments = _branch(last, arguments)
             block = blocks[successor]
-        raise SimulationError(f"@{function} is still looping after {_MOST_BLOCK_VISITS:,} blocks")
+        raise RunError(f"@{function} is still looping after {_MOST_BLOCK_VISITS:,} blocks")
 
     def _evaluate(self, op: Op, operands: list[Any]) -> Any:
         if op.name in _HANDLERS:
@@ -266,7 +266,8 @@ def _store(machine: Machine, op: Op, value: Any, buffer: Span, offset: int) -> N
 def _transfer(op: Op, operands: Sequence[Any], table: Sequence[Span] = ()) -> Command:
     """A fill, update, read or copy, whose last operands are the same on a queue and in a command buffer."""
     if "fill" in op.name:
-        return Fill(_part(*operands[:3], table), scalars.to_bytes(operands[3], op.operand_types[-1]))
+        target, offset, length, pattern = operands
+        return Fill(_part(target, offset, length, table), scalars.to_bytes(pattern, op.operand_types[-1]))
     source, offset, length = operands[0], operands[-4], operands[-1]
     origin = (
         _constant(source, offset, length)

@@ -39,8 +39,8 @@ def _truncating_divide(left: int, right: int) -> int:
     return -(-left // right) if (left < 0) != (right < 0) else left // right
 
 
-def _same(value: Any) -> Any:
-    return value
+def _same(*values: Any) -> Any:
+    return values[0]
 
 
 _SIGNED: dict[str, Callable[..., Any]] = {

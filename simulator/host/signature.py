@@ -31,6 +31,7 @@ _DTYPES: dict[str, Any] = {
     "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "f8E8M0FNU": ml_dtypes.float8_e8m0fnu,
     "complex<f32>": np.complex64,
+    "unused": np.int8,
 }
 
 
@@ -79,6 +80,9 @@ class ValueType:
         return f"tensor<{text}>" if self.is_tensor else text
 
 
+UNUSED = ValueType("unused")
+"""A tensor that the program never looks at, so that any will do."""
+
 Input = Array | ValueType
 """An input's value, or only its type where no value is needed."""
 
@@ -90,7 +94,7 @@ def checked_inputs(function: str, expected: Sequence[ValueType], given: Sequence
     if len(given) != len(expected):
         raise InputError(
             f"@{function} takes {len(expected)} input{'s' * (len(expected) != 1)} "
-            f"({', '.join(map(str, expected))}), but {len(given)} {'was' if len(given) == 1 else 'were'} given"
+            f"({', '.join(map(str, expected))}), but got {len(given)}"
         )
     inputs = [_converted(value, type) for value, type in zip(given, expected, strict=True)]
     mistakes = []
@@ -107,6 +111,8 @@ def checked_inputs(function: str, expected: Sequence[ValueType], given: Sequence
 
 
 def _converted(value: Any, type: ValueType) -> Input:
+    if type == UNUSED:
+        return np.zeros((), type.dtype)
     if isinstance(value, ValueType):
         return value
     array = np.asarray(value)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from layout_passes.simulator.buffers import Span
-from layout_passes.simulator.errors import SimulationError
+from layout_passes.simulator.errors import RunError
 from layout_passes.simulator.host.code import HostProgram
 from layout_passes.simulator.host.commands import Command, Launch
 from layout_passes.simulator.host.machine import Machine
 from layout_passes.simulator.llvm.types import Array
 
 
-class DependsOnData(SimulationError):
+class DependsOnData(RunError):
     """The host reads device memory to decide what to do, so the shapes alone do not settle it."""
 
 

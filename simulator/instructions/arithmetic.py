@@ -27,7 +27,8 @@ Function = Callable[..., Any]
 
 def _divide_towards_zero(left: Array, right: Array) -> Array:
     quotient: Array = left // right
-    return quotient + ((quotient * right != left) & ((left < 0) != (right < 0)))
+    was_floored: Array = (quotient * right != left) & ((left < 0) != (right < 0))
+    return quotient + was_floored
 
 
 _DIRECT: dict[str, Function] = {

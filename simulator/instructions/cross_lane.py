@@ -71,7 +71,7 @@ def _fetch(batch: Batch, value: Array, sources: Array, missing: Array | None = N
         if array.shape[1] == 1:
             return array
         if len(lanes) == 1:
-            return array.take(lanes[0], axis=1)
+            return np.asarray(array.take(lanes[0], axis=1))
         return np.take_along_axis(array, lanes[..., None], axis=1)
 
     if missing is None or batch.active is None or batch.active.shape[1] == 1:
@@ -231,7 +231,7 @@ def _ballot(instruction: Instruction, context: Context) -> Operation:
 
 
 def transpose_among_lanes(values: Array, lanes: int, together: int) -> Array:
-    """The exchange of a transposing load: each `together` lanes load a matrix by rows and keep its columns."""
+    """A transposing load's exchange: each `together` lanes load a matrix by rows and keep its columns."""
     groups, _, count = values.shape
     matrices = spread(values, groups, lanes).reshape(groups, -1, count, together)
     return np.ascontiguousarray(matrices.swapaxes(2, 3)).reshape(groups, lanes, count)

@@ -197,7 +197,7 @@ def _reduce(instruction: Instruction, context: Context) -> Function:
         *start, vector = values
         if name in ("smax", "smin"):
             vector = signed(vector, type.bits)
-        result, *rest = *start, *(vector[:, :, index : index + 1] for index in range(vector.shape[2]))
+        result, *rest = start + [vector[:, :, index : index + 1] for index in range(vector.shape[2])]
         for element in rest:
             result = combine(result, element)
         return wrap(result, type) if type.kind == "int" else result

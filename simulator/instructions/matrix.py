@@ -46,7 +46,7 @@ def _values_of(format: Any) -> Array:
     """Every value of a narrow float by its bits; a look-up is faster than NumPy's conversion."""
     size = np.dtype(format).itemsize
     with np.errstate(invalid="ignore"):
-        return np.arange(1 << 8 * size, dtype=f"u{size}").view(format).astype(np.float32)
+        return np.asarray(np.arange(1 << 8 * size, dtype=f"u{size}").view(format), np.float32)
 
 
 def _decoder(name: str, operand: Operand, context: Context, is_signed: bool = True) -> Decoder:
@@ -207,7 +207,7 @@ def _require_equal_halves(batch: Batch, value: Array, name: str) -> None:
     lanes = both(batch.active, np.stack([np.zeros_like(upper), upper], axis=2).reshape(len(value), -1))
     if lanes.any():
         group, lane = first(lanes)
-        cause = f"RDNA3's WMMA needs the same {name} in both half-waves, but this lane's differs from lane {lane - 16}'s"
+        cause = f"RDNA3's WMMA needs the same {name} in both half-waves, but lane {lane - 16} holds another"
         raise LaneFault("operand-mismatch", cause, group, lane)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from layout_passes.simulator.device.batch import Batch
-from layout_passes.simulator.device.masks import Mask, both, first, simplified
+from layout_passes.simulator.device.masks import Mask, any_along, both, first, simplified
 from layout_passes.simulator.errors import LaneFault
 from layout_passes.simulator.instructions.registry import Context, Cost, Operation, lowers, unknown
 from layout_passes.simulator.llvm.ir import Instruction
@@ -24,7 +24,7 @@ def _arriving_groups(batch: Batch) -> Mask:
     """The workgroups at a barrier, all of whose unfinished waves must be there."""
     if batch.active is None:
         return None
-    groups = batch.active.any(axis=1, keepdims=True)
+    groups = any_along(batch.active, 1, keepdims=True)
     for lanes in batch.waiting:
         if (absent := both(lanes, groups & ~batch.active_waves())).any():
             cause = "other waves of the workgroup reach this barrier, but this lane's wave branches around it"

@@ -20,12 +20,12 @@ _LONGEST_VECTOR = 1 << 16
 _LARGEST_CONSTANT = 1 << 24
 
 CASTS = frozenset(
-    ("trunc", "zext", "sext", "fptrunc", "fpext", "fptoui", "fptosi", "uitofp", "sitofp")
-    + ("ptrtoint", "ptrtoaddr", "inttoptr", "bitcast", "addrspacecast")
+    {"trunc", "zext", "sext", "fptrunc", "fpext", "fptoui", "fptosi", "uitofp", "sitofp"}
+    | {"ptrtoint", "ptrtoaddr", "inttoptr", "bitcast", "addrspacecast"}
 )
 BINARY = frozenset(
-    ("add", "sub", "mul", "udiv", "sdiv", "urem", "srem", "shl", "lshr", "ashr", "and", "or", "xor")
-    + ("fadd", "fsub", "fmul", "fdiv", "frem")
+    {"add", "sub", "mul", "udiv", "sdiv", "urem", "srem", "shl", "lshr", "ashr", "and", "or", "xor"}
+    | {"fadd", "fsub", "fmul", "fdiv", "frem"}
 )
 _FLOAT_WORDS = frozenset(("inf", "nan", "qnan", "snan"))
 _VALUE_WORDS = (
@@ -116,7 +116,7 @@ class Cursor:
 
     def until(self, closer: str, read: Callable[[], T]) -> list[T]:
         """Reads a comma-separated list and its closing bracket."""
-        items = []
+        items: list[T] = []
         while not self.accept(closer):
             if items:
                 self.expect(",")

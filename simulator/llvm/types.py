@@ -110,7 +110,7 @@ def signed(value: Array, bits: int) -> Array:
     if bits == 1:
         return -value.astype(np.int8)
     if bits > 64:
-        return value - ((value >> (bits - 1)) << bits)
+        return np.asarray(value - ((value >> (bits - 1)) << bits))
     result = value.view(f"i{value.itemsize}")
     spare = 8 * value.itemsize - bits
     return (result << spare) >> spare if spare else result
@@ -130,7 +130,8 @@ def reinterpret(value: Array, dtype: Any) -> Array:
     """The same bytes as another NumPy type; the element axis grows or shrinks to fit."""
     if value.itemsize != np.dtype(dtype).itemsize:
         value = np.ascontiguousarray(value)
-    return value.view(dtype)
+    result: Array = value.view(dtype)
+    return result
 
 
 def to_bytes(value: Array, type: Type) -> Array:

@@ -1,0 +1,60 @@
+"""Results and counts as text."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from layout_passes.simulator.counting.counts import KernelCounts, SharedCounts
+from layout_passes.simulator.host.signature import ValueType
+from layout_passes.simulator.llvm.types import Array
+
+
+def describe_result(result: Array, most: int) -> str:
+    values = result.reshape(-1)[:most]
+    shown = " ".join(f"{value:.5g}" if isinstance(value, float) else str(value) for value in _plain(values))
+    return f"{ValueType.of(result)} = {shown}{' ...' * (result.size > most)}"
+
+
+def _plain(values: Array) -> list[object]:
+    numbers: list[object] = (values if values.dtype.kind in "biuc" else values.astype(np.float64)).tolist()
+    return numbers
+
+
+def _instructions(counts: SharedCounts) -> str:
+    kinds = ", ".join(f"{number:,} {mnemonic}" for mnemonic, number in counts.instructions.items())
+    return f"{counts.total:,} ({kinds})" if kinds else "0"
+
+
+def _cycles(counts: SharedCounts) -> str:
+    if not counts.cycles:
+        return "0"
+    ratio = counts.cycles / counts.conflict_free_cycles
+    return (
+        f"{counts.cycles:,} ({ratio:.2f}x conflict-free{'' if counts.cycles_confirmed else '; an estimate'})"
+    )
+
+
+def describe_counts(counts: KernelCounts) -> str:
+    used = counts.resources
+    heading = f"{counts.kernel}: {counts.workgroups:,} workgroups of {used.workgroup_threads} threads"
+    if counts.sampled_workgroups < counts.workgroups:
+        heading += f", scaled up from {counts.sampled_workgroups:,}"
+    if counts.depends_on_data:
+        heading += "; it branches on its data, so other inputs may give other counts"
+    rows = {
+        "MMA FLOPs": f"{counts.mma_flops:,} in {counts.mma_instructions:,} instructions",
+        "shared reads": _instructions(counts.shared_reads),
+        "shared writes": _instructions(counts.shared_writes),
+        "direct-to-LDS loads": f"{counts.direct_loads:,}",
+        "shared read cycles": _cycles(counts.shared_reads),
+        "shared write cycles": _cycles(counts.shared_writes),
+        "cross-lane via LDS": f"{counts.bpermutes:,} ds_bpermute, {counts.swizzles:,} ds_swizzle",
+        "barriers": f"{counts.barriers:,}",
+        "global bytes": f"{counts.global_read_bytes:,} read, {counts.global_write_bytes:,} written",
+        "registers": f"{used.vector_registers} vector ({used.accumulation_registers} of them accumulation), "
+        f"{used.scalar_registers} scalar",
+        "spills": f"{used.vector_spills} vector, {used.scalar_spills} scalar, {used.scratch_bytes} scratch bytes",
+        "shared memory": f"{used.shared_bytes:,} bytes",
+        "occupancy": f"{used.waves_per_simd:g} waves per SIMD",
+    }
+    return "\n".join([heading, *(f"  {name:<21}{value}" for name, value in rows.items())])

@@ -1,0 +1,229 @@
+"""A compiled program that can be run, checked, counted and stored."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+from warnings import warn
+
+from layout_passes.pipelines.errors import CompileWarning, OptionError
+from layout_passes.pipelines.files import write_atomically
+from layout_passes.pipelines.options import CompileOptions, check_choice
+from layout_passes.pipelines.running.comparison import Comparison, compare, default_tolerance
+from layout_passes.pipelines.running.inputs import random_array, with_sizes
+from layout_passes.pipelines.source import Source, make_source, read_source
+from layout_passes.simulator.counting.counts import KernelCounts, count
+from layout_passes.simulator.errors import RunError, UnsupportedError
+from layout_passes.simulator.host.signature import ValueType, checked_inputs
+from layout_passes.simulator.llvm.types import Array
+from layout_passes.simulator.program import Program
+from layout_passes.simulator.simulation import DEFAULT_TIME_LIMIT, simulate
+
+if TYPE_CHECKING:
+    from layout_passes.pipelines.result import CompileResult
+
+DEVICES = ("sim", "hip", "cuda")
+FORMAT_VERSION = 1
+
+Parameters = Mapping[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Runnable:
+    """Make one with `from_file`, `from_string` or `load`. `run` and `count` do not need IREE's compiler.
+
+    Where a method takes `function`, the default is `main`, or the program's only function. `parameters`
+    maps `scope::key`, or the bare key, to the program's external parameters.
+    """
+
+    vmfb: bytes = field(repr=False)
+    _program: Program = field(repr=False)
+    _source: Source
+    _driver: str
+    """The runtime's driver for the target it was compiled for."""
+    _input_flags: tuple[str, ...]
+
+    @staticmethod
+    def from_file(
+        path: str | os.PathLike[str], options: CompileOptions | None = None, **fields: Any
+    ) -> Runnable:
+        """Compiles as `compile_file` does."""
+        return _compiled(read_source(path), options, fields)
+
+    @staticmethod
+    def from_string(text: str | bytes, options: CompileOptions | None = None, **fields: Any) -> Runnable:
+        return _compiled(make_source(text), options, fields)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Runnable:
+        """Reads what `save` wrote. It holds code that will run, so load only files you trust."""
+        try:
+            with zipfile.ZipFile(path) as archive:
+                stored = json.loads(archive.read("program.json"))
+                if stored["version"] != FORMAT_VERSION:
+                    raise RunError(
+                        f"'{path}' is in version {stored['version']} of the format, and this release reads "
+                        f"version {FORMAT_VERSION}; compile it again"
+                    )
+                source = Source(stored["source_name"], archive.read("source.mlir"))
+                program = Program.from_json(stored["program"])
+                return Runnable(
+                    archive.read("module.vmfb"),
+                    program,
+                    source,
+                    stored["driver"],
+                    tuple(stored["input_flags"]),
+                )
+        except OSError as error:
+            raise RunError(f"cannot read '{path}': {error.strerror or error}") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError):
+            raise RunError(f"'{path}' is damaged, or is not a saved program; compile it again") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        stored = {
+            "version": FORMAT_VERSION,
+            "source_name": self._source.name,
+            "driver": self._driver,
+            "input_flags": self._input_flags,
+            "program": self._program.to_json(),
+        }
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.writestr("program.json", json.dumps(stored))
+            archive.writestr("module.vmfb", self.vmfb)
+            archive.writestr("source.mlir", self._source.data)
+        write_atomically(path, data.getvalue())
+
+    def random_inputs(
+        self, dynamic_sizes: int | Sequence[int] = (), *, seed: int = 0, function: str | None = None
+    ) -> list[Array]:
+        """`dynamic_sizes` is one size for every `?` in the inputs' types, or a size for each in turn."""
+        types = with_sizes(input_types(self, function), dynamic_sizes)
+        return [random_array(type, seed, number) for number, type in enumerate(types)]
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        device: str = "sim",
+        *,
+        function: str | None = None,
+        parameters: Parameters | None = None,
+        time_limit: float | None = DEFAULT_TIME_LIMIT,
+        progress: Callable[[float], None] | None = None,
+    ) -> list[Array]:
+        """The results for NumPy inputs. Raises RunError, or KernelFault where the simulator finds a fault.
+
+        A simulation estimated to take over `time_limit` seconds is refused. `progress` is called during one
+        with the fraction done.
+        """
+        check_device(self, device)
+        name = self._program.host.entry_point(function)
+        if device == "sim":
+            return simulate(
+                self._program,
+                inputs,
+                function=name,
+                parameters=parameters,
+                time_limit=time_limit,
+                progress=progress,
+            )
+        from layout_passes.pipelines.running.runtime import LoadedModule
+
+        types = input_types(self, name)
+        arrays = checked_inputs(name, types, inputs)
+        return LoadedModule(self.vmfb, device, parameters).call(name, arrays, types)
+
+    def check(
+        self,
+        inputs: Sequence[Any],
+        results: Sequence[Array],
+        *,
+        tolerance: float | None = None,
+        function: str | None = None,
+        parameters: Parameters | None = None,
+    ) -> list[Comparison]:
+        """Compares each result with that of the same program computed in f32 on IREE's CPU back end."""
+        from layout_passes.pipelines.running.reference import compile_reference
+        from layout_passes.pipelines.running.runtime import LoadedModule
+
+        name = self._program.host.entry_point(function)
+        types = input_types(self, name)
+        arrays = checked_inputs(name, types, inputs)
+        reference = LoadedModule(compile_reference(self._source, self._input_flags), "local-task", parameters)
+        expected = reference.call(name, arrays, types)
+        if len(results) != len(expected):
+            raise RunError(f"@{name} has {len(expected)} results, but {len(results)} were given to check")
+        dtypes = [type.dtype for type in types]
+        return [
+            compare(got, wanted, default_tolerance([*dtypes, got.dtype]) if tolerance is None else tolerance)
+            for got, wanted in zip(results, expected, strict=True)
+        ]
+
+    def count(
+        self,
+        inputs: Sequence[Any] | None = None,
+        *,
+        dynamic_sizes: int | Sequence[int] = (),
+        function: str | None = None,
+        parameters: Parameters | None = None,
+    ) -> list[KernelCounts]:
+        """What each launch executes. Without `inputs`, only their shapes are used, at any size."""
+        check_device(self, "sim")
+        if inputs is None:
+            inputs = with_sizes(input_types(self, function), dynamic_sizes)
+        return count(self._program, inputs, function=function, parameters=parameters)
+
+
+def program_of(runnable: Runnable) -> Program:
+    return runnable._program
+
+
+def input_types(runnable: Runnable, function: str | None) -> list[ValueType]:
+    host = runnable._program.host
+    return host.signatures[host.entry_point(function)]
+
+
+def check_device(runnable: Runnable, device: str) -> None:
+    check_choice("the device", device, DEVICES)
+    if device == "sim" and runnable._driver != "hip":
+        raise UnsupportedError(
+            "the simulator runs and counts AMD kernels only; compile for an AMD target, "
+            f"or run this program with --device={runnable._driver}"
+        )
+    if device not in ("sim", runnable._driver):
+        raise RunError(
+            f"the program was compiled for the device {runnable._driver}, so {device} cannot run it"
+        )
+
+
+def compile_runnable(
+    source: Source, options: CompileOptions, **driver_options: Any
+) -> tuple[Runnable, CompileResult]:
+    """`driver_options` go to `compile_source`."""
+    from layout_passes.pipelines.compile import compile_source
+
+    flags = options.parsed_flags()
+    if flags.outputs_mlir or flags.output_format != "vm-bytecode" or flags.compile_mode != "std":
+        raise OptionError(
+            "running needs a whole compile: drop --compile-to, --compile-mode and --output-format"
+        )
+    if flags.compile_from in ("executable-targets", "hal", "vm") or flags.split_input_file:
+        raise OptionError("running needs one program with its kernels still to compile, and this is not one")
+    result = compile_source(source, options, observe=["hal"], keep_intermediates=True, **driver_options)
+    program = Program.from_dumps(result.snapshots["hal"], result.intermediates)
+    is_nvidia = flags.value("iree-cuda-target") or any(name.endswith(".ptx") for name in result.intermediates)
+    input_flags = tuple(flag for flag in flags.library if flag.lstrip("-").startswith("iree-input-"))
+    return Runnable(result.output, program, source, "cuda" if is_nvidia else "hip", input_flags), result
+
+
+def _compiled(source: Source, options: CompileOptions | None, fields: dict[str, Any]) -> Runnable:
+    runnable, result = compile_runnable(source, replace(options or CompileOptions(), **fields))
+    for diagnostic in result.warnings:
+        warn(str(diagnostic), CompileWarning, stacklevel=3)
+    return runnable

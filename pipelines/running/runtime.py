@@ -1,0 +1,134 @@
+"""Runs a vmfb with IREE's runtime."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from iree import runtime
+
+from layout_passes.simulator.errors import InputError, RunError
+from layout_passes.simulator.host.signature import Input, ValueType, dtype_of
+from layout_passes.simulator.llvm.types import Array
+
+_ELEMENT_TYPES = {
+    "i1": "BOOL_8",
+    "index": "INT_64",
+    **{f"{sign}i{bits}": f"{sign.upper()}INT_{bits}" for sign in ("", "s", "u") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"FLOAT_{bits}" for bits in (16, 32, 64)},
+    "bf16": "BFLOAT_16",
+    "f8E4M3FN": "FLOAT_8_E4M3_FN",
+    "f8E4M3FNUZ": "FLOAT_8_E4M3_FNUZ",
+    "f8E5M2": "FLOAT_8_E5M2",
+    "f8E5M2FNUZ": "FLOAT_8_E5M2_FNUZ",
+    "f8E8M0FNU": "FLOAT_8_E8M0_FNU",
+    "complex<f32>": "COMPLEX_64",
+    "unused": "INT_8",
+}
+_MAKERS = {"hip": "an AMD GPU and ROCm's HIP library", "cuda": "an NVIDIA GPU and its driver"}
+
+
+@contextmanager
+def _explained(what: str, remedy: str = "") -> Iterator[None]:
+    """The runtime raises one of several built-in types, with a source position and a trace in the text."""
+    try:
+        yield
+    except (RuntimeError, ValueError, LookupError, NotImplementedError) as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        clauses = [clause for clause in lines[0].split(": ") if ".c:" not in clause and ".cc:" not in clause]
+        cause = ": ".join(clauses)[:500].rstrip(": ")
+        raise RunError(f"{what}{remedy}. IREE's runtime says: {cause}") from None
+
+
+@cache
+def open_device(driver: str) -> Any:
+    remedy = f"; it needs {_MAKERS[driver]}, or use --device=sim" if driver in _MAKERS else ""
+    with _explained(f"cannot open the device {driver}", remedy):
+        return runtime.get_driver(driver).create_default_device()
+
+
+def read_parameter_archive(path: str) -> dict[str, Array]:
+    """The bytes of each entry of an .irpa, .safetensors or .gguf file."""
+    index = runtime.ParameterIndex()
+    with _explained(f"cannot read parameters from '{path}'"):
+        index.load(path)
+        return {
+            key: np.resize(np.frombuffer(entry.splat_pattern, np.uint8), entry.length)
+            if entry.is_splat
+            else np.array(entry.file_view, np.uint8)
+            for key, entry in index.items()
+        }
+
+
+class LoadedModule:
+    """A vmfb on a device, with its parameters."""
+
+    def __init__(self, vmfb: bytes, driver: str, parameters: Mapping[str, Array] | None = None) -> None:
+        self.device = open_device(driver)
+        instance = runtime.VmInstance()
+        with _explained(f"cannot load the program on the device {driver}"):
+            self.module = runtime.VmModule.copy_buffer(instance, vmfb)
+            providers = runtime.create_io_parameters_module(instance, *_providers(parameters or {}))
+            self.context = runtime.VmContext(
+                instance, [providers, runtime.create_hal_module(instance, self.device), self.module]
+            )
+
+    def call(self, function: str, inputs: Sequence[Input], types: Sequence[ValueType]) -> list[Array]:
+        arguments, results = runtime.VmVariantList(len(inputs)), runtime.VmVariantList(1)
+        with _explained(f"@{function} failed"):
+            for value, type in zip(inputs, types, strict=True):
+                if isinstance(value, ValueType):
+                    raise InputError("running on a device needs the inputs' values, not only their types")
+                if type.is_tensor:
+                    arguments.push_ref(self._upload(value, type).ref)
+                elif value.dtype.kind in "biu":
+                    arguments.push_int(int(value))
+                else:
+                    arguments.push_float(float(value))
+            self.context.invoke(self.module.lookup_function(function), arguments, results)
+            return [self._download(results.get_variant(number)) for number in range(len(results))]
+
+    def _upload(self, array: Array, type: ValueType) -> Any:
+        buffer = self.device.allocator.allocate_buffer_copy(
+            memory_type=runtime.MemoryType.DEVICE_LOCAL,
+            allowed_usage=runtime.BufferUsage.DEFAULT,
+            device=self.device,
+            buffer=_as_bytes(array),
+        )
+        return runtime.HalBufferView(buffer, array.shape, _element_type(type.element))
+
+    def _download(self, value: Any) -> Array:
+        if not isinstance(value, runtime.VmRef):
+            return np.asarray(value)
+        view = value.deref(runtime.HalBufferView)
+        element = next(
+            (name for name in _ELEMENT_TYPES if _element_type(name) == int(view.element_type)), None
+        )
+        if element is None:
+            raise RunError(
+                f"results of the runtime's element type {int(view.element_type):#x} are not supported"
+            )
+        # As bytes, because the runtime's arrays do not know every type.
+        raw = runtime.HalBufferView(view.get_buffer(), [view.byte_length], runtime.HalElementType.UINT_8)
+        data = np.array(runtime.DeviceArray(self.device, raw).to_host())
+        return data.view(dtype_of(element)).reshape(view.shape)
+
+
+def _element_type(element: str) -> int:
+    return int(getattr(runtime.HalElementType, _ELEMENT_TYPES[element]))
+
+
+def _as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _providers(parameters: Mapping[str, Array]) -> list[Any]:
+    indices: dict[str, Any] = defaultdict(runtime.ParameterIndex)
+    for name, value in parameters.items():
+        scope, _, key = name.rpartition("::")
+        indices[scope].add_buffer(key, _as_bytes(value))
+    return [index.create_provider(scope=scope) for scope, index in indices.items()]

@@ -122,7 +122,8 @@ class Intrinsic:
 def _layout(name: str, operand: int, swapped: bool) -> NestedLayout:
     axes = FACTS[name].axes[operand]
     if swapped:
-        axes = (*axes[:-2], axes[-1], axes[-2])
+        # As IREE does, even where the first two are a block intrinsic's block and M. The guard refuses that.
+        axes = (axes[1], axes[0], *axes[2:])
     outer, thread, strides, element = zip(*axes, strict=True)
     ones = (1,) * len(axes)
     return NestedLayout(ones, ones, outer, thread, element, ones, strides)

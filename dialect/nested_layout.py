@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -173,6 +174,7 @@ class NestedLayout:
         return cls.parse(str(attr))
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)
     def parse(cls, text: str) -> NestedLayout:
         """Reads `#iree_vector_ext.nested_layout<...>` without MLIR. Raises ValueError."""
         compact = "".join(text.split())

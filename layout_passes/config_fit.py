@@ -128,6 +128,16 @@ def intrinsic_problems(
         remedy = "choose an intrinsic for these types, or convert the operands"
     if target and not target.supports(intrinsic):
         yield f"the target {target.arch} does not have the intrinsic {intrinsic.name}; {remedy}"
+    if intrinsic.is_block and intrinsic.col_major:
+        yield (
+            f"col_major on the block intrinsic {intrinsic.name} makes IREE swap the accumulator's block and "
+            "M dimensions, not M and N; remove col_major"
+        )
+    elif intrinsic.col_major and intrinsic.m != intrinsic.n:
+        yield (
+            f"col_major needs a square intrinsic, but {intrinsic.name} has M = {intrinsic.m} and N = "
+            f"{intrinsic.n}, so the transposed accumulator would not match the inputs; remove col_major"
+        )
     if misfits := _misfits(intrinsic, types):
         has = " and ".join(f"the {role} has element type {actual}" for role, actual, _ in misfits)
         wants = " and ".join(wanted for _, _, wanted in misfits)

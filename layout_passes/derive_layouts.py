@@ -37,15 +37,18 @@ def contraction_layouts(
     intrinsic, basis = config.mma_kind, config.subgroup_basis
     assert intrinsic is not None and basis is not None
 
-    def operand_layout(operand: int) -> NestedLayout:
+    def one_step(operand: int) -> NestedLayout:
         loops = dims.intrinsic_loops(operand, intrinsic.is_block)
         step = fragment_layout(intrinsic, operand, config.k_run).project(
             loops.index(loop) if loop in loops else None for loop in range(rank)
         )
-        step = replace(step, subgroup_tile=basis.tile, subgroup_strides=basis.strides)
-        return _repeat_to_cover(step, bounds).project(maps[operand])
+        return replace(step, subgroup_tile=basis.tile, subgroup_strides=basis.strides)
 
-    return operand_layout(0), operand_layout(1), operand_layout(2)
+    steps = [one_step(operand) for operand in range(3)]
+    # The lhs and rhs between them give the size of a step along every loop.
+    batches = tuple(map(min, *(_repeat_to_cover(step, bounds).batch_tile for step in steps[:2])))
+    lhs, rhs, acc = (replace(s, batch_tile=batches).project(m) for s, m in zip(steps, maps, strict=True))
+    return lhs, rhs, acc
 
 
 def fragment_layout(intrinsic: Intrinsic, operand: int, k_run: int | None = None) -> NestedLayout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ class Digit:
 Digits = tuple[Digit, ...]
 
 
+@functools.lru_cache(maxsize=1024)
 def digits_of(layout: NestedLayout) -> tuple[Digits, ...]:
     return tuple(
         merged(

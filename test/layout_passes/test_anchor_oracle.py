@@ -87,6 +87,10 @@ def test_random_contractions_with_every_intrinsic(col_major):
     for intrinsic in Intrinsic.all() * 2:
         module = anchored_both_ways(random_contraction(rng, Intrinsic.named(intrinsic.name, col_major)))
         compared += 1
+        if col_major and (intrinsic.is_block or intrinsic.m != intrinsic.n):
+            with pytest.raises(LayoutError, match="remove col_major"):
+                VerifyLayouts().apply(module)
+            continue
         VerifyLayouts().apply(module)
         run_iree("iree-codegen-gpu-pack-to-intrinsics, canonicalize", module)
         VerifyLayouts().apply(module)

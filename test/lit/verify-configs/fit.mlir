@@ -179,6 +179,26 @@ func.func @accumulator_type(%a: tensor<64x32xf16>, %b: tensor<32x128xf16>, %c: t
   return %0 : tensor<64x128xf16>
 }
 
+func.func @col_major_block(%a: tensor<4x32x4xf16>, %b: tensor<4x4x32xf16>, %c: tensor<4x32x32xf32>) -> tensor<4x32x32xf32>
+    attributes {translation_info = #launch} {
+  // expected-error @below {{swap the accumulator's block and M dimensions}}
+  %0 = linalg.batch_matmul {lowering_config = #iree_gpu.lowering_config<{
+      subgroup_basis = [[1, 2, 2, 1], [0, 1, 2, 3]],
+      mma_kind = #iree_gpu.mma_layout<MFMA_F32_16x16x4x4B_F16, col_major = true>}>}
+      ins(%a, %b : tensor<4x32x4xf16>, tensor<4x4x32xf16>) outs(%c : tensor<4x32x32xf32>) -> tensor<4x32x32xf32>
+  return %0 : tensor<4x32x32xf32>
+}
+
+func.func @col_major_oblong(%a: !lhs, %b: !rhs, %c: !acc) -> !acc
+    attributes {translation_info = #launch} {
+  // expected-error @below {{col_major needs a square intrinsic, but VDMFMA_F32_8x16x64x2_F16 has M = 8 and N = 16}}
+  %0 = linalg.matmul {lowering_config = #iree_gpu.lowering_config<{
+      mma_kind = #iree_gpu.virtual_mma_layout<VDMFMA_F32_8x16x64x2_F16, col_major = true>,
+      subgroup_basis = [[2, 2, 1], [0, 1, 2]]}>}
+      ins(%a, %b : !lhs, !rhs) outs(%c : !acc) -> !acc
+  return %0 : !acc
+}
+
 func.func @type_without_a_target(%a: tensor<64x32xf32>, %b: tensor<32x128xf32>, %c: tensor<64x128xf32>) -> tensor<64x128xf32>
     attributes {translation_info = #launch} {
   // expected-error @below {{choose an intrinsic for these types}}

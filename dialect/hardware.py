@@ -1,0 +1,209 @@
+"""What the planner knows of each GPU. A new GPU is a new record."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from layout_passes.dialect.intrinsic import Intrinsic
+
+__all__ = ["HARDWARE", "Banking", "Hardware", "bits_of"]
+
+
+def bits_of(element_type: str) -> int:
+    """The storage width of an MLIR scalar type."""
+    if element_type.startswith("f8"):
+        return 8
+    return 64 if element_type == "index" else int(element_type.lstrip("bfisu").partition("E")[0])
+
+
+@dataclass(frozen=True)
+class Banking:
+    """How one width of shared-memory access is served: lanes conflict only within a phase."""
+
+    phases: tuple[tuple[int, ...], ...]
+    banks: int = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Hardware:
+    """One GPU. A `unit` is what holds a workgroup: a CU, an RDNA WGP or an SM."""
+
+    arch: str
+    matrix_op: Literal["mfma", "wmma", "mma.sync"]
+    intrinsics: tuple[Intrinsic, ...]
+    subgroup_size: int
+    units: int
+    clock_ghz: float
+    memory_gb_per_s: float
+    cache_bytes: int
+    register_file: int  # Per lane of one SIMD.
+    register_granule: int
+    max_registers: int
+    max_subgroups_per_simd: int
+    shared_bytes_per_unit: int
+    shared_bytes_per_workgroup: int
+    shared_bytes_per_cycle: int
+    reads: tuple[Banking, Banking, Banking]  # For 4 bytes or fewer, 8 and 16.
+    writes: tuple[Banking, Banking, Banking]
+    f16_flops_per_cycle: int  # Of one SIMD's matrix core.
+    full_rate_bytes: int  # An instruction whose lhs has fewer bytes per lane runs below that rate.
+    alu_cycles: float  # For one vector instruction of a whole subgroup.
+    exp_cycles: float
+    mma_blocks_alu: bool = False
+    buffer_loads: bool = True  # Whether loads past a bound give zero, and such stores are dropped.
+    async_copy: Literal["cp.async", "direct-to-lds"] | None = None
+    matrix_read: Literal["ldmatrix", "transpose"] | None = None
+    shared_bytes_reserved: int = 0  # By the driver, per workgroup.
+    simds: int = 4
+
+    def subgroups_per_simd(self, registers: int) -> int:
+        rounded = -(-registers // self.register_granule) * self.register_granule
+        return min(self.max_subgroups_per_simd, self.register_file // rounded)
+
+    def banking(self, size: int, write: bool) -> Banking:
+        """The phases of an access of `size` bytes per lane."""
+        return (self.writes if write else self.reads)[max(size, 4).bit_length() - 3]
+
+
+def _runs(lanes: int, length: int, banks: int = 32) -> Banking:
+    return Banking(tuple(tuple(range(start, start + length)) for start in range(0, lanes, length)), banks)
+
+
+def _quads(lanes: int, groups: tuple[tuple[int, ...], ...], banks: int = 32) -> Banking:
+    """Phases made of runs of four lanes, given by their first lanes and repeated every 32."""
+    phases = (
+        tuple(half + start + i for start in group for i in range(4))
+        for half in range(0, lanes, 32)
+        for group in groups
+    )
+    return Banking(tuple(phases), banks)
+
+
+def _in_runs(lanes: int) -> tuple[Banking, Banking, Banking]:
+    return _runs(lanes, 32), _runs(lanes, 16), _runs(lanes, 8)
+
+
+def _named(prefix: str, shapes: str, types: str) -> tuple[Intrinsic, ...]:
+    return tuple(
+        Intrinsic(f"{prefix}_{'I32' if kind == 'I8' else 'F32'}_{shape}_{kind}")
+        for shape in shapes.split()
+        for kind in types.split()
+    )
+
+
+_CROSSED = ((0, 20), (4, 16), (8, 28), (12, 24))
+_CDNA = _named("MFMA", "16x16x16 32x32x8", "F16 BF16") + _named("MFMA", "16x16x4", "F32")
+
+_GFX942 = Hardware(
+    arch="gfx942",
+    matrix_op="mfma",
+    intrinsics=_CDNA + _named("MFMA", "16x16x32 32x32x16", "F8E4M3FNUZ F8E5M2FNUZ I8"),
+    subgroup_size=64,
+    units=304,
+    clock_ghz=2.1,
+    memory_gb_per_s=5300,
+    cache_bytes=32 << 20,
+    register_file=512,
+    register_granule=8,
+    max_registers=512,
+    max_subgroups_per_simd=8,
+    shared_bytes_per_unit=65536,
+    shared_bytes_per_workgroup=65536,
+    shared_bytes_per_cycle=128,
+    reads=(_runs(64, 32), _runs(64, 16), _quads(64, _CROSSED)),
+    writes=_in_runs(64),
+    f16_flops_per_cycle=512,
+    full_rate_bytes=8,
+    alu_cycles=4,
+    exp_cycles=16,
+)
+
+_GFX950 = replace(
+    _GFX942,
+    arch="gfx950",
+    intrinsics=_CDNA
+    + _named("MFMA", "16x16x32 32x32x16", "F16 BF16 F8E4M3FN F8E5M2 I8")
+    + _named("MFMA", "16x16x128 32x32x64", "F8E4M3FN F8E5M2")
+    + _named("MFMA", "16x16x64 32x32x32", "I8"),
+    units=256,
+    clock_ghz=2.4,
+    memory_gb_per_s=8000,
+    shared_bytes_per_unit=163840,
+    shared_bytes_per_workgroup=163840,
+    shared_bytes_per_cycle=256,
+    reads=(_runs(64, 64, 64), _runs(64, 32, 64), _quads(64, ((0, 12, 20, 24), (4, 8, 16, 28)), 64)),
+    f16_flops_per_cycle=1024,
+    full_rate_bytes=16,
+    exp_cycles=8,
+    async_copy="direct-to-lds",
+    matrix_read="transpose",
+)
+
+_GFX1100 = Hardware(
+    arch="gfx1100",
+    matrix_op="wmma",
+    intrinsics=_named("WMMAR3", "16x16x16", "F16 BF16 I8"),
+    subgroup_size=32,
+    units=48,
+    clock_ghz=2.5,
+    memory_gb_per_s=960,
+    cache_bytes=96 << 20,
+    register_file=1536,
+    register_granule=24,
+    max_registers=256,
+    max_subgroups_per_simd=16,
+    shared_bytes_per_unit=131072,
+    shared_bytes_per_workgroup=65536,
+    shared_bytes_per_cycle=256,
+    reads=(_runs(32, 32), _runs(32, 16), _quads(32, _CROSSED)),
+    writes=_in_runs(32),
+    f16_flops_per_cycle=256,
+    full_rate_bytes=8,
+    alu_cycles=1,
+    exp_cycles=4,
+    mma_blocks_alu=True,
+)
+
+_GFX1201 = replace(
+    _GFX1100,
+    arch="gfx1201",
+    intrinsics=_named("WMMAR4", "16x16x16", "F16 BF16 F8E4M3FN F8E5M2 I8"),
+    units=32,
+    clock_ghz=2.97,
+    memory_gb_per_s=640,
+    cache_bytes=64 << 20,
+    reads=_in_runs(32),
+    f16_flops_per_cycle=512,
+)
+
+# sm_80 code, sized for the H100 and H200 that it is timed on.
+_SM_80 = Hardware(
+    arch="sm_80",
+    matrix_op="mma.sync",
+    intrinsics=_named("NV_MMA_SYNC", "16x8x16", "F16 BF16"),
+    subgroup_size=32,
+    units=132,
+    clock_ghz=1.75,
+    memory_gb_per_s=3000,
+    cache_bytes=50 << 20,
+    register_file=512,
+    register_granule=8,
+    max_registers=255,
+    max_subgroups_per_simd=16,
+    shared_bytes_per_unit=233472,
+    shared_bytes_per_workgroup=166912,
+    shared_bytes_per_cycle=128,
+    reads=_in_runs(32),
+    writes=_in_runs(32),
+    f16_flops_per_cycle=680,
+    full_rate_bytes=16,
+    alu_cycles=1,
+    exp_cycles=4,
+    buffer_loads=False,
+    async_copy="cp.async",
+    matrix_read="ldmatrix",
+    shared_bytes_reserved=1024,
+)
+
+HARDWARE = {record.arch: record for record in (_GFX942, _GFX950, _GFX1100, _GFX1201, _SM_80)}

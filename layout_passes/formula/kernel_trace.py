@@ -1,0 +1,254 @@
+"""Reads a dispatch function as the formulas of what it stores."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from layout_passes.builder import defining_op, segments
+from layout_passes.dialect.hardware import bits_of
+from layout_passes.formula.expr import (
+    CONTRACT,
+    ROW_MAX,
+    ROW_SUM,
+    WEIGHTS,
+    Expr,
+    Unsupported,
+    apply,
+    constant,
+    dim,
+    select,
+)
+from layout_passes.formula.polynomial import Polynomial, divisor_of, linearize
+from layout_passes.formula.trace import (
+    DISPATCH_STORE,
+    Indices,
+    Tracer,
+    indexing_maps,
+    known_facts,
+    loops_of,
+    normalized,
+)
+
+__all__ = ["ATTENTION", "ONLINE_ATTENTION", "Store", "trace_kernel"]
+
+ATTENTION, ONLINE_ATTENTION = "iree_linalg_ext.attention", "iree_linalg_ext.online_attention"
+_SUBSPAN = "hal.interface.binding.subspan"
+
+
+@dataclass(frozen=True)
+class Store:
+    """`value` is written where the `load` formula `target` would read, for every value of `dims`."""
+
+    target: Expr
+    value: Expr
+    dims: Indices
+
+
+def trace_kernel(function: ir.Operation) -> list[Store]:
+    """Raises Unsupported. A `load` has two arguments: an offset, and the end of its buffer, in elements."""
+    tracer = _KernelTracer()
+    stores = []
+    for view in function.regions[0].blocks[0].operations:
+        op = view.operation
+        if op.name == DISPATCH_STORE:
+            stores.append(tracer.store(op))
+        elif (not len(op.results) and op.name != "func.return") or op.name.startswith(("scf.", "func.call")):
+            raise Unsupported(f"it contains {op.name}")
+    return stores
+
+
+class _Reordered(Exception):
+    """A store reads an op that an earlier store read, but names its dimensions differently."""
+
+    def __init__(self, renaming: dict[Expr, Expr]) -> None:
+        self.renaming = renaming
+
+
+class _KernelTracer(Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._depth = 0
+        self._outermost: dict[ir.Operation, dict[int, Expr]] = {}
+
+    def store(self, op: ir.Operation) -> Store:
+        value = op.operands[0]
+        indices = tuple(_index(f"out{i}", size) for i, size in enumerate(self.shape(value)))
+        try:
+            element = self.element(value, indices)
+        except _Reordered as reordered:
+            indices = tuple(reordered.renaming.get(index, index) for index in indices)
+            try:
+                element = self.element(value, indices)
+            except _Reordered:
+                raise Unsupported("it reads one contraction's result in two different orders") from None
+        target = self.element(op.operands[1], self.through_slice(op, value.type, indices))
+        return Store(target, element, tuple(index for index in indices if index.op == "dim"))
+
+    def outside_scalar(self, value: ir.Value) -> Expr:
+        op = defining_op(value)
+        if op is not None and op.name == "util.assume.int":
+            assumed = self.scalar(op.operands[value.result_number])
+            if any(node.op == "load" for node in assumed.nodes()):
+                return assumed
+        elif op is None or any(isinstance(operand.type, ir.ShapedType) for operand in op.operands):
+            raise Unsupported(f"it contains {op.name if op else 'an argument'}")
+        return Expr("scalar", str(value.type), (), self.source(value, **known_facts(value)))
+
+    def outside_element(self, value: ir.Value, indices: Indices) -> Expr:
+        op = defining_op(value)
+        if op is not None and op.name == _SUBSPAN:
+            return self._load(op, indices)
+        if op is not None and op.name in (ATTENTION, ONLINE_ATTENTION):
+            return self._attention(op, value.result_number, indices)
+        if op is not None and op.name.startswith("linalg.") and len(op.regions) and len(op.results) == 1:
+            return self._contraction(op, indices)
+        return super().outside_element(value, indices)
+
+    def _load(self, subspan: ir.Operation, indices: Indices) -> Expr:
+        tensor = ir.Type.parse(str(subspan.result.type).partition(":")[2][:-1])
+        if not isinstance(tensor, ir.RankedTensorType) or tensor.encoding is not None:
+            raise Unsupported(f"it reads or writes a {tensor}")
+        element = str(tensor.element_type)
+        if element.startswith("complex") or element == "index" or bits_of(element) % 8:
+            raise Unsupported(f"it reads or writes elements of type {element}")
+        byte_offset, dynamic = segments(subspan)
+        sizes = self.sizes(tensor.shape, dynamic)
+        start = _in_elements(
+            self.scalar(byte_offset[0]) if byte_offset else constant(0), bits_of(element) // 8
+        )
+        end = start + math.prod(sizes, start=constant(1))
+        offset = normalized(start + linearize(indices, sizes))
+        return Expr("load", element, [offset, end], self.source(subspan.result))
+
+    def _loops(self, op: ir.Operation, result: int, indices: Indices) -> dict[int, Expr]:
+        map = indexing_maps(op)[len(op.operands) - len(op.results) + result]
+        loops = dict(zip(loops_of(map), indices, strict=True))
+        if self._depth == 0:
+            earlier = self._outermost.setdefault(op, {})
+            if any(earlier.get(loop, index) != index for loop, index in loops.items()):
+                raise _Reordered({index: earlier.get(loop, index) for loop, index in loops.items()})
+            earlier.update(loops)
+        return loops
+
+    def _reduce(self, op: ir.Operation, loops: dict[int, Expr], reduced: list[int], name: str) -> Indices:
+        """Adds dims for the `reduced` loops. Equal names make two reductions share one loop later."""
+        sizes = self.loop_sizes(op)
+        added = {loop: _index(f"{name}{self._depth}.{i}", sizes[loop]) for i, loop in enumerate(reduced)}
+        loops.update(added)
+        dims = tuple(index for index in added.values() if index.op == "dim")
+        return dims or (dim(f"{name}{self._depth}", constant(1)),)
+
+    def _contraction(self, op: ir.Operation, indices: Indices) -> Expr:
+        loops = self._loops(op, 0, indices)
+        init = len(op.operands) - 1
+        rest = [loop for loop in range(indexing_maps(op)[0].n_dims) if loop not in loops]
+        reduced = self._reduce(op, loops, rest, "sum")
+        element = str(op.result.type.element_type)
+        running = Expr("running", element)
+        self._depth += 1
+        try:
+            trace = self.in_body(op, loops, lambda i: running if i == init else self.operand_of(op, i, loops))
+            total = trace(op.regions[0].blocks[0].operations[-1].operands[0])
+        finally:
+            self._depth -= 1
+        terms = [arg for arg in total.args if arg != running]
+        if not (
+            total.op in ("arith.addf", "arith.addi")
+            and len(terms) == 1
+            and terms[0].op in ("arith.mulf", "arith.muli")
+            and running not in terms[0].nodes()
+        ):
+            raise Unsupported("it has a reduction that is not a sum of products")
+        product = _contract(terms[0].args[0], terms[0].args[1], reduced)
+        return (product + self.operand_of(op, init, loops).to(product.type)).to(element)
+
+    def _attention(self, op: ir.Operation, result: int, indices: Indices) -> Expr:
+        loops = self._loops(op, result, indices)
+        maps, first_result = indexing_maps(op), len(op.operands) - len(op.results)
+        query, key, value, output = (set(loops_of(maps[i])) for i in (0, 1, 2, first_result))
+        keys = self._reduce(op, loops, sorted((key & value) - output), "key")
+        head = self._reduce(op, loops, sorted((query | key) - value - output), "head")
+        self._depth += 1
+        try:
+            product = _contract(self.operand_of(op, 0, loops), self.operand_of(op, 1, loops), head)
+            if product.type != "f32":
+                raise Unsupported(f"its attention sums products in {product.type}")
+            scaled = product * self.scalar(op.operands[3]).to("f32")
+            body = op.regions[0].blocks[0]
+            modify = self.in_body(op, loops, lambda _: scaled.to(str(body.arguments[0].type)))
+            # Indices in the body count the dimensions of the scores, which are the loops less the heads'.
+            if any(inner.name == "iree_linalg_ext.index" for inner in body.operations):
+                raise Unsupported("its score region reads indices")
+            scores = modify(body.operations[-1].operands[0]).to("f32")
+            if first_result == 5:
+                scores = _masked(scores, self.operand_of(op, 4, loops))
+            values = self.operand_of(op, 2, loops) if result == 0 else None
+        finally:
+            self._depth -= 1
+        weights, largest, total = (Expr(name, "f32", [scores, *keys]) for name in (WEIGHTS, ROW_MAX, ROW_SUM))
+        element = str(op.results[result].type.element_type)
+        if op.name == ONLINE_ATTENTION:
+            self._check_starts_empty(op, first_result)
+        if values is None:
+            return (total if result == 2 else largest * _max_unit(op)).to(element)
+        if values.type.startswith("i") or values.type == "f64":
+            raise Unsupported(f"its attention has values of type {values.type}")
+        weighted = Expr(CONTRACT, "f32", [weights, values, *keys])
+        if op.name == ATTENTION:
+            empty = apply("arith.cmpf", "i1", total, constant(0, "f32"), predicate="1 : i64")
+            inverse = apply("arith.divf", "f32", constant(1, "f32"), total)
+            weighted = weighted * select(empty, constant(0, "f32"), inverse)
+        return weighted.to(element)
+
+    def _check_starts_empty(self, op: ir.Operation, first: int) -> None:
+        starts = []
+        for operand in list(op.operands)[first:]:
+            origin = (constant(0),) * operand.type.rank
+            starts.append(self.element(operand, origin).number)
+        if starts[0] != 0 or starts[2] != 0 or starts[1] is None or starts[1] > -1e30:
+            raise Unsupported("its online_attention continues from an earlier state")
+
+
+def _index(name: str, size: Expr) -> Expr:
+    return constant(0) if size.number == 1 else dim(name, size)
+
+
+def _in_elements(byte_offset: Expr, size: int) -> Expr:
+    """A binding's offset in elements. It stays a multiple of what it is known to be a multiple of."""
+    if byte_offset.number is not None:
+        return constant(byte_offset.number // size)
+    step = max(size, math.gcd(divisor_of(byte_offset), 64))
+    return apply("arith.divui", "index", Polynomial.of(byte_offset).expr(), constant(step)) * (step // size)
+
+
+def _narrowest(operand: Expr) -> Expr:
+    while operand.op in ("arith.extf", "arith.extsi") and operand.args[0].type != "i1":
+        operand = operand.args[0]
+    return operand
+
+
+def _contract(lhs: Expr, rhs: Expr, reduced: Indices) -> Expr:
+    """A sum of products, with operands as narrow as they can be and an accumulator of 32 bits or more."""
+    kind = "i" if lhs.type.startswith("i") else "f"
+    bits = max(32, bits_of(lhs.type), bits_of(rhs.type))
+    lhs, rhs = _narrowest(lhs), _narrowest(rhs)
+    common = max(lhs.type, rhs.type, key=bits_of)
+    if lhs.type != rhs.type and bits_of(lhs.type) == bits_of(rhs.type):
+        common = "f16" if bits_of(common) == 8 else "f32"
+    return Expr(CONTRACT, f"{kind}{bits}", [lhs.to(common), rhs.to(common), *reduced])
+
+
+def _masked(scores: Expr, mask: Expr) -> Expr:
+    if not mask.type.startswith("i"):
+        return scores + mask.to("f32")
+    keep = mask if mask.type == "i1" else apply("arith.trunci", "i1", mask)
+    return select(keep, scores, constant(-math.inf, "f32"))
+
+
+def _max_unit(op: ir.Operation) -> float:
+    """IREE keeps the running maximum in units of log2 unless `use_exp2` is false."""
+    config = op.attributes["decomposition_config"] if "decomposition_config" in op.attributes else {}  # noqa: SIM401
+    return 1.0 if "use_exp2" in config and not config["use_exp2"].value else math.log2(math.e)

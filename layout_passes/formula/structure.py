@@ -1,0 +1,272 @@
+"""Gives each dimension of a traced kernel its role, and sums the kernel up as a `Problem`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.formula.bands import Bound, separate_bounds
+from layout_passes.formula.expr import (
+    CONTRACT,
+    REDUCTIONS,
+    WEIGHTS,
+    Expr,
+    Unsupported,
+    constant,
+    dim,
+)
+from layout_passes.formula.kernel_trace import Store
+from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of
+from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product, Tile
+
+__all__ = ["Structure", "Term", "extent_of", "run_of", "structure_of"]
+
+_LARGEST_HEAD = 1024
+
+
+@dataclass(frozen=True)
+class Term:
+    """The formulas behind one `Product`: `node` is the sum of `own * other`."""
+
+    node: Expr
+    own: Expr
+    other: Expr
+    product: Product
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A kernel that can be tiled. `dims` maps the problem's names to dimensions."""
+
+    problem: Problem
+    dims: dict[str, Expr]
+    batch: tuple[Expr, ...]  # One workgroup for each value.
+    repeats: tuple[Expr, ...]  # Reduced one value at a time, around the stream.
+    terms: tuple[Term, ...]
+    stores: tuple[Store, ...]
+
+    def stored_dims(self, store: Store) -> tuple[str, ...]:
+        """The tile that a store writes: rows, and the columns that it or its value has."""
+        named = [name for name in self.problem.columns if self.dims[name] in store.dims]
+        used = [t.product.produced for t in self.terms if t.node in _outermost([store.value])]
+        if len({*named, *used}) > 1:
+            raise Unsupported("one result combines products with different columns")
+        return (ROWS, *{*named, *used})
+
+
+def extent_of(size: Expr) -> Extent:
+    return (
+        Extent(size.number) if size.number is not None else Extent(None, divisor_of(size), largest_of(size))
+    )
+
+
+def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
+    """The dimension along which a load is contiguous, and how many elements it can take at once."""
+    linear = Polynomial.of(load.args[0]).split(dims)
+    strides = [stride.number for stride in linear[0]] if linear else []
+    if linear is None or 1 not in strides:
+        return len(dims) - 1, 1
+    minor = len(strides) - 1 - strides[::-1].index(1)
+    others = [stride for i, stride in enumerate(linear[0]) if i != minor]
+    sizes = map(divisor_of, [linear[1], dims[minor].size, *others])
+    return minor, math.gcd(16 // (bits_of(load.type) // 8), *sizes)
+
+
+def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
+    """Raises Unsupported."""
+    stores = _merge_dims(list(stores))
+    outer = _outermost(store.value for store in stores)
+    if not outer:
+        raise Unsupported("it has no contraction")
+    reductions = [n for store in stores for n in store.value.nodes(_is_reduction) if _is_reduction(n)]
+    weights = {
+        n for node in outer for arg in node.args[:2] for n in arg.nodes(_is_reduction) if n.op == WEIGHTS
+    }
+    softmaxes = {node.args for node in [*weights, *reductions] if node.op != CONTRACT}
+    if len({node.reduced for node in reductions}) > 1 or len(softmaxes) > 1:
+        raise Unsupported("its reductions do not share one loop")
+    if softmaxes and any(node.args[0].op != WEIGHTS for node in outer):
+        raise Unsupported("it has a contraction beside its attention")
+    stream = max(reversed(outer[0].reduced), key=lambda each: _preference(each, outer[0].args[:2]))
+    repeats = tuple(each for each in outer[0].reduced if each != stream)
+    sides = [node.args[1::-1] if _outermost([node.args[1]]) else node.args[:2] for node in outer]
+    inner = _outermost(own.args[0] if own.op == WEIGHTS else own for own, _ in sides)
+    inner_sides = [node.args[1::-1] if stream in node.args[0].dims else node.args[:2] for node in inner]
+    operands = [other for _, other in sides] + [operand for pair in inner_sides for operand in pair]
+    if any(_is_reduction(node) for operand in operands for node in operand.nodes()):
+        raise Unsupported("its contractions are nested more than two deep")
+    if any(len(node.reduced) > 1 for node in inner):
+        raise Unsupported("its head is spread over dimensions that are not adjacent in memory")
+    if any(not own.dims.isdisjoint(outer[0].reduced) for own, _ in inner_sides):
+        raise Unsupported("both operands of its first contraction vary along the keys")
+
+    parallel = list(dict.fromkeys(each for store in stores for each in store.dims))
+    streamed = frozenset().union(*(other.dims for _, other in [*sides, *inner_sides]))
+    owns = [own for own, _ in inner_sides or sides]
+    dims = {
+        ROWS: _pick(ROWS, parallel, lambda d: d not in streamed and any(d in o.dims for o in owns)),
+        STREAM: stream,
+    }
+    terms = []
+    for node, (own, other) in zip(inner, inner_sides, strict=True):
+        head = _name(dims, "head", node.reduced[0])
+        largest = largest_of(dims[head].size)
+        if largest is None or largest > _LARGEST_HEAD:
+            raise Unsupported(f"its head size is dynamic without a bound, or above {_LARGEST_HEAD}")
+        terms.append(_term(node, own, other, head, STREAM, dims, hardware))
+    fixed = frozenset().union(*(own.dims for own, _ in sides))
+    for node, (own, other) in zip(outer, sides, strict=True):
+        column = _pick("columns", parallel, lambda d: d in other.dims and d not in fixed)  # noqa: B023
+        terms.append(_term(node, own, other, STREAM, _name(dims, "columns", column), dims, hardware))
+    if any(term.product.own for term in terms[len(inner) :]) and inner:
+        raise Unsupported("it has a contraction beside its chain of contractions")
+    batch = tuple(each for each in parallel if each not in dims.values())
+    return _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
+
+
+def _with_problem(
+    dims: dict[str, Expr],
+    batch: tuple[Expr, ...],
+    repeats: tuple[Expr, ...],
+    terms: tuple[Term, ...],
+    stores: tuple[Store, ...],
+) -> Structure:
+    extents = tuple((name, extent_of(each.size)) for name, each in dims.items())
+    products = tuple(term.product for term in terms)
+    draft = Structure(Problem(extents, products, ()), dims, batch, repeats, terms, stores)
+    shapes = [(store, draft.stored_dims(store)) for store in stores]
+    results = tuple(_tile(store.target, (ROWS, names[1]), dims) for store, names in shapes if len(names) == 2)
+    chained = [term.own for term in terms if term.product.own is None]
+    softmax, plane = any(own.op == WEIGHTS for own in chained), [dims[ROWS], dims[STREAM]]
+    scores = [own.args[0] if softmax else own for own in chained]
+    masks = {n for s in scores for n in s.nodes(_is_reduction) if n.op == "load" and n.dims.issuperset(plane)}
+    bounds = separate_bounds(scores[0], -math.inf if softmax else 0, plane)[0] if scores else []
+    problem = Problem(
+        extents,
+        products,
+        results,
+        batch=math.prod(each.size.number or 8 for each in batch),
+        repeats=math.prod(each.size.number or 8 for each in repeats),
+        softmax=softmax,
+        mask_bytes=sum(bits_of(mask.type) // 8 for mask in masks),
+        density=_density(bounds, plane, batch),
+    )
+    return Structure(problem, dims, batch, repeats, terms, stores)
+
+
+def _density(bounds: list[Bound], plane: list[Expr], batch: tuple[Expr, ...]) -> float:
+    """The share of a few sampled rows that the bounds keep, with typical values for what is dynamic."""
+    rows, length = (extent_of(each.size).typical for each in plane)
+
+    def typical(offset: Expr) -> int:
+        atoms = {atom for monomial in Polynomial.of(offset).terms for atom in monomial}
+        values = {a: Polynomial.of(extent_of(a).typical if a.op == "scalar" else 0) for a in atoms}
+        return int(Polynomial.of(offset).replaced(values).expr().number)
+
+    kept = 0.0
+    for row in ((rows - 1) * (2 * i + 1) / 16 for i in range(8)):
+        first, end = 0.0, float(length)
+        for bound in bounds:
+            margin, slope = bound.slopes[0] * row + typical(bound.offset), bound.slopes[1]
+            first = max(first, -margin / slope) if slope > 0 else first
+            end = min(end, margin / -slope + 1) if slope < 0 else end
+        kept += max(0, end - first) / length / 8
+    return round(kept, 3) if kept > 0 else 1.0
+
+
+def _is_reduction(node: Expr) -> bool:
+    return node.op in REDUCTIONS
+
+
+def _outermost(formulas: Iterable[Expr]) -> list[Expr]:
+    """The contractions in `formulas` that are inside no other reduction."""
+    found = (node for formula in formulas for node in formula.nodes(_is_reduction))
+    return list(dict.fromkeys(node for node in found if node.op == CONTRACT))
+
+
+def _preference(each: Expr, operands: Sequence[Expr]) -> int:
+    return extent_of(each.size).typical if all(each in o.dims or o.op == WEIGHTS for o in operands) else 0
+
+
+def _pick(name: str, dims: Sequence[Expr], fits: Callable[[Expr], bool]) -> Expr:
+    """The longest dimension that fits, the innermost among equals, or a new one of size 1."""
+    fitting = [each for each in reversed(dims) if fits(each)]
+    return max(fitting, key=lambda each: extent_of(each.size).typical, default=dim(name, constant(1)))
+
+
+def _name(dims: dict[str, Expr], stem: str, each: Expr) -> str:
+    names = (f"{stem}{number if number > 1 else ''}" for number in itertools.count(1))
+    return next(name for name in names if dims.setdefault(name, each) == each)
+
+
+def _term(
+    node: Expr, own: Expr, other: Expr, reduced: str, produced: str, dims: dict[str, Expr], hardware: Hardware
+) -> Term:
+    if other.type.startswith("f8") and not any(i.lhs_type == other.type for i in hardware.intrinsics):
+        other = other.to("f16")
+    chained = any(_is_reduction(part) for part in own.nodes())
+    own = own if own.op == WEIGHTS else own.to(other.type)
+    own_tile = None if chained else _tile(own, (ROWS, reduced), dims)
+    return Term(
+        node,
+        own,
+        other,
+        Product(reduced, produced, own_tile, _tile(other, (reduced, produced), dims), node.type),
+    )
+
+
+def _tile(formula: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:
+    plane = [dims[name] for name in names]
+    loads = [node for node in formula.nodes() if node.op == "load" and node.dims.issuperset(plane)]
+    minor, run = run_of(loads[0], plane) if loads else (1, 1)
+    is_copy = formula in loads and Polynomial.of(formula.args[0]).split(plane) is not None
+    return Tile(names, formula.type, minor, min(run, 128 // bits_of(formula.type)), is_copy)
+
+
+def _merge_dims(stores: list[Store]) -> list[Store]:
+    """Joins pairs of dimensions that every load and store walks as one, such as grouped heads and their rows."""
+    while True:
+        nodes = list(dict.fromkeys(n for s in stores for root in (s.target, s.value) for n in root.nodes()))
+        offsets = [Polynomial.of(node.args[0]) for node in nodes if node.op == "load"]
+        outside = (n for s in stores for n in s.value.nodes(lambda node: node.op == "load"))
+        indexed = {
+            arg
+            for n in outside
+            if n.op != "dim" and not _is_reduction(n) and n.op != "load"
+            for arg in n.args
+        }
+        groups = [store.dims for store in stores] + [node.reduced for node in nodes if _is_reduction(node)]
+        for slow, fast in (
+            pair for group in dict.fromkeys(groups) for pair in itertools.permutations(group, 2)
+        ):
+            together = all((slow in group) == (fast in group) for group in groups)
+            if (
+                together
+                and indexed.isdisjoint((slow, fast))
+                and all(_walks_as_one(o, slow, fast) for o in offsets)
+            ):
+                stores = [_merged(store, slow, fast) for store in stores]
+                break
+        else:
+            return stores
+
+
+def _walks_as_one(offset: Polynomial, slow: Expr, fast: Expr) -> bool:
+    linear = offset.split([slow, fast])
+    return linear is not None and not Polynomial.of(linear[0][0] - linear[0][1] * fast.size).terms
+
+
+def _merged(store: Store, slow: Expr, fast: Expr) -> Store:
+    joined = dim(f"{slow.detail}*{fast.detail}", slow.size * fast.size)
+
+    def replace(node: Expr) -> Expr | None:
+        if _is_reduction(node):
+            args = (joined if arg == fast else arg.rewrite(replace) for arg in node.args if arg != slow)
+            return Expr(node.op, node.type, args)
+        return {slow: constant(0), fast: joined}.get(node)
+
+    dims = tuple(joined if each == fast else each for each in store.dims if each != slow)
+    return Store(store.target.rewrite(replace), store.value.rewrite(replace), dims)

@@ -1,0 +1,1 @@
+"""Passes on the host program, for what cannot be changed from inside one kernel."""

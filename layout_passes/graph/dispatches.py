@@ -1,0 +1,135 @@
+"""Opens an attention dispatch that IREE has formed, so that it can use the program's values again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from layout_passes.base import walk
+from layout_passes.builder import Builder, segments
+from layout_passes.dialect.hardware import HARDWARE, Hardware
+from layout_passes.formula.emit import emit
+from layout_passes.formula.expr import Expr
+from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
+from layout_passes.formula.trace import DISPATCH_LOAD, DISPATCH_STORE, ORDINAL
+from layout_passes.tiling.tile_ops import body_of, children, generic, loop_index, tensor_type
+
+__all__ = ["WORKGROUPS", "attention_dispatches", "close_regions", "hardware_of", "open_region", "tabulate"]
+
+WORKGROUPS, REGION = "flow.dispatch.workgroups", "flow.dispatch.region"
+USER_CONFIG = ("compilation_info", "lowering_config", "translation_info")
+_CLOSE = (
+    "iree-dispatch-creation-convert-dispatch-regions-to-workgroups,iree-dispatch-creation-convert-tensor-to-flow,"
+    "cse,iree-flow-canonicalize,iree-dispatch-creation-materialize-default-workgroup-count-region"
+)
+
+
+def has_user_config(op: ir.Operation) -> bool:
+    """Whether an op, or one of attention's two contractions, carries a config."""
+    inner = str(op.attributes["decomposition_config"]) if "decomposition_config" in op.attributes else ""
+    return any(name in op.attributes or name in inner for name in USER_CONFIG)
+
+
+def hardware_of(function: ir.Operation) -> Hardware | None:
+    """The GPU that a host function's program is for. None unless the planner knows every target it names."""
+    module = function.parent
+    globals = (
+        [op for op in children(body_of(module)) if op.name == "util.global"] if module is not None else []
+    )
+    devices = [
+        str(op.attributes["initial_value"])
+        for op in globals
+        if "initial_value" in op.attributes and str(op.attributes["type"]) == "!hal.device"
+    ]
+    targets = [text for device in devices for text in device.split("#hal.executable.target<")[1:]]
+    found = [HARDWARE.get(target.partition('arch = "')[2].partition('"')[0]) for target in targets]
+    return found[0] if found and None not in found else None
+
+
+def stored_results(dispatch: ir.Operation) -> list[ir.Value] | None:
+    """What a dispatch stores, result by result. None if it writes in place, or in part."""
+    tied = dispatch.attributes["tied_operands"] if "tied_operands" in dispatch.attributes else ()
+    stores = [op for op in walk(dispatch) if op.name == DISPATCH_STORE]
+    outputs = list(body_of(dispatch).arguments)[len(segments(dispatch)[1]) :]
+    whole = {
+        op.operands[1]: op.operands[0]
+        for op in stores
+        if op.block == body_of(dispatch) and not any(op.attributes["static_offsets"])
+    }
+    if any(index.value >= 0 for index in tied) or len(stores) != len(outputs) or set(whole) != set(outputs):
+        return None
+    values = [whole[output] for output in outputs]
+    return values if [v.type for v in values] == [r.type for r in dispatch.results] else None
+
+
+def attention_dispatches(function: ir.Operation) -> list[tuple[ir.Operation, ir.Operation]]:
+    """Each dispatch that can be opened and has one attention op without a config, with that op."""
+    found = []
+    for dispatch in (op for op in walk(function) if op.name == WORKGROUPS):
+        ops = children(body_of(dispatch))
+        attention = [op for op in ops if op.name in (ATTENTION, ONLINE_ATTENTION)]
+        if len(attention) == 1 and not any(map(has_user_config, ops)) and stored_results(dispatch):
+            found.append((dispatch, attention[0]))
+    return found
+
+
+def new_region(builder: Builder, types: Sequence[ir.Type | str], dims: Sequence[ir.Value]) -> ir.Operation:
+    return builder.grouped(REGION, types, [dims, []], regions=2)
+
+
+def open_region(dispatch: ir.Operation) -> ir.Operation:
+    """Replaces a dispatch with a `flow.dispatch.region` that holds the same ops."""
+    _, arguments, _, result_dims = segments(dispatch)
+    builder, block, results = Builder.before(dispatch), body_of(dispatch), stored_results(dispatch)
+    region = new_region(builder, [result.type for result in dispatch.results], result_dims)
+    if "stream.affinity" in dispatch.attributes:
+        region.attributes["stream.affinity"] = dispatch.attributes["stream.affinity"]
+    outside = dict(zip(block.arguments, arguments, strict=False))
+    with builder.inside(region.regions[0]):
+        terminator = builder.op("flow.return", (), results or ())
+    inside = Builder.before(terminator)
+    for argument, value in outside.items():
+        if argument.type == value.type:
+            argument.replace_all_uses_with(value)
+    for op in children(block)[:-1]:
+        if op.name == DISPATCH_LOAD:
+            (source,), _, *parts = segments(op)
+            statics = {
+                name: op.attributes[name] for name in ("static_offsets", "static_sizes", "static_strides")
+            }
+            cut = inside.grouped(
+                "tensor.extract_slice", [op.result.type], [[outside[source]], *parts], statics
+            )
+            op.result.replace_all_uses_with(cut.result)
+        elif op.name in (ORDINAL, "flow.dispatch.tie_shape"):
+            op.result.replace_all_uses_with(op.operands[0])
+        elif op.name != DISPATCH_STORE:
+            op.move_before(terminator)
+    for old, new in zip(dispatch.results, region.results, strict=True):
+        old.replace_all_uses_with(new)
+    dispatch.erase()
+    return region
+
+
+def close_regions(function: ir.Operation) -> None:
+    """Turns the regions in a function back into dispatches, as IREE's own flow does."""
+    PassManager.parse(f"any({_CLOSE})").run(function)
+
+
+def empty(builder: Builder, sizes: Sequence[Expr], element: str) -> ir.Value:
+    dynamic = [emit(builder, size, lambda _: None) for size in sizes if size.number is None]
+    return builder.op("tensor.empty", [tensor_type([size.number for size in sizes], element)], dynamic).result
+
+
+def tabulate(builder: Builder, formula: Expr, dims: Sequence[Expr]) -> ir.Value:
+    """The tensor whose element at `dims` is `formula`."""
+
+    def body(_: ir.Value) -> ir.Value:
+        return emit(
+            builder, formula, lambda n: loop_index(builder, dims.index(n)).value if n.op == "dim" else None
+        )
+
+    init = empty(builder, [each.size for each in dims], formula.type)
+    return generic(builder, (), (init, range(len(dims))), len(dims), body).result

@@ -1,0 +1,185 @@
+"""Splits a long key cache over workgroups when a few query rows would leave most of the GPU idle."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from layout_passes.base import FunctionPass
+from layout_passes.builder import Builder
+from layout_passes.diagnostics import Diagnostic
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.formula.emit import emit
+from layout_passes.formula.expr import Expr, Unsupported, apply, at_least_zero, constant, dim, select
+from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
+from layout_passes.formula.structure import extent_of
+from layout_passes.formula.trace import indexing_maps, loops_of
+from layout_passes.graph.dispatches import (
+    attention_dispatches,
+    close_regions,
+    empty,
+    hardware_of,
+    new_region,
+    open_region,
+    tabulate,
+)
+from layout_passes.graph.fuse_masks import MASK, has_mask
+from layout_passes.graph.host_trace import HostTracer
+from layout_passes.tiling.softmax import LOWEST
+from layout_passes.tiling.tile_ops import (
+    body_of,
+    children,
+    clone_ops,
+    element_type,
+    generic,
+    producers_in,
+    tensor_type,
+)
+
+__all__ = ["SplitCache"]
+
+_MOST_ROWS = 64
+_SUBGROUPS_PER_UNIT = 8  # Enough loads in flight to keep memory busy.
+_KEY_STEP = 128  # A part is a multiple of this, so that no tile straddles two.
+_MOST_PARTS = 64
+
+
+@dataclass(frozen=True)
+class SplitCache(FunctionPass):
+    """Attend to parts of the keys in separate workgroups, and merge the parts in a second dispatch."""
+
+    name = "split-cache"
+
+    def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        hardware, split = hardware_of(function), False
+        for dispatch, attention in attention_dispatches(function) if hardware else ():
+            try:
+                loops = _Loops(attention) if attention.name == ATTENTION else None
+            except Unsupported:
+                continue
+            if loops and hardware and (parts := loops.parts_wanted(hardware)) > 1:
+                with attention.location:
+                    _split(open_region(dispatch), attention, loops, parts)
+                split = True
+        if split:
+            close_regions(function)
+        yield from ()
+
+
+class _Loops:
+    """An attention op's loops by role, with sizes in terms of the host's values."""
+
+    def __init__(self, attention: ir.Operation) -> None:
+        self.tracer = HostTracer()
+        self.maps = [loops_of(map) for map in indexing_maps(attention)]
+        self.dims = {
+            loop: dim(f"loop{loop}", size) for loop, size in self.tracer.loop_sizes(attention).items()
+        }
+        query, key, value, result = (set(self.maps[i]) for i in (0, 1, 2, -1))
+        self.keys, self.rows, self.batch = (key & value) - result, (query & result) - key, key & result
+        self.statistics = [loop for loop in self.maps[-1] if loop in query or loop in key]
+
+    def parts_wanted(self, hardware: Hardware) -> int:
+        rows = [self.dims[loop].size.number for loop in self.rows]
+        if len(self.keys) != 1 or None in rows or math.prod(rows) > _MOST_ROWS:
+            return 1
+        subgroups = math.prod(self.dims[loop].size.number or 2 for loop in self.batch) * -(
+            -math.prod(rows) // 16
+        )
+        steps = extent_of(self.dims[min(self.keys)].size).typical // _KEY_STEP
+        parts = min(_MOST_PARTS, hardware.units * _SUBGROUPS_PER_UNIT // subgroups, steps)
+        return -(-steps // -(-steps // parts)) if steps >= 4 and parts > 1 else 1
+
+
+def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, parts: int) -> None:
+    part = len(loops.dims)
+    dims = {**loops.dims, part: dim("part", constant(parts))}
+    outputs = [[part, *used] for used in (loops.maps[-1], loops.statistics, loops.statistics)]
+    builder, sizes = Builder.before(region), [[dims[loop].size for loop in used] for used in outputs]
+    dynamic = [
+        emit(builder, size, lambda _: None) for shape in sizes for size in shape if size.number is None
+    ]
+    partial = new_region(
+        builder, [tensor_type([size.number for size in shape], "f32") for shape in sizes], dynamic
+    )
+    if "stream.affinity" in region.attributes:
+        partial.attributes["stream.affinity"] = region.attributes["stream.affinity"]
+    with builder.inside(partial.regions[0]):
+        inputs = list(attention.operands)[:-1]
+        copies = clone_ops(producers_in(body_of(region), inputs), builder.point, {})
+        query, key, value, scale, *mask = (copies.get(operand, operand) for operand in inputs)
+        query_loops = [part, *loops.maps[0]]
+        repeated = empty(builder, [dims[loop].size for loop in query_loops], element_type(query))
+        spans = range(len(query_loops))
+        query = generic(builder, [(query, spans[1:])], (repeated, spans), len(spans), lambda x, _: x).result
+        mask_loops = list(
+            dict.fromkeys([part, *(loops.maps[MASK] if has_mask(attention) else ()), *loops.keys])
+        )
+        formula = _part_mask(loops, dims[part], mask[0] if mask else None)
+        operands = [query, key, value, scale, tabulate(builder, formula, [dims[loop] for loop in mask_loops])]
+        starts = [
+            tabulate(builder, constant(start, "f32"), [dims[loop] for loop in used])
+            for start, used in zip((0, LOWEST, 0), outputs, strict=True)
+        ]
+        maps = [
+            ir.AffineMap.get(part + 1, 0, [ir.AffineDimExpr.get(loop) for loop in used])
+            for used in (query_loops, *loops.maps[1:4], mask_loops, *outputs)
+        ]
+        attributes = {
+            "indexing_maps": ir.ArrayAttr.get([ir.AffineMapAttr.get(map) for map in maps]),
+            "decomposition_config": "{use_exp2 = false}",
+        }
+        online = builder.op(
+            ONLINE_ATTENTION, [s.type for s in starts], [*operands, *starts], attributes, regions=1
+        )
+        scores = body_of(attention)
+        with builder.inside(online.regions[0], [scores.arguments[0].type]) as (score,):
+            clone_ops(children(scores), builder.point, {scores.arguments[0]: score})
+        builder.op("flow.return", (), list(online.results))
+    merged = _merged(loops, list(partial.results), parts).to(element_type(attention.result))
+    attention.result.replace_all_uses_with(
+        tabulate(Builder.before(attention), merged, [dims[i] for i in loops.maps[-1]])
+    )
+    attention.erase()
+
+
+def _read(loops: _Loops, tensor: ir.Value, indices: Sequence[Expr]) -> Expr:
+    return Expr("extract", element_type(tensor), indices, loops.tracer.source(tensor))
+
+
+def _part_mask(loops: _Loops, part: Expr, mask: ir.Value | None) -> Expr:
+    """The op's own mask, and on top of it one that gives each part a run of the keys."""
+    key, step = loops.dims[min(loops.keys)], _KEY_STEP * part.size.number
+    steps = apply("arith.divui", "index", key.size + (step - 1), constant(step))
+    length = (steps if key.size.number is None else constant(-(-key.size.number // step))) * _KEY_STEP
+    inside = apply(
+        "arith.andi", "i1", at_least_zero(key - part * length), at_least_zero((part + 1) * length - 1 - key)
+    )
+    if mask is None:
+        return inside
+    given = _read(loops, mask, [loops.dims[loop] for loop in loops.maps[MASK]])
+    if not given.type.startswith("i"):
+        return select(inside, given.to("f32"), constant(-math.inf, "f32"))
+    return apply(
+        "arith.andi", "i1", inside, given if given.type == "i1" else apply("arith.trunci", "i1", given)
+    )
+
+
+def _merged(loops: _Loops, partial: list[ir.Value], parts: int) -> Expr:
+    sums, peaks, totals = (
+        [
+            _read(loops, tensor, [constant(part), *(loops.dims[loop] for loop in used)])
+            for part in range(parts)
+        ]
+        for tensor, used in zip(partial, (loops.maps[-1], loops.statistics, loops.statistics), strict=True)
+    )
+    highest = functools.reduce(lambda a, b: apply("arith.maxnumf", "f32", a, b), peaks)
+    weights = [apply("math.exp", "f32", peak - highest) for peak in peaks]
+    zero = constant(0, "f32")
+    top, bottom = (sum((w * x for w, x in zip(weights, each, strict=True)), zero) for each in (sums, totals))
+    is_empty = apply("arith.cmpf", "i1", bottom, zero, predicate="1 : i64")
+    return select(is_empty, zero, apply("arith.divf", "f32", top, bottom))

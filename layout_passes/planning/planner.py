@@ -1,0 +1,188 @@
+"""Ranks the candidate plans of a problem and picks one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.planning.candidates import intrinsics_for, mma_tilings, plain_tilings, variants
+from layout_passes.planning.cost import Estimate, estimate
+from layout_passes.planning.plan import Plan, round_up
+from layout_passes.planning.problem import ROWS, STREAM, Problem
+
+__all__ = ["Candidate", "Decision", "NoPlan", "Preferences", "choose_plan", "mma_obstacle", "wasted_work"]
+
+Kernel = Literal["auto", "mma", "tile"]
+
+_RUNNERS_UP = 11
+_FINALISTS = 24
+# Below this many rows a matrix instruction is mostly padding, and plain lanes keep up with memory.
+_FEWEST_MMA_ROWS = 4
+
+
+class NoPlan(Exception):
+    """No plan meets what was asked for. The text gives the reason and what is available."""
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """What the user forces, and how many registers to keep free after a plan was seen to spill."""
+
+    kernel: Kernel = "auto"
+    intrinsic: Intrinsic | None = None
+    spare_registers: int = 0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: Plan
+    estimate: Estimate
+    reason: str = ""  # Why it lost.
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The chosen plan and the runners-up. `obstacle` says what keeps a plain kernel off the matrix cores."""
+
+    chosen: Candidate
+    runners_up: tuple[Candidate, ...] = ()
+    obstacle: str | None = None
+
+
+def mma_obstacle(problem: Problem, hardware: Hardware, forced: Intrinsic | None = None) -> str | None:
+    """Why the matrix cores cannot run `problem`, or None if they can."""
+    for product in problem.products:
+        usable = intrinsics_for(product, hardware)
+        if not usable:
+            types = ", ".join(dict.fromkeys(intrinsic.lhs_type for intrinsic in hardware.intrinsics))
+            return f"{hardware.arch} has no matrix instruction for {product.type} operands, only for {types}"
+        if forced is not None and forced not in usable:
+            names = ", ".join(intrinsic.name for intrinsic in usable)
+            return f"{forced.name} is not among the intrinsics for {product.type} operands on {hardware.arch}: {names}"
+    return None
+
+
+def wasted_work(problem: Problem, plan: Plan, unit: int = 16) -> float:
+    """The MMA work of a plan over that of the problem with every size rounded up to `unit`."""
+    tiles = dict(plan.tiles)
+    sizes = {name: extent.typical for name, extent in problem.extents}
+    parts = max(-(-sizes[name] // tiles[name]) for name in problem.columns)
+    inner = [product.reduced if product.gives_scores else product.produced for product in problem.products]
+    waste = parts * sum(tiles[name] for name in inner) / sum(round_up(sizes[name], unit) for name in inner)
+    for name in (ROWS, STREAM):
+        if problem.extent(name).size is not None:
+            waste *= round_up(sizes[name], tiles[name]) / round_up(sizes[name], unit)
+    return waste
+
+
+def _allowed_waste(problem: Problem) -> float:
+    lengths = [problem.extent(name) for name in (ROWS, STREAM)]
+    if not problem.is_chain or any(length.typical <= 64 for length in lengths):
+        return 4.0
+    aligned = all(length.size is None or length.size % 128 == 0 for length in lengths)
+    heads = all(problem.extent(name).typical % 16 == 0 for name in (*problem.heads, *problem.columns))
+    return 1.095 if aligned and heads else 1.25
+
+
+def _register_limit(plan: Plan, hardware: Hardware) -> int:
+    per_simd = -(-plan.subgroups // hardware.simds)
+    return min(hardware.max_registers, hardware.register_file // per_simd)
+
+
+class _Ranking:
+    def __init__(self, problem: Problem, hardware: Hardware, spare: int) -> None:
+        self.problem, self.hardware, self.spare = problem, hardware, spare
+        self.allowed = _allowed_waste(problem)
+
+    def excess(self, plan: Plan) -> float:
+        return 0 if plan.lanes else max(0, round(wasted_work(self.problem, plan) - self.allowed, 2))
+
+    def key(self, candidate: Candidate) -> tuple[float, bool, float]:
+        found = candidate.estimate
+        # With one subgroup on a SIMD, nothing hides a stall that the model does not see.
+        lonely = found.subgroups_per_simd < 2 and found.workgroups > self.hardware.units
+        return self.excess(candidate.plan), lonely, found.microseconds
+
+    def fitted(self, plan: Plan) -> Candidate | None:
+        """The plan with its estimate, without padding if that frees a slot, or None if it does not fit."""
+        hardware, found = self.hardware, estimate(self.problem, plan, self.hardware)
+        if found.registers + self.spare > _register_limit(plan, hardware):
+            return None
+        room = hardware.shared_bytes_per_workgroup
+        if found.shared_bytes > room or (found.subgroups_per_simd < 3 and found.shared_bytes > 16384):
+            tight = estimate(self.problem, replace(plan, padded=False), hardware)
+            fits = tight.registers + self.spare <= _register_limit(plan, hardware)
+            if fits and (found.shared_bytes > room or tight.microseconds < 0.97 * found.microseconds):
+                plan, found = replace(plan, padded=False), tight
+        return Candidate(plan, found) if found.shared_bytes <= room else None
+
+    def best_variants(self, tiling: Plan, first_only: bool) -> list[Candidate]:
+        staging = self.hardware.matrix_read == "ldmatrix" and bool(tiling.steps)
+        stage = staging and all(t.minor == 1 and t.run * t.element_bytes >= 16 for t in self.problem.results)
+        stage = stage and all(tile.element_bytes < 4 for tile in self.problem.results)
+        found = []
+        for residence, buffers in variants(self.problem, tiling, self.hardware):
+            plan = replace(tiling, residence=residence, buffers=buffers, stage_results=stage)
+            if candidate := self.fitted(plan):
+                found.append(candidate)
+                if first_only:
+                    break
+        return found
+
+    def rank(self, tilings: Iterable[Plan]) -> list[Candidate]:
+        """Costs one variant of each tiling, least wasteful first, then every variant of the best."""
+        screened: list[Candidate] = []
+        for excess, _, tiling in sorted((self.excess(t), i, t) for i, t in enumerate(tilings)):
+            if screened and excess > self.excess(screened[-1].plan):
+                break
+            screened += self.best_variants(tiling, first_only=True)
+        finalists = sorted(screened, key=lambda candidate: candidate.estimate.microseconds)[:_FINALISTS]
+        ranked = [c for best in finalists for c in self.best_variants(replace(best.plan, padded=True), False)]
+        return sorted(ranked, key=self.key)
+
+    def finished(self, candidate: Candidate) -> Candidate:
+        """Asks the register allocator for two subgroups per SIMD wherever the plan leaves room for them."""
+        room = self.hardware.subgroups_per_simd(candidate.estimate.registers + self.spare)
+        return replace(candidate, plan=replace(candidate.plan, subgroups_per_simd=min(2, room)))
+
+    def reason(self, loser: Candidate, winner: Candidate) -> str:
+        theirs, ours = loser.estimate, winner.estimate
+        if self.key(loser)[1] > self.key(winner)[1]:
+            return "it leaves one subgroup on each SIMD, with nothing to hide its stalls"
+        slower = f"an estimated {theirs.microseconds / ours.microseconds - 1:.1%} slower"
+        if theirs.fill < 0.8 * ours.fill:
+            return f"{slower}: its grid fills {theirs.fill:.0%} of the GPU, against {ours.fill:.0%}"
+        if theirs.subgroups_per_simd < ours.subgroups_per_simd:
+            return f"{slower}: {theirs.subgroups_per_simd} subgroups fit on a SIMD, against {ours.subgroups_per_simd}"
+        return f"{slower}, limited by {theirs.bottleneck}"
+
+
+@functools.lru_cache(maxsize=512)
+def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences | None = None) -> Decision:
+    """The best plan by the cost model. Raises NoPlan. Equal problems are planned once."""
+    preferences = preferences or Preferences()
+    forced = preferences.kernel == "mma" or preferences.intrinsic is not None
+    obstacle = mma_obstacle(problem, hardware, preferences.intrinsic)
+    if forced and obstacle:
+        raise NoPlan(obstacle)
+    rows = problem.extent(ROWS).typical
+    few_rows = problem.is_chain and rows < _FEWEST_MMA_ROWS and not forced
+    ranking, ranked = _Ranking(problem, hardware, preferences.spare_registers), []
+    if preferences.kernel != "tile" and not obstacle and not few_rows:
+        ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic))
+        if not ranked:
+            obstacle = (
+                f"no tiling for the matrix cores fits the registers and shared memory of {hardware.arch}"
+            )
+            if forced:
+                raise NoPlan(obstacle)
+    ranked = ranked or ranking.rank(plain_tilings(problem, hardware))
+    if not ranked:
+        raise NoPlan(f"no tiling fits the registers and shared memory of {hardware.arch}")
+    best, *others = map(ranking.finished, ranked[: _RUNNERS_UP + 1])
+    runners_up = tuple(replace(other, reason=ranking.reason(other, best)) for other in others)
+    return Decision(best, runners_up, obstacle if preferences.kernel == "auto" else None)

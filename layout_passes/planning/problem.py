@@ -1,0 +1,102 @@
+"""What a kernel computes, reduced to what matters for tiling it.
+
+A workgroup owns a tile of `rows` and walks along `stream`. A product either sums over a head dimension and
+gives a rows x stream tile (attention's Q.K), or sums over the stream and gives rows x columns (P.V, a matmul).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from layout_passes.dialect.hardware import bits_of
+
+__all__ = ["ROWS", "STREAM", "Extent", "Problem", "Product", "Tile"]
+
+ROWS, STREAM = "rows", "stream"
+
+# What the cost model assumes of a size that is known only at run time.
+_TYPICAL = 2048
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A size. `size` is None if it is dynamic; `divisor` and `largest` are then what the program promises."""
+
+    size: int | None
+    divisor: int = 1
+    largest: int | None = None
+
+    @property
+    def typical(self) -> int:
+        return self.size if self.size is not None else min(_TYPICAL, self.largest or _TYPICAL)
+
+    def is_multiple_of(self, tile: int) -> bool:
+        return (self.divisor if self.size is None else self.size) % tile == 0
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An operand or result in global memory. `run` aligned elements are adjacent along `dims[minor]`."""
+
+    dims: tuple[str, str]
+    type: str
+    minor: int = 1
+    run: int = 1
+    is_copy: bool = True  # False if it is computed from what is loaded.
+
+    @property
+    def element_bytes(self) -> int:
+        return bits_of(self.type) // 8
+
+
+@dataclass(frozen=True)
+class Product:
+    """One contraction: (rows, reduced) x (reduced, produced). `own` is None if other products feed it."""
+
+    reduced: str
+    produced: str
+    own: Tile | None
+    other: Tile
+    accumulator: str = "f32"
+
+    @property
+    def type(self) -> str:
+        return self.other.type
+
+    @property
+    def gives_scores(self) -> bool:
+        return self.produced == STREAM
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`products` are in the order they run. Attention has two, a matmul one, a backward pass three or four."""
+
+    extents: tuple[tuple[str, Extent], ...]
+    products: tuple[Product, ...]
+    results: tuple[Tile, ...]
+    batch: int = 1  # Independent copies of the problem.
+    repeats: int = 1  # Passes over the stream, for reductions over more than one dimension.
+    softmax: bool = False
+    mask_bytes: int = 0  # Read from memory per score.
+    density: float = 1.0  # The share of the scores that no band masks.
+
+    def extent(self, name: str) -> Extent:
+        return dict(self.extents)[name]
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether one product feeds another, as in attention."""
+        return any(product.gives_scores for product in self.products)
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(p.reduced for p in self.products if p.gives_scores))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(p.produced for p in self.products if not p.gives_scores))
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{name} {'?' if e.size is None else e.size}" for name, e in self.extents)
+        return f"batch {self.batch}, {sizes}, {self.products[0].type}"

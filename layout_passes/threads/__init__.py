@@ -1,0 +1,1 @@
+"""Distribution of anchored tiles to per-thread code."""

@@ -1,0 +1,60 @@
+"""Unrolls a contraction with `mma_kind` into matrix instructions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.threads.registers import Elements, Registers, Thread, groups_of
+
+__all__ = ["multiply"]
+
+
+def multiply(intrinsic: Intrinsic, operands: Sequence[Registers], maps: Sequence[Sequence[int]]) -> Registers:
+    """`operands` are the lhs, the rhs and the accumulator. Loop 0 is the rows, and loop 2 is reduced."""
+    (m,), (n,), k = set(maps[0]) - {2}, set(maps[1]) - {2}, 2
+    roles = ((m, k), (k, n), (m, n))
+
+    def fragment(operand: int, steps: dict[int, int]) -> Elements:
+        held, single, loops = operands[operand].layout, intrinsic.layout(operand), roles[operand]
+        first, second = (
+            groups_of(held.register_offsets(maps[operand].index(loop)), count)[steps[loop]]
+            for loop, count in zip(loops, single.register_shape, strict=True)
+        )
+        # Where a lane holds several rows of the lhs, its registers alternate between them run by run.
+        runs = groups_of(second, single.element_tile[1]) if operand == 0 else [second]
+        pairs = ((a, b) for run in runs for a in first for b in run)
+        return tuple(pair if tuple(maps[operand]) == loops else pair[::-1] for pair in pairs)
+
+    def count(operand: int, loop: int) -> int:
+        held = operands[operand].layout.register_shape[maps[operand].index(loop)]
+        return held // intrinsic.layout(operand).register_shape[roles[operand].index(loop)]
+
+    start, sums = operands[2], {}
+    # Rows vary fastest: a fragment from shared memory serves them all at once, and is then free.
+    for depth, produced, row in itertools.product(range(count(0, k)), range(count(2, 1)), range(count(2, 0))):
+        steps = {0: row, 1: produced, k: depth}
+        lhs, rhs = (operands[i].take(fragment(i, steps)) for i in (0, 1))
+        elements = fragment(2, steps)
+        total = sums[elements] if elements in sums else start.take(elements)
+        sums[elements] = _instruction(start.thread, intrinsic, lhs, rhs, total)
+    return Registers(start.thread, start.layout, start.element, sums.items())
+
+
+def _instruction(
+    thread: Thread, intrinsic: Intrinsic, lhs: ir.Value, rhs: ir.Value, total: ir.Value
+) -> ir.Value:
+    builder, shape = thread.builder, (intrinsic.m, intrinsic.n, intrinsic.k)
+    if thread.hardware.matrix_op == "mma.sync":
+        pairs = [
+            builder.pure("vector.shape_cast", f"vector<{v.type.shape[0] // 2}x2x{v.type.element_type}>", v)
+            for v in (lhs, rhs, total)
+        ]
+        result = builder.op("nvgpu.mma.sync", [pairs[2].type], pairs, {"mmaShape": str(list(shape))}).result
+        return builder.pure("vector.shape_cast", total.type, result)
+    lhs, rhs = (thread.extract(vector, 0) if vector.type.shape == [1] else vector for vector in (lhs, rhs))
+    sizes = {name: f"{size} : i32" for name, size in zip("mnk", shape, strict=True)}
+    return builder.op(f"amdgpu.{thread.hardware.matrix_op}", [total.type], [lhs, rhs, total], sizes).result

@@ -1,0 +1,114 @@
+"""A tile as one thread holds it: short vectors, each labelled with the elements in it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from layout_passes.builder import Builder, Int
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.nested_layout import NestedLayout
+
+__all__ = ["Elements", "Registers", "Thread", "natural_fragments"]
+
+Offsets = tuple[int, ...]  # Of one element, from the thread's origin.
+Elements = tuple[Offsets, ...]
+
+
+def vector_type(length: int, element: str) -> str:
+    return f"vector<{length}x{element}>"
+
+
+@dataclass(frozen=True)
+class Thread:
+    """The thread that code is being written for."""
+
+    builder: Builder
+    hardware: Hardware
+    subgroups: int
+    subgroup: Int
+    lane: Int
+
+    def origin(self, layout: NestedLayout) -> tuple[Int | int, ...]:
+        return layout.origin(self.subgroup, self.lane)
+
+    def extract(self, vector: ir.Value, position: int) -> ir.Value:
+        where = f"array<i64: {position}>"
+        return self.builder.pure("vector.extract", vector.type.element_type, vector, static_position=where)
+
+    def vector_of(self, scalars: Sequence[ir.Value]) -> ir.Value:
+        result = ir.VectorType.get([len(scalars)], scalars[0].type)
+        if len(set(scalars)) == 1:
+            return self.builder.pure("vector.broadcast", result, scalars[0])
+        return self.builder.pure("vector.from_elements", result, *scalars)
+
+
+class Registers:
+    """The elements of a tile in `layout` that one thread holds."""
+
+    def __init__(
+        self,
+        thread: Thread,
+        layout: NestedLayout,
+        element: str,
+        fragments: Iterable[tuple[Elements, ir.Value]] = (),
+    ) -> None:
+        self.thread, self.layout, self.element = thread, layout, element
+        self.fragments = dict(fragments)
+        self._places = {
+            offsets: (vector, position)
+            for elements, vector in self.fragments.items()
+            for position, offsets in enumerate(elements)
+        }
+
+    def grouping(self) -> list[Elements]:
+        """Groups of elements that `take` gives without moving any."""
+        return list(self.fragments)
+
+    def place(self, offsets: Offsets) -> tuple[ir.Value, int]:
+        return self._places[offsets]
+
+    def take(self, elements: Elements) -> ir.Value:
+        """A vector of the given elements."""
+        places = [self.place(offsets) for offsets in elements]
+        sources = list(dict.fromkeys(vector for vector, _ in places))
+        length = sources[0].type.shape[0]
+        if len(sources) > 2 or sources[0].type != sources[-1].type or length == 1:
+            if len(places) == length == 1:
+                return sources[0]
+            return self.thread.vector_of([self.thread.extract(*place) for place in places])
+        mask = [sources.index(vector) * length + position for vector, position in places]
+        if mask == list(range(length)):
+            return sources[0]
+        picks = f"array<i64: {', '.join(map(str, mask))}>"
+        result = vector_type(len(mask), self.element)
+        return self.thread.builder.pure("vector.shuffle", result, sources[0], sources[-1], mask=picks)
+
+    def regrouped(self, grouping: Iterable[Elements]) -> Registers:
+        return Registers(
+            self.thread, self.layout, self.element, ((each, self.take(each)) for each in grouping)
+        )
+
+
+def groups_of(offsets: Sequence[int], size: int) -> list[tuple[int, ...]]:
+    return [tuple(offsets[start : start + size]) for start in range(0, len(offsets), size)]
+
+
+def natural_fragments(layout: NestedLayout) -> list[Elements]:
+    """One group for each step of the batch digits, which for a contraction is one instruction's operand."""
+    per_dim = [
+        groups_of(layout.register_offsets(dim), layout.outer_tile[dim] * layout.element_tile[dim])
+        for dim in range(layout.rank)
+    ]
+    return [tuple(itertools.product(*block)) for block in itertools.product(*per_dim)]
+
+
+def ownership(layout: NestedLayout, dim: int) -> tuple[int, ...]:
+    """Equal for two layouts exactly when each thread holds the same indices along `dim` in both."""
+    lanes = layout.thread_tile[dim]
+    run = layout.element_tile[dim] if lanes > 1 else 1
+    subgroups = layout.subgroup_tile[dim], layout.subgroup_strides[dim]
+    return (layout.shape[dim], *subgroups, lanes, layout.thread_strides[dim], run)

@@ -1,0 +1,113 @@
+"""Plans a kernel and tiles it: the step from IREE's untiled dispatch to a planned kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from layout_passes.base import FunctionPass, walk
+from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.dialect.hardware import HARDWARE, Hardware
+from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.dialect.target import Target
+from layout_passes.formula.expr import Unsupported
+from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION, trace_kernel
+from layout_passes.formula.structure import Structure, structure_of
+from layout_passes.formula.trace import indexing_maps
+from layout_passes.planning.cost import estimate
+from layout_passes.planning.legality import plan_mistakes
+from layout_passes.planning.plan import Plan
+from layout_passes.planning.planner import Candidate, Decision, NoPlan, Preferences, choose_plan
+from layout_passes.tiling.tile_kernel import tile_kernel
+
+__all__ = ["PlanKernels", "Tileable", "main_op"]
+
+
+def main_op(function: ir.Operation) -> ir.Operation | None:
+    """A kernel's attention op, or else its first op that multiplies two inputs and sums."""
+    ops = walk(function)
+    attention = [op for op in ops if op.name in (ATTENTION, ONLINE_ATTENTION)]
+    return next(iter(attention or filter(_is_sum_of_products, ops)), None)
+
+
+def _is_sum_of_products(op: ir.Operation) -> bool:
+    if not (
+        op.name.startswith("linalg.") and len(op.regions) and len(op.results) == 1 and len(op.operands) > 2
+    ):
+        return False
+    inner = {each.name[:9] for each in walk(op)}
+    try:
+        result = indexing_maps(op)[-1]
+    except Unsupported:
+        return False
+    return len(result.results) < result.n_dims and {"arith.mul", "arith.add"} <= inner
+
+
+@dataclass(frozen=True)
+class Tileable:
+    """A kernel that the planner can describe."""
+
+    function: ir.Operation
+    location: ir.Location
+    hardware: Hardware
+    structure: Structure
+
+    @classmethod
+    def of(cls, function: ir.Operation) -> Tileable:
+        """Raises Unsupported."""
+        target, op = Target.of(function), main_op(function)
+        if target is None or target.arch not in HARDWARE:
+            raise Unsupported(
+                f"the planner knows {', '.join(HARDWARE)}, but not {target.arch if target else 'this target'}"
+            )
+        if op is None:
+            raise Unsupported("it has no contraction")
+        hardware = HARDWARE[target.arch]
+        try:
+            return cls(function, op.location, hardware, structure_of(trace_kernel(function), hardware))
+        except RecursionError:
+            raise Unsupported("its fused ops form too long a chain") from None
+
+    def decide(self, preferences: Preferences) -> Decision:
+        """Raises NoPlan."""
+        return choose_plan(self.structure.problem, self.hardware, preferences)
+
+    def accept(self, plan: Plan, origin: str) -> Decision:
+        """A decision for a plan from the file `origin`. Raises LayoutError if the plan cannot work."""
+        problem = self.structure.problem
+        if mistakes := plan_mistakes(problem, plan, self.hardware):
+            note = Diagnostic("note", origin, 0, 0, "the plan is from this file")
+            name = self.function.attributes["sym_name"].value
+            raise LayoutError(
+                Diagnostic.at(self.location, f"in the plan for '{name}', {each}", [note]) for each in mistakes
+            )
+        return Decision(Candidate(plan, estimate(problem, plan, self.hardware)))
+
+    def tile(self, plan: Plan) -> None:
+        with self.function.context:
+            tile_kernel(self.function, self.structure, plan, self.hardware, self.location)
+
+
+@dataclass(frozen=True)
+class PlanKernels(FunctionPass):
+    """Plan each dispatch function that has a contraction and no config, and write its tiles."""
+
+    name = "plan-kernels"
+
+    kernel: str = "auto"
+    intrinsic: str = ""
+
+    def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        op = main_op(function)
+        if op is None or "translation_info" in function.attributes:
+            return
+        try:
+            if self.kernel not in ("auto", "mma", "tile"):
+                raise ValueError(f"kernel is '{self.kernel}', but must be auto, mma or tile")
+            forced = Intrinsic.named(self.intrinsic) if self.intrinsic else None
+            tileable = Tileable.of(function)
+            tileable.tile(tileable.decide(Preferences(self.kernel, forced)).chosen.plan)  # type: ignore[arg-type]
+        except (Unsupported, NoPlan, ValueError) as reason:
+            yield Diagnostic.at(op.location, f"this kernel cannot be planned: {reason}")

@@ -1,0 +1,228 @@
+"""Replaces a kernel's body with the loops and tiles of a plan. Each contraction gets its `lowering_config`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from layout_passes.builder import Builder, Int
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.launch import PLANNED, Launch
+from layout_passes.formula.bands import Bound, separate_bounds
+from layout_passes.formula.expr import ROW_MAX, ROW_SUM, Expr, constant
+from layout_passes.formula.structure import Structure, Term, extent_of
+from layout_passes.planning.plan import Plan, config_of, maps_of
+from layout_passes.planning.problem import ROWS, STREAM
+from layout_passes.tiling.softmax import LOWEST, Softmax, rescaled
+from layout_passes.tiling.tile_ops import body_of, children, erase_unused, filled, generic, mark
+from layout_passes.tiling.tiles import Tiles
+
+__all__ = ["tile_kernel"]
+
+_PLANE = (ROWS, STREAM)
+
+
+def tile_kernel(
+    function: ir.Operation, structure: Structure, plan: Plan, hardware: Hardware, at: ir.Location
+) -> None:
+    """`at` is where the kernel's main op is in the user's file."""
+    *old, terminator = children(body_of(function))
+    with at:
+        _Tiler(Builder.before(terminator), structure, plan, hardware).run()
+    erase_unused(old)
+    size, kept = hardware.subgroup_size, f'"amdgpu-waves-per-eu" = "{plan.subgroups_per_simd}"'
+    configuration = f"{{llvm_func_attrs = {{{kept}}}}}" if hardware.buffer_loads else None
+    launch = Launch((plan.subgroups * size, 1, 1), size, configuration=configuration)
+    function.attributes["translation_info"] = launch.to_attr()
+    function.attributes[PLANNED] = ir.UnitAttr.get()
+    choices = ("residence", "buffers", "padded", "stage_results")
+    mark(function, plan={name: getattr(plan, name) for name in choices})
+
+
+class _Tiler:
+    def __init__(self, builder: Builder, structure: Structure, plan: Plan, hardware: Hardware) -> None:
+        self.builder, self.structure, self.plan, self.hardware = builder, structure, plan, hardware
+        self.dims = structure.dims
+        self.outer = [term for term in structure.terms if not term.product.gives_scores]
+        # For each product that other products feed: the band of its operand, and the operand within it.
+        plane, fill = [self.dims[name] for name in _PLANE], -math.inf if structure.problem.softmax else 0
+        self.bands = {
+            term.own: separate_bounds(term.own.args[0] if fill else term.own, fill, plane)
+            for term in self.outer
+            if term.product.own is None
+        }
+        each = [bounds for bounds, _ in self.bands.values()]
+        self.decisive = [
+            bound for bound in (each[0] if each else ()) if all(bound in other for other in each)
+        ]
+        self.softmax = None
+        if structure.problem.softmax:
+            self.softmax = Softmax.of(self.bands[self.outer[0].own][1], self.outer[0].product.type)
+
+    def run(self) -> None:
+        builder = self.builder
+        tiles = Tiles(builder, self.dims, dict(self.plan.tiles), {}, {}, {})
+        tiles = Tiles(builder, self.dims, tiles.sizes, self._buffers(tiles), {}, {})
+        tiles = tiles.at(self._workgroup_starts(tiles))
+        state = [filled(builder, tiles.shape((ROWS, t.product.produced)), t.node.type, 0) for t in self.outer]
+        if self.softmax:
+            state += [filled(builder, tiles.shape((ROWS,)), "f32", start) for start in (LOWEST, 0)]
+        if self.structure.repeats:
+            sizes = [builder.integer(tiles.integer(each.size)) for each in self.structure.repeats]
+
+            def repeat(counter: Int, carried: list[ir.Value]) -> Sequence[ir.Value]:
+                starts = dict(zip(self.structure.repeats, _delinearize(counter, sizes), strict=True))
+                return self._stream(tiles.at(starts), carried)
+
+            state = list(builder.loop(0, math.prod(sizes), state, repeat).results)
+        else:
+            state = self._stream(tiles, state)
+        self._store(tiles, state)
+
+    def _buffers(self, tiles: Tiles) -> dict[object, ir.Value]:
+        """Each binding as a flat buffer. Formulas already count its offset."""
+        buffers: dict[object, ir.Value] = {}
+        for store in self.structure.stores:
+            for load in (n for root in (store.value, store.target) for n in root.nodes() if n.op == "load"):
+                if load.detail not in buffers:
+                    old = load.detail.value.owner.operation
+                    kept = {name: old.attributes[name] for name in old.attributes}
+                    flat = f"memref<?x{load.type}, #hal.descriptor_type<storage_buffer>>"
+                    groups = [[self.builder.constant(0, "index")], [tiles.uniform(load.args[1])]]
+                    buffers[load.detail] = self.builder.grouped(old.name, [flat], groups, kept).result
+        return buffers
+
+    def _count(self, tiles: Tiles, name: str) -> Int | int:
+        tile = tiles.sizes[name]
+        return (tiles.integer(self.dims[name].size) + (tile - 1)) // tile
+
+    def _workgroup_starts(self, tiles: Tiles) -> dict[Expr, Int]:
+        """Numbers the workgroups so that those which read the same stream run together."""
+        builder, problem = self.builder, self.structure.problem
+        parts = [builder.integer(self._count(tiles, name)) for name in problem.columns]
+        columns, rows = parts[0], builder.integer(self._count(tiles, ROWS))
+        for count in parts[1:]:
+            columns = columns.at_least(count)
+        sizes = [builder.integer(tiles.integer(each.size)) for each in self.structure.batch]
+        batch = math.prod(sizes, start=builder.integer(1))
+        marker = ir.ShapedType.get_dynamic_size()
+        grid = {"static_sizes": ir.DenseI64ArrayAttr.get([marker])}
+        builder.op("iree_codegen.workgroup_count_hint", (), [(batch * rows * columns).value], grid)
+        number = builder.op("hal.interface.workgroup.id", ["index"], (), {"dimension": "0 : index"}).result
+
+        together = self._batch_run_together() if self.decisive else 1
+        counts = [batch // together, rows, builder.integer(together), columns]
+        group, row, member, part = _delinearize(Int(builder, number), counts)
+        # The longest workgroups go first, so that short ones fill the gaps at the end.
+        if any(bound.slopes[0] > 0 for bound in self.decisive):
+            row = rows - 1 - row
+        starts = dict(zip(self.structure.batch, _delinearize(group * together + member, sizes), strict=True))
+        starts[self.dims[ROWS]] = row * tiles.sizes[ROWS]
+        for name, count in zip(problem.columns, parts, strict=True):
+            starts[self.dims[name]] = part.at_most(count - 1) * tiles.sizes[name]
+        return starts | {self.dims[name]: builder.integer(0) for name in problem.heads}
+
+    def _batch_run_together(self) -> int:
+        """The most batch entries, counted from the innermost, whose streams fit in half the cache."""
+        streamed = [term.other for term in self.structure.terms]
+        problem, together = self.structure.problem, 1
+        size = problem.repeats * sum(
+            math.prod(problem.extent(name).typical for name in p.other.dims) * p.other.element_bytes
+            for p in problem.products
+        )
+        for each in reversed(self.structure.batch):
+            count = extent_of(each.size).size
+            if count is None:
+                break
+            shared = all(each not in operand.dims for operand in streamed)
+            fitting = (n for n in range(min(count, 1024), 0, -1) if count % n == 0)
+            taken = next(n for n in fitting if n == 1 or shared or n * size <= self.hardware.cache_bytes // 2)
+            together, size = together * taken, size * (1 if shared else taken)
+            if taken < count:
+                break
+        return together
+
+    def _stream(self, tiles: Tiles, state: Sequence[ir.Value]) -> list[ir.Value]:
+        def step(counter: Int, carried: list[ir.Value]) -> list[ir.Value]:
+            return self._step(tiles.at({self.dims[STREAM]: counter * tiles.sizes[STREAM]}), carried)
+
+        loop = self.builder.loop(0, self._count(tiles, STREAM), state, step)
+        mark(loop, role="stream")
+        return list(loop.results)
+
+    def _step(self, tiles: Tiles, carried: list[ir.Value]) -> list[ir.Value]:
+        for term in self.structure.terms:
+            if term.product.gives_scores:
+                start = filled(self.builder, tiles.shape(_PLANE), term.node.type, 0)
+                tiles = tiles.knowing(term.node, self._product(tiles, term, None, start), _PLANE)
+        sums, statistics = carried[: len(self.outer)], carried[len(self.outer) :]
+        if self.softmax:
+            scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
+            weights, shrink, *statistics = self.softmax.step(self.builder, scores, *statistics)
+            sums = [rescaled(self.builder, each, shrink) for each in sums]
+        results = []
+        for term, start in zip(self.outer, sums, strict=True):
+            own = weights if self.softmax else None
+            if own is None and term.own in self.bands:
+                own = self._banded(tiles, self.bands[term.own][1], self.bands[term.own][0], 0)
+            results.append(self._product(tiles, term, own, start))
+        return results + statistics
+
+    def _banded(self, tiles: Tiles, formula: Expr, bounds: list[Bound], fill: float) -> ir.Value:
+        bounds = bounds + tiles.tail(_PLANE, STREAM)
+        return tiles.masked(tiles.tile(formula, _PLANE), _PLANE, bounds, fill, self.decisive)
+
+    def _product(self, tiles: Tiles, term: Term, own: ir.Value | None, start: ir.Value) -> ir.Value:
+        builder, product, index = self.builder, term.product, self.structure.terms.index(term)
+
+        def operand(formula: Expr, names: tuple[str, str]) -> ir.Value:
+            # A copy is padded with zeros already; what is computed from one need not be zero there.
+            tail = [] if tiles.is_copy(formula, names) else tiles.tail(names, product.reduced)
+            return tiles.masked(tiles.tile(formula, names), names, tail, 0)
+
+        values = {
+            (0, 2): operand(term.own, (ROWS, product.reduced)) if own is None else own,
+            (2, 1): operand(term.other, (product.reduced, product.produced)),
+        }
+        wide, kind = product.accumulator, product.accumulator[0]
+
+        def body(lhs: ir.Value, rhs: ir.Value, total: ir.Value) -> ir.Value:
+            if product.type != wide:
+                lhs, rhs = (
+                    builder.pure("arith.extf" if kind == "f" else "arith.extsi", wide, x) for x in (lhs, rhs)
+                )
+            return builder.pure(
+                f"arith.add{kind}", wide, total, builder.pure(f"arith.mul{kind}", wide, lhs, rhs)
+            )
+
+        inputs = [(values[loops], loops) for loops in maps_of(self.plan, index)[:2]]
+        op = generic(builder, inputs, (start, (0, 1)), 3, body)
+        op.attributes["lowering_config"] = config_of(self.structure.problem, self.plan, index).to_attr()
+        return op.result
+
+    def _store(self, tiles: Tiles, state: list[ir.Value]) -> None:
+        scales: dict[Expr, float] = {}
+        for term, tile in zip(self.outer, state, strict=False):
+            tiles = tiles.knowing(term.node, tile, (ROWS, term.product.produced))
+        if self.softmax:
+            maximum, total = (Expr(name, "f32", self.outer[0].own.args) for name in (ROW_MAX, ROW_SUM))
+            tiles = tiles.knowing(maximum, state[-2], (ROWS,)).knowing(total, state[-1], (ROWS,))
+            scales = dict.fromkeys(tiles.known, 0.5**self.softmax.boost) | {
+                maximum: self.softmax.maximum_unit
+            }
+        for store in self.structure.stores:
+            value = store.value.substitute({node: node * constant(s, "f32") for node, s in scales.items()})
+            tiles.store(type(store)(store.target, value, store.dims), self.structure.stored_dims(store))
+
+
+def _delinearize(number: Int, sizes: Sequence[Int]) -> list[Int]:
+    """In 32 bits, since GPUs divide slowly in 64."""
+    builder, indices = number.builder, []
+    number = builder.integer(number, "i32")
+    for size in reversed(sizes[1:]):
+        divisor = builder.integer(size, "i32")
+        indices.append(builder.integer(number % divisor))
+        number = number // divisor
+    return [builder.integer(number), *reversed(indices)] if sizes else []

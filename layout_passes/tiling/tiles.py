@@ -1,0 +1,191 @@
+"""Evaluates formulas on the tile that a workgroup is at."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+
+from layout_passes.builder import Builder, Int
+from layout_passes.formula.bands import Bound
+from layout_passes.formula.emit import emit
+from layout_passes.formula.expr import Expr
+from layout_passes.formula.kernel_trace import Store
+from layout_passes.formula.polynomial import Polynomial, divisor_of
+from layout_passes.formula.structure import run_of
+from layout_passes.tiling import tile_ops
+from layout_passes.tiling.tile_ops import elementwise, loop_index, mark
+
+__all__ = ["Tiles"]
+
+Names = tuple[str, ...]
+_FAR = 1 << 30
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A position in the iteration space, and the tiles that were computed there."""
+
+    builder: Builder
+    dims: Mapping[str, Expr]
+    sizes: Mapping[str, int]
+    buffers: Mapping[Expr | object, ir.Value]  # By the `detail` of a load.
+    starts: Mapping[Expr, Int]
+    known: Mapping[Expr, tuple[ir.Value, Names]]
+
+    def at(self, starts: Mapping[Expr, Int]) -> Tiles:
+        return replace(self, starts={**self.starts, **starts})
+
+    def knowing(self, formula: Expr, tile: ir.Value, names: Names) -> Tiles:
+        return replace(self, known={**self.known, formula: (tile, names)})
+
+    def shape(self, names: Names) -> list[int]:
+        return [self.sizes[name] for name in names]
+
+    def uniform(self, formula: Expr) -> ir.Value:
+        """A formula at the first element of the tile."""
+
+        def given(node: Expr) -> ir.Value | None:
+            if node.op == "load":
+                return self.builder.pure(
+                    "memref.load", node.type, self.buffers[node.detail], self.uniform(node.args[0])
+                )
+            return self.starts[node].value if node.op == "dim" else None
+
+        return emit(self.builder, formula, given)
+
+    def integer(self, formula: Expr) -> Int | int:
+        number: int | None = formula.number
+        return Int(self.builder, self.uniform(formula)) if number is None else number
+
+    def is_ragged(self, name: str) -> bool:
+        """Whether some tile reaches past the end of the dimension."""
+        size = self.dims[name].size
+        may_be_empty = any(node.op == "scalar" and node.detail.least == 0 for node in size.nodes())
+        return divisor_of(size) % self.sizes[name] != 0 or may_be_empty
+
+    def tail(self, names: Names, name: str) -> list[Bound]:
+        """The bound that keeps what lies within dimension `name`, if any is needed."""
+        slopes = tuple(-(each == name) for each in names)
+        return [Bound(slopes, self.dims[name].size - 1)] if self.is_ragged(name) else []
+
+    def _extent(self, name: str) -> Int | int:
+        size, tile = self.dims[name].size, self.sizes[name]
+        if not self.is_ragged(name) or (size.number is not None and size.number <= tile):
+            return min(tile, size.number or tile)
+        return Int(self.builder, self.uniform(size - self.dims[name])).at_most(tile)
+
+    def _view(self, load: Expr, names: Names) -> tuple[ir.Value, list[Int | int]]:
+        plane = [self.dims[name] for name in names]
+        linear = Polynomial.of(load.args[0]).split(plane)
+        assert linear is not None
+        sizes = [self._extent(name) for name in names]
+        strides = [self.integer(stride) for stride in linear[0]]
+        offset = self.builder.integer(self.uniform(load.args[0]))
+        view = tile_ops.strided_view(self.builder, self.buffers[load.detail], offset, sizes, strides)
+        minor, run = run_of(load, plane)
+        mark(view, minor=minor, run=math.gcd(run, self.sizes[names[minor]]))
+        return view.result, sizes
+
+    def is_copy(self, formula: Expr, names: Names) -> bool:
+        """Whether the formula is a strided tile of a binding."""
+        plane = [self.dims[name] for name in names]
+        if formula.op != "load" or not formula.dims.issuperset(plane):
+            return False
+        linear = Polynomial.of(formula.args[0]).split(plane)
+        return linear is not None and all(Polynomial.of(stride).is_nonnegative() for stride in linear[0])
+
+    def tile(self, formula: Expr, names: Names) -> ir.Value:
+        """The tile of `formula` over the dimensions `names`. Loads past the end of a dimension give zero."""
+        if formula in self.known and self.known[formula][1] == names:
+            return self.known[formula][0]
+        if self.is_copy(formula, names):
+            view, sizes = self._view(formula, names)
+            return tile_ops.load_padded(self.builder, view, sizes, self.shape(names))
+        return self._computed(formula, names)
+
+    def _computed(self, formula: Expr, names: Names) -> ir.Value:
+        @functools.cache
+        def spanned(node: Expr) -> Names:
+            if node in self.known:
+                return self.known[node][1]
+            inner = {name for arg in node.args for name in spanned(arg)} if node.op != "dim" else set()
+            return tuple(name for name in names if name in inner or node == self.dims[name])
+
+        def is_input(node: Expr) -> bool:
+            # What varies along fewer dimensions is computed once for them, unless it is just an index.
+            narrower = spanned(node) != names and not node.type.startswith("i")
+            return not spanned(node) or node in self.known or narrower or self.is_copy(node, spanned(node))
+
+        inputs = [node for node in formula.nodes(is_input) if is_input(node)]
+        scalars = {node: self.uniform(node) for node in inputs if not spanned(node)}
+        tiled = [node for node in inputs if spanned(node)]
+        operands = [(self.tile(n, spanned(n)), [names.index(name) for name in spanned(n)]) for n in tiled]
+
+        def body(*arguments: ir.Value) -> ir.Value:
+            values = scalars | dict(zip(tiled, arguments, strict=True))
+
+            def given(node: Expr) -> ir.Value | None:
+                if node not in values and node.op == "dim":
+                    loop = next(i for i, name in enumerate(names) if self.dims[name] == node)
+                    return (loop_index(self.builder, loop) + self.starts[node]).value
+                if node not in values and node.op == "load":
+                    # A gather. Padding may compute any offset, so it is kept inside the buffer.
+                    offset, end = (Int(self.builder, emit(self.builder, arg, given)) for arg in node.args)
+                    inside = offset.at_most(end - 1).at_least(0)
+                    return self.builder.pure(
+                        "memref.load", node.type, self.buffers[node.detail], inside.value
+                    )
+                return values.get(node)
+
+            return emit(self.builder, formula, given)
+
+        return elementwise(self.builder, operands, self.shape(names), formula.type, body).result
+
+    def masked(
+        self,
+        tile: ir.Value,
+        names: Names,
+        bounds: Sequence[Bound],
+        fill: float,
+        decisive: Sequence[Bound] = (),
+    ) -> ir.Value:
+        """`tile` with `fill` outside the bounds. A step that breaks one of `decisive` everywhere adds nothing."""
+        if not bounds:
+            return tile
+        builder, element = self.builder, tile_ops.element_type(tile)
+        margins = [
+            self.uniform(
+                sum((self.dims[n] * slope for n, slope in zip(names, b.slopes, strict=True)), b.offset)
+            )
+            for b in bounds
+        ]
+
+        def body(value: ir.Value, *corners: ir.Value) -> ir.Value:
+            indices = [builder.integer(loop_index(builder, loop), "i32") for loop in range(len(names))]
+            conditions = []
+            for bound, corner in zip(bounds, corners, strict=True):
+                margin = builder.integer(Int(builder, corner).at_most(_FAR).at_least(-_FAR), "i32")
+                for index, slope in zip(indices, bound.slopes, strict=True):
+                    margin = margin + index * slope if slope else margin
+                conditions.append(margin.compare("ge", 0))
+            return builder.select(builder.all_of(conditions), value, builder.constant(fill, element))
+
+        inputs = [(tile, range(len(names))), *((margin, range(0)) for margin in margins)]
+        op = elementwise(builder, inputs, self.shape(names), element, body)
+        mark(op, role="mask", slopes=[b.slopes for b in bounds], decisive=[b in decisive for b in bounds])
+        return op.result
+
+    def store(self, store: Store, names: Names) -> None:
+        tile = self.tile(store.value, names)
+        view, sizes = self._view(store.target, names)
+        if sizes != self.shape(names):
+            kept = tile_ops.tensor_type(tile_ops.static_or_none(sizes), store.value.type)
+            zeros, ones = [0] * len(names), [1] * len(names)
+            tile = tile_ops.sliced(
+                self.builder, "tensor.extract_slice", kept, tile, zeros, sizes, ones
+            ).result
+        self.builder.op(tile_ops.STORE, (), [tile, view])

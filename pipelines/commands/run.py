@@ -75,7 +75,7 @@ def _make_parser() -> argparse.ArgumentParser:
         "--input",
         action="append",
         default=[],
-        help="one for each argument: @x.npy, a number, 2x2xf32=1,2,3,4 or 2x2xf32=random (default: all random)",
+        help="one for each argument: @x.npy, a number, 2xf32=1,2 or 2xf32=random (default: all random)",
     )
     add("--output", action="append", default=[], help="one for each result: @out.npy, - to print, or empty")
     add("--parameters", action="append", default=[], metavar="[SCOPE=]FILE", help="external parameters")
@@ -171,7 +171,7 @@ def _run(
     arguments: argparse.Namespace,
 ) -> int:
     check_device(runnable, arguments.device)
-    if arguments.device == "sim":  # Before random inputs are drawn, which is slow at sizes that are refused.
+    if arguments.device == "sim":  # Before random inputs are drawn, which is slow at such sizes.
         check_size(program_of(runnable), inputs, name, arguments.time_limit)
     inputs = [
         random_array(each, arguments.seed, number) if isinstance(each, ValueType) else each

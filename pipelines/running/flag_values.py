@@ -113,7 +113,7 @@ def output_files(flags: Sequence[str], results: Sequence[Array]) -> dict[str, by
 
 def read_parameters(flags: Sequence[str]) -> dict[str, Array]:
     """Each flag is `FILE` or `SCOPE=FILE`."""
-    parameters = {}
+    parameters: dict[str, Array] = {}
     for flag in flags:
         from layout_passes.pipelines.running.runtime import read_parameter_archive
 

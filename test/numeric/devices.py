@@ -1,0 +1,56 @@
+"""Where the numeric suite runs, as the environment asks. docs/running.md describes the variables."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import pytest
+
+from layout_passes.pipelines import Runnable
+
+AMD_TARGETS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
+
+DEVICE = os.environ.get("LAYOUT_TEST_DEVICE", "sim")
+SAVE_TO = os.environ.get("LAYOUT_TEST_SAVE")
+LOAD_FROM = os.environ.get("LAYOUT_TEST_LOAD")
+
+
+def _chosen_targets():
+    named = os.environ.get("LAYOUT_TEST_TARGET", "sm_80" if DEVICE == "cuda" else "")
+    if DEVICE not in ("sim", "hip", "cuda"):
+        raise pytest.UsageError(f"LAYOUT_TEST_DEVICE is '{DEVICE}', but must be sim, hip or cuda")
+    if DEVICE == "hip" and (named in ("", "all") or "," in named):
+        raise pytest.UsageError(f"set LAYOUT_TEST_TARGET to your GPU: one of {', '.join(AMD_TARGETS)}")
+    return AMD_TARGETS if named == "all" else tuple(filter(None, named.split(",")))
+
+
+def on_targets(cases):
+    """Parameters (case, target). Unless targets are named, the cases take turns on the four AMD ones."""
+    chosen, parameters = _chosen_targets(), []
+    for turn, case in enumerate(cases):
+        targets = [target for target in chosen or AMD_TARGETS if case.runs_on(target)]
+        for target in targets if chosen or not targets else [targets[turn % len(targets)]]:
+            parameters.append(pytest.param(case, target, id=f"{case}-{target}"))
+    return parameters
+
+
+def obtain(text, target, **options):
+    """Compiles a program, or loads what an earlier run with LAYOUT_TEST_SAVE compiled."""
+    name = hashlib.sha256(repr((text, target, sorted(options.items()))).encode()).hexdigest()[:24] + ".zip"
+    if LOAD_FROM:
+        return Runnable.load(Path(LOAD_FROM, name))
+    runnable = Runnable.from_string(text, target=target, **options)
+    if SAVE_TO:
+        Path(SAVE_TO).mkdir(parents=True, exist_ok=True)
+        runnable.save(Path(SAVE_TO, name))
+        pytest.skip("compiled and saved, to run with LAYOUT_TEST_LOAD")
+    return runnable
+
+
+def check(problem, target, seed=0, **options):
+    """Runs a problem on the device and asserts that it is right. Returns the program, for its counts."""
+    runnable, inputs = obtain(problem.mlir(), target, **options), problem.inputs(seed)
+    (result,) = runnable.run(inputs, DEVICE)
+    comparison = problem.compare(inputs, result)
+    assert comparison.ok, f"{problem} on {target}: {comparison}"
+    return runnable

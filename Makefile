@@ -14,6 +14,7 @@ demo: $(INSTALLED)
 		--iree-hal-dump-executable-intermediates-to=build/demo
 	@count=$$(cat build/demo/*.rocmasm | grep -c v_mfma) && \
 		echo "build/demo/sdxl_attention.vmfb: $$count MFMA instructions in its kernel"
+	$(BIN)/layout-run samples/small_attention.mlir --target=gfx942 --check
 
 test: $(INSTALLED)
 	$(BIN)/lit -sv test/lit

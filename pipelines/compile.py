@@ -71,7 +71,7 @@ def compile_source(
         scratch = Path(folder)
         worker_flags = dumps.keeping_intermediates(flags, scratch) if keep_intermediates else flags
         request = Request(source.name, options, worker_flags, scratch, frozenset(observe), edit_stages)
-        request.input.write_bytes(source.data)
+        _write_inputs(source.split() if flags.split_input_file else [source], request.inputs)
         if spec := flags.value(TUNING_SPEC):  # People save it in as many ways as the input.
             request.tuning_spec.write_bytes(read_source(spec).data)
             request = replace(request, flags=request.flags.with_value(TUNING_SPEC, request.tuning_spec))
@@ -87,6 +87,13 @@ def compile_source(
             snapshots=finished.snapshots,
             intermediates=intermediates,
         )
+
+
+def _write_inputs(parts: list[Source], folder: Path) -> None:
+    folder.mkdir()
+    for index, part in enumerate(parts):
+        with (folder / str(index)).open("wb") as stream:
+            stream.writelines([part.data] if part.is_bytecode else [part.data, b"\0"])
 
 
 def _compile_to_bytes(source: Source, options: CompileOptions | None, fields: dict[str, Any]) -> bytes:

@@ -14,15 +14,16 @@ from layout_passes.diagnostics import Diagnostic, LayoutError
 
 MAX_BYTES = 64 << 30
 MAX_NESTING = 256
+BYTECODE_MAGIC = b"ML\xefR"
 
-_BYTECODE_MAGIC = b"ML\xefR"
 _SPLIT_MARKER = re.compile(rb"^// -----[ \t]*$", re.MULTILINE)
 # UTF-32 comes first: its little-endian mark starts with UTF-16's.
 _WIDE_ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
-_COMMENT_OR_STRING = re.compile(rb'//[^\n]*|"(?:[^"\\\n]++|\\.)*+"?')
+# Weights are hex strings, which get an alternative that is several times faster.
+_COMMENT_OR_STRING = re.compile(rb'//[^\n]*|"0x[^"]*+(?<!\\)"|"(?:[^"\\\n]++|\\.)*+"?')
 _OLD_ATTENTION = re.compile(rb"iree_linalg_ext\.attention\s*(?:\{|ins\b)")
 _DEPTH_CHANGE = dict.fromkeys(b"([{<", 1) | dict.fromkeys(b")]}>", -1)
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _DEPTH_CHANGE)
@@ -37,7 +38,7 @@ class Source:
 
     @property
     def is_bytecode(self) -> bool:
-        return self.data.startswith(_BYTECODE_MAGIC)
+        return self.data.startswith(BYTECODE_MAGIC)
 
     def split(self) -> list[Source]:
         """The parts between `// -----` lines, each padded so that it keeps its line numbers."""
@@ -70,7 +71,7 @@ def make_source(data: str | bytes, name: str = "<string>") -> Source:
     if isinstance(data, str):
         data = data.encode(errors="replace")
     _check_size(name, len(data))
-    if data.startswith(_BYTECODE_MAGIC):
+    if data.startswith(BYTECODE_MAGIC):
         return Source(name, data)
     text = _as_utf8(data)
     _check_is_text(name, text)
@@ -83,7 +84,7 @@ def make_source(data: str | bytes, name: str = "<string>") -> Source:
 def _read(name: str, stream: BinaryIO) -> Source:
     # The first block is enough to refuse a large binary file, or an endless one.
     blocks = [stream.read(1 << 16)]
-    if not blocks[0].startswith(_BYTECODE_MAGIC):
+    if not blocks[0].startswith(BYTECODE_MAGIC):
         _check_is_text(name, _as_utf8(blocks[0]))
     if stream.seekable() and name != "<stdin>":
         stream.seek(0)
@@ -120,6 +121,10 @@ def _check_is_text(name: str, text: bytes) -> None:
 
 
 def _check_code(name: str, text: bytes) -> None:
+    # Exporters put the weights after the code, in a section that is most of the file and does not nest.
+    weights = text.find(b"\n{-#")
+    if weights > 0 and not text[text.find(b"#", weights + 4) + len(b"#-}") :].strip():
+        text = text[:weights]
     code = _COMMENT_OR_STRING.sub(_blank, text)
     if not code or code.isspace():
         raise _refusal(name, "the input is empty: it holds no MLIR operation")

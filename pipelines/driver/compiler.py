@@ -20,7 +20,7 @@ from iree.compiler import api, ir
 from iree.compiler.api import ctypes_dl
 
 from layout_passes.pipelines.iree_flags import IreeFlags
-from layout_passes.pipelines.source import Source
+from layout_passes.pipelines.source import BYTECODE_MAGIC
 
 _PIPELINE_OF_MODE = {"std": 0, "precompile": 2, "vm": 3}
 
@@ -41,13 +41,15 @@ class Compiler:
         self._session = api.Session()
         self.context: ir.Context = self._session.context
 
-    def parse(self, source: Source, path: Path) -> ir.Operation:
-        """Parses `source`. Bytecode is mapped from `path`, since its resources must be aligned."""
-        if source.is_bytecode:
+    def parse(self, path: Path, name: str) -> ir.Operation:
+        """Parses a file of `Request.inputs`. Locations in text get `name` as their file."""
+        with path.open("rb") as stream:
+            is_bytecode = stream.read(len(BYTECODE_MAGIC)) == BYTECODE_MAGIC
+        if is_bytecode:  # IREE maps it, which aligns its resources.
             opened = api.Source.open_file(self._session, str(path))
         else:
-            name = source.name.encode(errors="replace").decode()
-            opened = api.Source.wrap_buffer(self._session, source.data + b"\0", buffer_name=name)
+            name = name.encode(errors="replace").decode()
+            opened = api.Source.wrap_buffer(self._session, path.read_bytes(), buffer_name=name)
         invocation = self._session.invocation()
         self._parsed.append(invocation)  # It owns the buffer, which the module may point into.
         if self._remarks_pending:  # The context keeps the stream open; a second call would truncate the file.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from iree.compiler import api, ir
 
@@ -16,7 +17,6 @@ from layout_passes.pipelines.driver.stages import STAGES, Stage
 from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.iree_flags import PHASES
 from layout_passes.pipelines.result import KernelRecord
-from layout_passes.pipelines.source import Source
 
 # IREE lets unknown ops through, so an op created before its dialect is loaded would silently be one.
 _DIALECTS_WE_CREATE = (
@@ -44,8 +44,8 @@ class Flow:
             names = ", ".join([*(stage.name for stage in self._stages), *PHASES])
             raise OptionError(f"cannot observe '{min(unknown)}': the stages and phases are {names}")
 
-    def run(self, source: Source) -> Finished:
-        parts = source.split() if self._request.flags.split_input_file else [source]
+    def run(self) -> Finished:
+        parts = sorted(self._request.inputs.iterdir(), key=lambda path: int(path.name))
         with api.Output.open_file(str(self._request.output)) as output:
             for part in parts:
                 self._reporter.start_program()
@@ -59,9 +59,9 @@ class Flow:
             output.keep()
         return Finished(tuple(self._records), self._snapshots)
 
-    def _compile(self, source: Source, output: api.Output) -> None:
+    def _compile(self, path: Path, output: api.Output) -> None:
         self._reporter.step("parsing the input")
-        module = self._compiler.parse(source, self._request.input)
+        module = self._compiler.parse(path, self._request.source_name)
         for dialect in _DIALECTS_WE_CREATE:
             self._compiler.context.get_dialect_descriptor(dialect)
         if self._request.flags.compile_mode == "hal-executable":

@@ -40,11 +40,12 @@ class Request:
         """What the user calls a file that a diagnostic names. No name at all means the input."""
         if name == str(self.tuning_spec):
             return flag_value(self.options.iree_flags, TUNING_SPEC) or name
-        return self.source_name if name in (None, str(self.input)) else str(name)
+        return self.source_name if name is None or Path(name).parent == self.inputs else name
 
     @property
-    def input(self) -> Path:
-        return self.scratch / "input"
+    def inputs(self) -> Path:
+        """Holds the programs, as files `0`, `1` and so on. Text ends in the NUL that MLIR's lexer needs."""
+        return self.scratch / "inputs"
 
     @property
     def tuning_spec(self) -> Path:

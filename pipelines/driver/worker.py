@@ -16,7 +16,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from layout_passes.pipelines.driver.messages import READING_FLAGS, Finished, Request
-from layout_passes.pipelines.source import Source
 
 _PR_SET_PDEATHSIG = 1
 
@@ -46,8 +45,7 @@ def _compile(request: Request, caller: Connection) -> None:
     context = compiler.context
     context.emit_error_diagnostics = True  # Or the bindings swallow an error from a pass that carries on.
     with context, ir.Location.unknown(), context.attach_diagnostic_handler(reporter.handle):
-        source = Source(request.source_name, request.input.read_bytes())
-        finished = Flow(request, compiler, reporter).run(source)
+        finished = Flow(request, compiler, reporter).run()
     caller.send(finished)
     compiler.exit_process()
 

@@ -92,6 +92,14 @@ def test_nesting_limit():
     assert "deep" in refusal("func.func @f() -> () \n" * 1000 + nested(MAX_NESTING + 1))
 
 
+def test_a_section_of_weights_hides_no_code():
+    weights = '\n{-# dialect_resources: {builtin: {w: "0x0400000001"}} #-}\n'
+    assert make_source(ATTENTION + weights).data.endswith(weights.encode())
+    deep = "(" * (MAX_NESTING + 1)
+    assert "deep" in refusal(deep + weights)
+    assert "deep" in refusal(ATTENTION + weights + deep)
+
+
 def test_size_limit(tmp_path):
     with open(tmp_path / "huge.mlir", "wb") as sparse:
         sparse.truncate(MAX_BYTES + 1)

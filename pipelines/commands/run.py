@@ -204,8 +204,8 @@ def _deliver(results: list[Array], arguments: argparse.Namespace) -> None:
         return
     if len(arguments.output) != len(results):
         raise RunError(
-            f"the function has {len(results)} result{'s' * (len(results) != 1)}, so it needs as many --output "
-            f"flags, not {len(arguments.output)}; an empty --output= discards a result"
+            f"the function has {len(results)} result{'s' * (len(results) != 1)}, so it needs as many "
+            f"--output flags, not {len(arguments.output)}; an empty --output= discards a result"
         )
     for path, data in flag_values.output_files(arguments.output, results).items():
         common.write_output(path, data)

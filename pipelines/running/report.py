@@ -53,7 +53,8 @@ def describe_counts(counts: KernelCounts) -> str:
         "global bytes": f"{counts.global_read_bytes:,} read, {counts.global_write_bytes:,} written",
         "registers": f"{used.vector_registers} vector ({used.accumulation_registers} of them accumulation), "
         f"{used.scalar_registers} scalar",
-        "spills": f"{used.vector_spills} vector, {used.scalar_spills} scalar, {used.scratch_bytes} scratch bytes",
+        "spills": f"{used.vector_spills} vector, {used.scalar_spills} scalar",
+        "scratch memory": f"{used.scratch_bytes:,} bytes a lane",
         "shared memory": f"{used.shared_bytes:,} bytes",
         "occupancy": f"{used.waves_per_simd:g} waves per SIMD",
     }

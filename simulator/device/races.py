@@ -60,7 +60,7 @@ class RaceDetector:
 
     def check(self, window: Sequence[Access], groups: int) -> None:
         """Raises if two waves touch a cell and the outcome depends on which comes first."""
-        if self._lanes == self._wave_size or all(access.values is None for access in window):
+        if all(access.values is None for access in window):
             return
         # Most kernels use the same addresses in every workgroup and iteration, so one look settles them all.
         if all(len(access.footprint.offsets) == 1 for access in window):

@@ -34,6 +34,7 @@ class SharedLayout:
         self.variables = variables
         self.cell_size = cell_size
         self.lanes = lanes
+        self.has_several_waves = lanes > wave_size
         self.races = RaceDetector(variables, cell_size, lanes, wave_size)
         self._seen: dict[tuple[object, ...], Footprint] = {}
 
@@ -96,8 +97,7 @@ class SharedMemory:
 
     def read(self, pointers: Array, size: int, alignment: int, mask: Mask, instruction: str) -> Array:
         access = Access(*self._layout.footprint(pointers, size, alignment, mask, "reads"), instruction, None)
-        self._check_landed(access)
-        self._window.append(access)
+        self._record(access)
         values = gather(self._data, self._bases + access.footprint.offsets, size)
         if access.footprint not in self._known_initialised:
             self._check_initialised(access, values)
@@ -106,8 +106,7 @@ class SharedMemory:
     def write(self, pointers: Array, values: Array, alignment: int, mask: Mask, instruction: str) -> Access:
         footprint, groups = self._layout.footprint(pointers, values.shape[2], alignment, mask, "writes")
         access = Access(footprint, groups, instruction, values)
-        self._check_landed(access)
-        self._window.append(access)
+        self._record(access)
         offsets = self._bases + footprint.offsets
         if mask is None:
             scatter(self._data, offsets, values)
@@ -160,6 +159,11 @@ class SharedMemory:
                 self._in_flight = None
         while self._queue and (self._queue[0].access is None or not self._queue[0].pending.any()):
             self._queue.pop(0)
+
+    def _record(self, access: Access) -> None:
+        self._check_landed(access)
+        if self._layout.has_several_waves:
+            self._window.append(access)
 
     def _check_landed(self, access: Access) -> None:
         if not self._queue:

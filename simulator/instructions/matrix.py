@@ -177,20 +177,19 @@ def _sparse_mfma(instruction: Instruction, context: Context) -> Operation:
     """A holds two of every four k; two bits of the index operand say where each belongs."""
     name, size, depth = _parse(instruction, context, ("cdna",))
     a_operand, b_operand, _, _, first_set_only, chosen_set = instruction.operands
+    if b_operand.type.store_size != 16:
+        raise unknown(instruction, "gfx950's wide sparse MFMAs")
     decode_a = _decoder(name["a"], a_operand, context)
     decode_b = _decoder(name["b"] or name["a"], b_operand, context)
     per_lane = size * depth // 64
     start = 0 if first_set_only.immediate() else chosen_set.immediate() * per_lane % 32
     shifts = (start + 2 * np.arange(per_lane // 2)).astype(np.uint32)
-    # A lane's B comes in runs of 16 bytes, of which gfx950's instructions have two.
-    b_run = per_lane * 16 // b_operand.type.store_size
-    a_places, b_places = mfma_input(1, size, depth), mfma_input(1, size, depth, b_run)
-    output = mfma_output(1, size)
+    inputs, output = mfma_input(1, size, depth), mfma_output(1, size)
 
     def smfmac(batch: Batch, a: Array, b: Array, c: Array, index: Array, *_: Array) -> Array:
         placed = np.where((index >> shifts & 3)[..., None] == np.arange(4), decode_a(a)[..., None], 0)
         dense = (placed[:, :, 0::2] + placed[:, :, 1::2]).reshape(*placed.shape[:2], per_lane)
-        product = _matrices(batch, dense, a_places) @ _matrices(batch, decode_b(b), b_places, transposed=True)
+        product = _matrices(batch, dense, inputs) @ _matrices(batch, decode_b(b), inputs, transposed=True)
         return _accumulate(_registers(batch, product, output), c, name["result"])
 
     return _operation(smfmac, size * size * depth)

@@ -74,11 +74,15 @@ def _wait_for_counters(instruction: Instruction, context: Context) -> Operation 
 
 @lowers("llvm.amdgcn.asyncmark")
 def _mark(instruction: Instruction, context: Context) -> Operation:
+    if any(operand.immediate() for operand in instruction.operands):
+        raise unknown(instruction, "marks with a mask")
     return _effect(lambda batch: batch.shared.enqueue(None, batch.active_waves(), asynchronous=True))
 
 
 @lowers("llvm.amdgcn.wait.asyncmark")
 def _wait_for_mark(instruction: Instruction, context: Context) -> Operation:
+    if any(operand.immediate() for operand in instruction.operands[1:]):
+        raise unknown(instruction, "marks with a mask")
     return _effect(_land("marks", instruction.operands[0].immediate()))
 
 

@@ -1,0 +1,156 @@
+"""Faults planted in real compiles and in their LLVM IR. Each must be reported, or make the result wrong."""
+
+import re
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import planting
+import pytest
+
+from layout_passes.pipelines import CompileOptions, KernelFault
+from layout_passes.pipelines.running.comparison import compare
+from layout_passes.pipelines.running.runnable import compile_runnable, program_of
+from layout_passes.pipelines.source import make_source
+from layout_passes.simulator.program import DeviceModule, Program
+from layout_passes.simulator.simulation import simulate
+
+SAMPLES = Path(__file__).resolve().parents[2] / "samples"
+MATMUL = (SAMPLES / "configured_matmul.mlir").read_text()
+ATTENTION = (SAMPLES / "small_attention.mlir").read_text()
+DOUBLE = """
+func.func @main(%x: tensor<1001xf32>) -> tensor<1001xf32> {
+  %twice = arith.addf %x, %x : tensor<1001xf32>
+  return %twice : tensor<1001xf32>
+}"""
+
+DIRECT = """
+#config = #iree_gpu.lowering_config<{
+  workgroup = [64, 64, 0], reduction = [0, 0, 2], subgroup = [2, 2, 0],
+  mma_kind = #iree_gpu.mma_layout<MFMA_F32_16x16x32_F16>, promote_operands = [0, 1],
+  promotion_types = [#iree_gpu.use_global_load_dma, #iree_gpu.use_global_load_dma]}>
+#launch = #iree_codegen.translation_info<
+  pipeline = #iree_gpu.pipeline<TileAndFuse> workgroup_size = [256, 1, 1] subgroup_size = 64,
+  {gpu_pipeline_options = #iree_gpu.pipeline_options<
+    prefetch_num_stages = 2, no_reduce_shared_memory_bank_conflicts = true>}>
+""" + MATMUL[MATMUL.index("#compilation =") :].replace("128", "256")
+
+
+def _attention(query, key, value):
+    weights = np.exp(query @ key.swapaxes(1, 2) / 8)
+    return weights @ value / weights.sum(axis=2, keepdims=True)
+
+
+REFERENCES = {ATTENTION: _attention, DOUBLE: lambda x: 2 * x}
+
+
+@cache
+def compiled(text, target, change=None):
+    edit = partial(planting.unguarded, change) if change else None
+    return compile_runnable(
+        make_source(text), CompileOptions(target=target, configs="iree"), edit_stages=edit
+    )[0]
+
+
+def verdict(text, runnable, program=None):
+    inputs = runnable.random_inputs()
+    try:
+        (result,) = simulate(program or program_of(runnable), inputs)
+    except KernelFault as fault:
+        assert fault.kernel.startswith("main_dispatch_0")
+        assert fault.kind == "unwritten" or None not in (fault.workgroup, fault.lane, fault.instruction)
+        return fault.kind
+    expected = REFERENCES.get(text, np.matmul)(*(array.astype(np.float64) for array in inputs))
+    return "right" if compare(result, expected, 2e-3).ok else "wrong"
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (planting.nothing, "right"),
+        (planting.swap_lane_strides_of_lhs, "wrong"),
+        (planting.swap_lane_strides_of_rhs, "wrong"),
+        (planting.transpose_accumulator, "wrong"),
+        (planting.swap_subgroup_strides_of_accumulator, "wrong"),
+    ],
+)
+def test_a_wrong_anchor(change, expected):
+    assert verdict(MATMUL, compiled(MATMUL, "gfx942", change)) == expected
+
+
+def test_subgroups_splitting_k():
+    text = MATMUL.replace("[[2, 2, 1],", "[[2, 1, 2],")
+    assert text != MATMUL
+    assert verdict(text, compiled(text, "gfx942", planting.nothing)) == "wrong"
+
+
+def _plus(amount):
+    return lambda match: f"{match[1]}{int(match[2]) + amount}"
+
+
+BARRIER = r".*call void @llvm.amdgcn.s.barrier(.wait)?\(.*"
+SHARED_STORE = r"  store <8 x half> .*addrspace\(3\).*"
+TAIL = r"(sub nuw nsw i32 )(1001)"
+
+# The program, the target, which match of a pattern to replace with what, and how it is caught.
+EDITS = {
+    "barrier before reading Q": (ATTENTION, "gfx942", 0, BARRIER, "", "race"),
+    "barrier before overwriting K": (ATTENTION, "gfx942", 1, BARRIER, "", "race"),
+    "barrier before reading K": (ATTENTION, "gfx942", 2, BARRIER, "", "race"),
+    "second half of a split barrier": (ATTENTION, "gfx1201", 2, BARRIER, "", "race"),
+    "first half of a split barrier": (ATTENTION, "gfx1201", 2, r".*call void .*barrier.signal.*", "", "race"),
+    "part of V not staged": (ATTENTION, "gfx942", -1, SHARED_STORE, "", "uninitialised"),
+    "shared tile a row short": (ATTENTION, "gfx942", 0, r"(global \[1 x \[)(64)", _plus(-1), "out-of-bounds"),
+    "last key tile skipped": (ATTENTION, "gfx942", 0, r"(ult i32 %\w+, )(192)", _plus(-64), "wrong"),
+    "one key tile too many": (ATTENTION, "gfx942", 0, r"(ult i32 %\w+, )(192)", _plus(1), "wrong"),
+    "buffer bound an element short": (
+        ATTENTION,
+        "gfx942",
+        -1,
+        r"(i16 0, i\d+ )(65536)",
+        _plus(-2),
+        "unwritten",
+    ),
+    "result store dropped": (ATTENTION, "gfx942", -1, r"  store .*addrspace\(7\).*", "", "unwritten"),
+    "sum over the wrong lanes": (
+        ATTENTION,
+        "gfx942",
+        1,
+        r"(swizzle\(i32 %\w+, i32 )(16415)",
+        _plus(-8192),
+        "wrong",
+    ),
+    "A and B swapped": (
+        ATTENTION,
+        "gfx942",
+        0,
+        r"16f16\((<4 x half> %\w+), (<4 x half> %\w+)",
+        r"16f16(\2, \1",
+        "wrong",
+    ),
+    "half-waves that differ": (
+        ATTENTION,
+        "gfx1100",
+        0,
+        r"(and i32 %\w+, )(15)\b",
+        _plus(16),
+        "operand-mismatch",
+    ),
+    "wait for one direct load too few": (DIRECT, "gfx950", 0, r"(wait.asyncmark\(i16 )(1)", _plus(1), "race"),
+    "tail one short": (DOUBLE, "gfx942", -1, TAIL, _plus(-1), "unwritten"),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_to_the_llvm_ir(name):
+    text, target, which, pattern, replacement, expected = EDITS[name]
+    runnable = compiled(text, target)
+    assert verdict(text, runnable) == "right"
+    program = program_of(runnable)
+    (module,) = program.modules
+    match = list(re.finditer(pattern, module.llvm_ir))[which]
+    new = replacement(match) if callable(replacement) else match.expand(replacement)
+    edited = DeviceModule(
+        module.llvm_ir[: match.start()] + new + module.llvm_ir[match.end() :], module.assembly
+    )
+    assert verdict(text, runnable, Program(program.host, [edited])) == expected

@@ -39,7 +39,7 @@ class Runnable:
     """Make one with `from_file`, `from_string` or `load`. `run` and `count` do not need IREE's compiler.
 
     Where a method takes `function`, the default is `main`, or the program's only function. `parameters`
-    maps `scope::key`, or the bare key, to the program's external parameters.
+    holds the program's external parameters by `scope::key`, or by `key` where there is no scope.
     """
 
     vmfb: bytes = field(repr=False)

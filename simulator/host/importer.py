@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +22,7 @@ vm.func @get{0}() -> !vm.buffer {{
 
 
 def import_host_program(hal_module: str | bytes) -> HostProgram:
-    """Reads the text or bytecode that `iree-compile --compile-to=hal` writes."""
+    """Reads the text that `iree-compile --compile-to=hal` writes."""
     program = HostProgram()
     constants: list[ir.Attribute] = []
     with ir.Context(), ir.Location.unknown():
@@ -131,14 +130,13 @@ def _serialised(constants: list[ir.Attribute]) -> list[bytes]:
     ops = module.body.operations[0].regions[0].blocks[0].operations
     for op, constant in zip((op for op in ops if op.operation.name == "vm.rodata"), constants, strict=True):
         op.attributes["value"] = constant
-    bytecode = io.BytesIO()
-    module.operation.write_bytecode(bytecode)
+    # As text: bytecode loses a resource that is inside a composite.
+    text = module.operation.get_asm()
     try:
-        compiled = tools.compile_str(
-            bytecode.getvalue(), extra_args=["--compile-mode=vm"], target_backends=["vmvx"]
-        )
+        compiled = tools.compile_str(text, extra_args=["--compile-mode=vm"], target_backends=["vmvx"])
     except tools.CompilerToolError as error:
-        raise UnsupportedError(f"IREE cannot write out the program's constants: {error}") from None
+        cause = next((line for line in str(error).splitlines() if "error:" in line), "it crashed")
+        raise UnsupportedError(f"IREE cannot write out the program's constants: {cause[:300]}") from None
     instance = runtime.VmInstance()
     loaded = runtime.VmModule.copy_buffer(instance, compiled)
     context = runtime.VmContext(instance, [loaded])

@@ -46,7 +46,7 @@ _HANDLERS: dict[str, Handler] = {}
 
 
 class Machine:
-    """`parameters` holds the external ones by `scope::key` or bare key. With None they are all zero."""
+    """`parameters` holds the external ones by `scope::key`, or `key` if unscoped. None makes them zero."""
 
     def __init__(self, program: HostProgram, device: Device, parameters: Mapping[str, Array] | None) -> None:
         self.program = program
@@ -100,7 +100,7 @@ class Machine:
         name = b"::".join([*scope, key]).decode()
         if self.parameters is None:
             return Span(Buffer(offset + length, f"parameter {name}", zeroed=True), offset, length)
-        value = self.parameters.get(name, self.parameters.get(key.decode()))
+        value = self.parameters.get(name)
         if value is None:
             raise InputError(
                 f"the program needs the parameter '{name}' ({length} bytes), which was not given"

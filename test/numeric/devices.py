@@ -15,8 +15,20 @@ SAVE_TO = os.environ.get("LAYOUT_TEST_SAVE")
 LOAD_FROM = os.environ.get("LAYOUT_TEST_LOAD")
 
 
+def _installed_amd_targets():
+    """As the kernel driver lists them: version 90402 is gfx942, and a CPU has version 0."""
+    nodes = Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")
+    lines = (
+        line.split() for node in nodes if os.access(node, os.R_OK) for line in node.read_text().splitlines()
+    )
+    versions = {int(line[1]) for line in lines if line[0] == "gfx_target_version"} - {0}
+    return ",".join(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" for version in versions)
+
+
 def _chosen_targets():
     named = os.environ.get("LAYOUT_TEST_TARGET", "sm_80" if DEVICE == "cuda" else "")
+    if DEVICE == "hip" and not named:
+        named = _installed_amd_targets()
     if DEVICE not in ("sim", "hip", "cuda"):
         raise pytest.UsageError(f"LAYOUT_TEST_DEVICE is '{DEVICE}', but must be sim, hip or cuda")
     if DEVICE == "hip" and (named in ("", "all") or "," in named):

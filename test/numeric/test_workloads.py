@@ -75,7 +75,10 @@ def test_every_workload_is_found():
 
 @pytest.mark.shared
 @pytest.mark.parametrize(("workload", "target"), on_targets(WORKLOADS))
-def test_workload(workload, target):
+def test_workload(workload, target, request):
+    if CompileOptions().configs == "iree" and workload.path.stem == "attention_fp8_dynamic_mask":
+        reason = "IREE pads the mask past the last key with -inf, which is NaN in an FNUZ type"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError))
     text = shrink(workload.path.read_text())
     runnable = obtain(text, target)
     inputs = runnable.random_inputs(DYNAMIC_SIZE if "?x" in text else ())

@@ -38,7 +38,7 @@ func.func @main(%x: tensor<?x64xf16>, %bias: f32) -> (tensor<?x64xf32>, tensor<5
   %curved = math.erf %soft : tensor<?x64xf32>
   %result = math.tanh %curved : tensor<?x64xf32>
   %state = util.global.load @state : tensor<2xf32>
-  %table = arith.constant dense<[2.0, 3.0, 4.0]> : tensor<3xf32>
+  %table = arith.constant dense_resource<table> : tensor<3xf32>
   %joined = tensor.concat dim(0) %state, %table : (tensor<2xf32>, tensor<3xf32>) -> tensor<5xf32>
   return %result, %joined : tensor<?x64xf32>, tensor<5xf32>
 }
@@ -52,6 +52,7 @@ func.func @repeat(%x: tensor<8xf32>, %times: tensor<i32>) -> tensor<8xf32> {
   }
   return %result : tensor<8xf32>
 }
+{-# dialect_resources: { builtin: { table: "0x04000000000000400000404000008040" } } #-}
 """
 PARAMETERS = {"model::weights": (np.random.default_rng(0).standard_normal((64, 64)) / 8).astype(np.float16)}
 

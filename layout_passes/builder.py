@@ -9,12 +9,22 @@ from typing import Any, TypeVar
 
 from iree.compiler import ir
 
-__all__ = ["Builder", "Int", "defining_op", "segments"]
+__all__ = ["Builder", "Int", "defining_op", "load_dialects", "segments"]
 
 _T = TypeVar("_T")
 Attributes = Mapping[str, "str | ir.Attribute"]
 
 _SIGNED = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
+
+
+def load_dialects(context: ir.Context) -> None:
+    """IREE lets unknown ops through, so an op created before its dialect is loaded would silently be one."""
+    for dialect in (
+        *("affine", "arith", "linalg", "math", "memref", "scf", "tensor", "ub", "vector"),
+        *("amdgpu", "gpu", "llvm", "nvgpu", "nvvm", "rocdl"),
+        *("flow", "hal", "iree_codegen", "iree_gpu", "iree_linalg_ext", "iree_vector_ext"),
+    ):
+        context.get_dialect_descriptor(dialect)
 
 
 def defining_op(value: ir.Value) -> ir.Operation | None:

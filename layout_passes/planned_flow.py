@@ -4,6 +4,7 @@ from layout_passes.base import Pass
 from layout_passes.threads.distribute import DistributeTiles
 from layout_passes.threads.hardware_exp2 import HardwareExp2
 from layout_passes.tiling.barriers import PlaceBarriers
+from layout_passes.tiling.lazy_rescale import LazyRescale
 from layout_passes.tiling.lean_softmax import LeanSoftmax
 from layout_passes.tiling.masked_tiles import MaskEdgesOnly, SkipMaskedTiles
 from layout_passes.tiling.overlap import Overlap
@@ -18,6 +19,7 @@ ON_TILES: tuple[Pass, ...] = (
     SkipMaskedTiles(),
     MaskEdgesOnly(),
     LeanSoftmax(),
+    LazyRescale(),
     PromoteToShared(),
     WideLoads(),
     SharedLayouts(),

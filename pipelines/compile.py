@@ -16,10 +16,12 @@ from warnings import warn
 
 from layout_passes.pipelines.driver import dumps
 from layout_passes.pipelines.driver.messages import Request, StageEditor
-from layout_passes.pipelines.driver.supervisor import Listener, run_worker
+from layout_passes.pipelines.driver.second_tries import run_until_settled
+from layout_passes.pipelines.driver.supervisor import Listener
 from layout_passes.pipelines.errors import CompileWarning
 from layout_passes.pipelines.iree_flags import TUNING_SPEC, iree_compile_path
 from layout_passes.pipelines.options import CompileOptions
+from layout_passes.pipelines.plan_files import read_plans, write_plans
 from layout_passes.pipelines.result import CompileResult
 from layout_passes.pipelines.source import Source, make_source, read_source
 from layout_passes.pipelines.versions import version_warnings
@@ -71,15 +73,19 @@ def compile_source(
         scratch = Path(folder)
         worker_flags = dumps.keeping_intermediates(flags, scratch) if keep_intermediates else flags
         request = Request(source.name, options, worker_flags, scratch, frozenset(observe), edit_stages)
+        if options.plan is not None:
+            request = replace(request, plans=read_plans(options.plan))
         _write_inputs(source.split() if flags.split_input_file else [source], request.inputs)
         if spec := flags.value(TUNING_SPEC):  # People save it in as many ways as the input.
             request.tuning_spec.write_bytes(read_source(spec).data)
             request = replace(request, flags=request.flags.with_value(TUNING_SPEC, request.tuning_spec))
         try:
-            finished, warnings = run_worker(request, listener or Listener())
+            finished, warnings = run_until_settled(request, listener or Listener())
         finally:  # Dumps matter most when the compile fails.
             dumps.deliver_phase_dumps(request)
             intermediates = dumps.collect_intermediates(flags, scratch)
+        if options.emit_plan is not None:
+            write_plans(options.emit_plan, finished.kernels)
         return CompileResult(
             output=request.output.read_bytes(),
             kernels=finished.kernels,

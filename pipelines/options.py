@@ -6,15 +6,24 @@ To add one, add a field to CompileOptions and a flag with the same `dest` to `ad
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Literal, cast
 
+from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.iree_flags import IreeFlags, flag_value, separate_iree_flags
 from layout_passes.pipelines.target_names import ARCHITECTURES, find_target
 
-CONFIG_MODES = ("iree",)
-SWITCHABLE_PASSES = ("anchor-layouts",)
+CONFIG_MODES = ("auto", "iree")
+KERNELS = ("auto", "mma", "tile")
+KERNEL_VARIABLE = "LAYOUT_KERNEL"
+
+SWITCHABLE_PASSES = (
+    *("anchor-layouts", "fuse-masks", "split-cache", "skip-masked-tiles", "mask-edges-only"),
+    *("lean-softmax", "lazy-rescale", "wide-loads", "shared-layouts", "overlap", "hardware-exp2"),
+)
 """The passes that `disabled_passes` may name. The guard rails are not among them."""
 
 
@@ -24,8 +33,16 @@ class CompileOptions:
 
     target: str | None = None
     """An architecture or a product name. Without one, `iree_flags` or the program must give the target."""
-    configs: str = "iree"
+    configs: str = "auto"
     """Who chooses the config of a kernel that has none from the user."""
+    kernel: str | None = None
+    """`mma` forces the matrix cores and `tile` the plain kernel. The default is $LAYOUT_KERNEL, or `auto`."""
+    intrinsic: str | None = None
+    """Forces one matrix instruction, by IREE's name for it."""
+    plan: str | os.PathLike[str] | None = None
+    """A plan file to follow, for the kernels that it names."""
+    emit_plan: str | os.PathLike[str] | None = None
+    """Where to write the plans of the kernels that were planned."""
     iree_flags: Sequence[str] = ()
     """Flags of `iree-compile`, each as one `--name=value` word."""
     disabled_passes: Sequence[str] = ()
@@ -43,7 +60,30 @@ class CompileOptions:
             check_choice("a disabled pass", name, SWITCHABLE_PASSES)
         if self.timeout is not None and not self.timeout > 0:
             raise OptionError(f"the timeout is {self.timeout}, but must be a positive number of seconds")
+        self._check_planner_options()
         self.parsed_flags()
+
+    @property
+    def forced_kernel(self) -> Literal["auto", "mma", "tile"]:
+        kernel = self.kernel or os.environ.get(KERNEL_VARIABLE) or "auto"
+        check_choice("kernel" if self.kernel else KERNEL_VARIABLE, kernel, KERNELS)
+        return cast(Literal["auto", "mma", "tile"], kernel)
+
+    def _check_planner_options(self) -> None:
+        named = f"--kernel={self.kernel}" if self.kernel else f"{KERNEL_VARIABLE}={self.forced_kernel}"
+        given = [named] * (self.forced_kernel != "auto")
+        given += [f"--{name}" for name in ("intrinsic", "plan") if getattr(self, name) is not None]
+        if self.configs == "iree" and (given or self.emit_plan is not None):
+            raise OptionError(
+                f"{(*given, '--emit-plan')[0]} needs the planner, which --configs=iree turns off: drop one"
+            )
+        if self.intrinsic is not None:
+            if self.forced_kernel == "tile":
+                raise OptionError(f"{named} uses no matrix instruction, but --intrinsic names one: drop one")
+            try:
+                Intrinsic.named(self.intrinsic)
+            except ValueError as error:
+                raise OptionError(str(error)) from None
 
     def parsed_flags(self) -> IreeFlags:
         """`iree_flags`, with those that `target` stands for."""
@@ -77,14 +117,25 @@ def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
         "--target", metavar="GPU", help=f"{', '.join(ARCHITECTURES)}, or a product name such as mi300x"
     )
     group.add_argument(
-        "--configs", choices=CONFIG_MODES, help="who chooses a kernel's config when you give none"
+        "--configs",
+        choices=CONFIG_MODES,
+        help="who chooses a kernel's config when you give none (default: auto)",
     )
+    group.add_argument(
+        "--kernel",
+        choices=KERNELS,
+        help=f"force the matrix cores or the plain kernel (also ${KERNEL_VARIABLE})",
+    )
+    group.add_argument("--intrinsic", metavar="NAME", help="force one, such as MFMA_F32_32x32x8_F16")
+    group.add_argument("--plan", metavar="FILE", help="follow the plans in this JSON file")
+    group.add_argument("--emit-plan", metavar="FILE", help="write the plans that were used, as JSON")
     group.add_argument(
         "--disable-pass",
         dest="disabled_passes",
         action="append",
         choices=SWITCHABLE_PASSES,
-        help="leave out one of our passes; may be repeated",
+        metavar="PASS",
+        help=f"leave out one of {', '.join(SWITCHABLE_PASSES)}; may be repeated",
     )
     group.add_argument(
         "--timeout",

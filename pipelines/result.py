@@ -4,11 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from layout_passes.diagnostics import Diagnostic
 
+if TYPE_CHECKING:
+    from layout_passes.planning.planner import Decision
+    from layout_passes.planning.problem import Problem
+
 ConfigOrigin = Literal["iree", "user", "planner"]
+
+
+@dataclass(frozen=True)
+class Planning:
+    """How the planner saw a kernel, and what it decided."""
+
+    arch: str
+    problem: Problem
+    decision: Decision
+    why: str
+    """Why the kernel was not left to IREE."""
+    is_given: bool
+    """Whether the plan came from a plan file."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,7 @@ class KernelRecord:
     subgroup_size: int | None
     anchors: int = 0
     """How many `to_layout` ops our passes placed."""
+    planning: Planning | None = None
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import difflib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, get_args
 
 from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.planning.plan import Lanes, Plan, Residence, Step
 
-__all__ = ["PlanFile", "format_plans", "plan_to_json"]
+__all__ = ["format_plans", "parse_plans", "plan_to_json"]
 
 FORMAT, VERSION = "layout-passes-plan", 1
 _LARGEST = 1 << 16
@@ -31,30 +31,22 @@ def format_plans(plans: Iterable[tuple[str, str, Plan]]) -> str:
     return json.dumps({"format": FORMAT, "version": VERSION, "kernels": kernels}, indent=2) + "\n"
 
 
-@dataclass(frozen=True)
-class PlanFile:
-    """The plans in a file, by kernel name and target."""
-
-    name: str
-    plans: Mapping[tuple[str, str], Plan]
-
-    @classmethod
-    def parse(cls, text: str, name: str) -> PlanFile:
-        """Raises LayoutError, with every mistake of form in the file."""
-        try:
-            document = json.loads(text, object_pairs_hook=_without_repeats)
-        except json.JSONDecodeError as error:
-            message = f"a plan file is JSON, but this is not: {error.msg}"
-            raise LayoutError([Diagnostic("error", name, error.lineno, error.colno, message)]) from None
-        except (ValueError, RecursionError) as error:
-            raise LayoutError(
-                [Diagnostic("error", name, 0, 0, f"this plan file cannot be read: {error}")]
-            ) from None
-        reader = _Reader()
-        plans = reader.document(document)
-        if reader.mistakes:
-            raise LayoutError(Diagnostic("error", name, 0, 0, mistake) for mistake in reader.mistakes)
-        return cls(name, plans)
+def parse_plans(text: str, name: str) -> dict[tuple[str, str], Plan]:
+    """The plans in the file `name`, by kernel name and target. Raises LayoutError, with every mistake of form."""
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        message = f"a plan file is JSON, but this is not: {error.msg}"
+        raise LayoutError([Diagnostic("error", name, error.lineno, error.colno, message)]) from None
+    except (ValueError, RecursionError) as error:
+        raise LayoutError(
+            [Diagnostic("error", name, 0, 0, f"this plan file cannot be read: {error}")]
+        ) from None
+    reader = _Reader()
+    plans = reader.document(document)
+    if reader.mistakes:
+        raise LayoutError(Diagnostic("error", name, 0, 0, mistake) for mistake in reader.mistakes)
+    return plans
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ _RUNNERS_UP = 11
 _FINALISTS = 24
 # Below this many rows a matrix instruction is mostly padding, and plain lanes keep up with memory.
 _FEWEST_MMA_ROWS = 4
+_SHORTEST_CACHE = 256
 
 
 class NoPlan(Exception):
@@ -51,6 +52,7 @@ class Decision:
     chosen: Candidate
     runners_up: tuple[Candidate, ...] = ()
     obstacle: str | None = None
+    headroom: int = 0  # Registers between the estimate and what the plan may use.
 
 
 def mma_obstacle(problem: Problem, hardware: Hardware, forced: Intrinsic | None = None) -> str | None:
@@ -64,6 +66,11 @@ def mma_obstacle(problem: Problem, hardware: Hardware, forced: Intrinsic | None 
             names = ", ".join(intrinsic.name for intrinsic in usable)
             return f"{forced.name} is not among the intrinsics for {product.type} operands on {hardware.arch}: {names}"
     return None
+
+
+def is_matrix_product(problem: Problem) -> bool:
+    """Whether there is enough of each dimension for matrix instructions to pay. A matvec has not."""
+    return all(extent.typical >= _FEWEST_MMA_ROWS for _, extent in problem.extents)
 
 
 def wasted_work(problem: Problem, plan: Plan, unit: int = 16) -> float:
@@ -169,8 +176,8 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
     obstacle = mma_obstacle(problem, hardware, preferences.intrinsic)
     if forced and obstacle:
         raise NoPlan(obstacle)
-    rows = problem.extent(ROWS).typical
-    few_rows = problem.is_chain and rows < _FEWEST_MMA_ROWS and not forced
+    rows, is_long = problem.extent(ROWS).typical, problem.extent(STREAM).typical >= _SHORTEST_CACHE
+    few_rows = problem.is_chain and rows < _FEWEST_MMA_ROWS and is_long and not forced
     ranking, ranked = _Ranking(problem, hardware, preferences.spare_registers), []
     if preferences.kernel != "tile" and not obstacle and not few_rows:
         ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic))
@@ -185,4 +192,6 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
         raise NoPlan(f"no tiling fits the registers and shared memory of {hardware.arch}")
     best, *others = map(ranking.finished, ranked[: _RUNNERS_UP + 1])
     runners_up = tuple(replace(other, reason=ranking.reason(other, best)) for other in others)
-    return Decision(best, runners_up, obstacle if preferences.kernel == "auto" else None)
+    budget = hardware.register_file // best.plan.subgroups_per_simd
+    headroom = min(budget, _register_limit(best.plan, hardware)) - best.estimate.registers
+    return Decision(best, runners_up, obstacle if preferences.kernel == "auto" else None, headroom)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
+from layout_passes.builder import Int
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.threads.registers import Registers, Thread, ownership, vector_type
 
-__all__ = ["LayoutMismatch", "converted", "from_partner", "lane_masks"]
+__all__ = ["LayoutMismatch", "converted", "from_partner", "in_any_lane", "lane_masks"]
 
 
 class LayoutMismatch(Exception):
@@ -27,6 +28,15 @@ def from_partner(thread: Thread, vector: ir.Value, mask: int) -> ir.Value:
     packed = builder.pure("vector.bitcast", words, vector)
     swapped = [_swap(thread, thread.extract(packed, i), mask) for i in range(packed.type.shape[0])]
     return builder.pure("vector.bitcast", vector.type, thread.vector_of(swapped))
+
+
+def in_any_lane(thread: Thread, condition: ir.Value) -> ir.Value:
+    builder = thread.builder
+    if thread.hardware.matrix_op == "mma.sync":
+        operands = [builder.constant(-1, "i32"), condition]
+        return builder.op("nvvm.vote.sync", ["i1"], operands, {"kind": "#nvvm.vote_sync_kind<any>"}).result
+    lanes = builder.op("rocdl.ballot", [f"i{thread.hardware.subgroup_size}"], [condition]).result
+    return Int(builder, lanes).compare("ne", 0)
 
 
 def _swap(thread: Thread, word: ir.Value, mask: int) -> ir.Value:

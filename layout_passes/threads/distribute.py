@@ -16,7 +16,7 @@ from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.formula.trace import indexing_maps, loops_of
 from layout_passes.planning.plan import round_up
-from layout_passes.threads.cross_lane import LayoutMismatch, converted
+from layout_passes.threads.cross_lane import LayoutMismatch, converted, in_any_lane
 from layout_passes.threads.elementwise import Body, across_lanes
 from layout_passes.threads.global_memory import GlobalTile
 from layout_passes.threads.matrix_cores import multiply
@@ -44,7 +44,15 @@ __all__ = ["DistributeTiles"]
 _BUFFER_ALIGNMENT = 256
 # Ops whose meaning is taken up by those that use them.
 _DEFERRED = frozenset(
-    {"tensor.empty", "tensor.pad", "tensor.extract_slice", "memref.reinterpret_cast", "memref.alloc", LOAD}
+    {
+        "tensor.empty",
+        "tensor.pad",
+        "tensor.extract",
+        "tensor.extract_slice",
+        "memref.reinterpret_cast",
+        "memref.alloc",
+        LOAD,
+    }
 )
 
 
@@ -165,7 +173,8 @@ class _Distribution:
 
         def operand(position: int) -> Registers | ir.Value:
             value = op.operands[position]
-            return self.registers(value, layout.project(maps[position])) if maps[position] else value
+            is_tile = isinstance(value.type, ir.ShapedType)
+            return self.registers(value, layout.project(maps[position])) if is_tile else value
 
         return Body(self.thread, op, maps, layout, operand)
 
@@ -206,7 +215,7 @@ class _Distribution:
     def _generic(self, op: ir.Operation) -> None:
         maps = _maps(op)
         axes = [self._loop_axis(op, loop) for loop in range(indexing_maps(op)[0].n_dims)]
-        if None in axes and len(axes) == len(maps[-1]):
+        if (None in axes or not axes) and len(axes) == len(maps[-1]):
             return
         config = (
             LoweringConfig.from_attr(op.attributes["lowering_config"])
@@ -224,21 +233,26 @@ class _Distribution:
             self.uncombined_lanes = body.reduction_masks()
             self.held[op.result] = body.reduced(())
         elif marked(op, "role") == "combine":
-            self.held[op.result] = self._combined(body.mapped())
+            self.held[op.result] = self._combined(body.mapped(), marked(op, "combiner"))
+        elif marked(op, "role") == "any":
+            # Subgroups own different rows, so each may answer for itself.
+            found = in_any_lane(self.thread, self.thread.extract(body.reduced(()).take(((),)), 0))
+            for extract in users(op.result):
+                extract.result.replace_all_uses_with(found)
+        elif len(axes) > len(maps[-1]):
+            self.held[op.result] = body.reduced(body.reduction_masks())
         else:
-            self.held[op.result] = (
-                body.reduced(body.reduction_masks()) if len(axes) > len(maps[-1]) else body.mapped()
-            )
+            self.held[op.result] = body.mapped()
 
-    def _combined(self, shares: Registers) -> Registers:
-        def add(a: ir.Value, b: ir.Value) -> ir.Value:
-            return self.builder.pure("arith.addf", a.type, a, b)
+    def _combined(self, shares: Registers, combiner: str) -> Registers:
+        def combine(a: ir.Value, b: ir.Value) -> ir.Value:
+            return self.builder.pure(combiner, a.type, a, b)
 
-        sums = (
-            (each, across_lanes(self.thread, shares.take(each), self.uncombined_lanes, add))
+        wholes = (
+            (each, across_lanes(self.thread, shares.take(each), self.uncombined_lanes, combine))
             for each in shares.grouping()
         )
-        return Registers(self.thread, shares.layout, shares.element, sums)
+        return Registers(self.thread, shares.layout, shares.element, wholes)
 
     def _copy_of_buffer(self, op: ir.Operation) -> None:
         (slots,), (number,), _, _ = segments(op)

@@ -39,6 +39,7 @@ def _scale_after(peak: ir.Operation) -> None:
     """max(c * x) is c * max(x) for c > 0. The scaling that is left joins the subtraction in one FMA."""
     scale, builder = peak.operands[0].owner.operation, Builder.after(peak)
     peak.operands[0] = scale.operands[0]
+    scale.move_before(users(scale.result)[0])
     block = body_of(scale)
     *ops, terminator = block.operations
 
@@ -58,4 +59,4 @@ def _combine_after_loop(total: ir.Operation) -> None:
     combined = elementwise(builder, [(value, (0,))], value.type.shape, "f32", lambda share: share)
     value.replace_all_uses_except(combined.result, combined)
     mark(total, within_lanes=True)
-    mark(combined, role="combine")
+    mark(combined, role="combine", combiner="arith.addf")

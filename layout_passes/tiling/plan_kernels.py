@@ -33,16 +33,26 @@ def main_op(function: ir.Operation) -> ir.Operation | None:
 
 
 def _is_sum_of_products(op: ir.Operation) -> bool:
-    if not (
-        op.name.startswith("linalg.") and len(op.regions) and len(op.results) == 1 and len(op.operands) > 2
-    ):
+    """Two inputs run along the sum, and one is reused across the other. A norm or a dot product is not."""
+    if not (op.name.startswith("linalg.") and len(op.regions) and len(op.results) == 1):
         return False
-    inner = {each.name[:9] for each in walk(op)}
     try:
-        result = indexing_maps(op)[-1]
+        *inputs, result = map(_loops_used, indexing_maps(op))
     except Unsupported:
         return False
-    return len(result.results) < result.n_dims and {"arith.mul", "arith.add"} <= inner
+    summed = {frozenset(loops & result) for loops in inputs if loops - result}
+    return len(summed) > 1 and {"arith.mul", "arith.add"} <= {each.name[:9] for each in walk(op)}
+
+
+def _loops_used(map: ir.AffineMap) -> set[int]:
+    loops, pending = set(), list(map.results)
+    while pending:
+        expr = pending.pop()
+        if isinstance(expr, ir.AffineDimExpr):
+            loops.add(expr.position)
+        elif isinstance(expr, ir.AffineBinaryExpr):
+            pending += [expr.lhs, expr.rhs]
+    return loops
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,27 +20,33 @@ LOWEST = float(np.finfo(np.float32).min)
 LOG2_E = math.log2(math.e)
 # fp8 weights are scaled by 2**7, the most that every format holds, to keep the small ones.
 _FP8_BOOST = 7
-
-_PLANE, _ROW = (0, 1), (0,)
+# Weights then stay below e**6, which f16 holds with room to spare.
+_SLACK = 6
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """The weights are `exp2((scores * before - maximum) * after + boost)`."""
+    """The weights are `exp2((scores * before - maximum) * after + boost)`.
+
+    `slack` is how far the maximum may lag behind the scores. With `is_one_step`, nothing needs rescaling.
+    """
 
     scores: Expr
     before: float
     after: float
     boost: int
+    slack: int
     weight_type: str
+    is_one_step: bool
 
     @classmethod
-    def of(cls, scores: Expr, weight_type: str) -> Softmax:
+    def of(cls, scores: Expr, weight_type: str, exact_maximum: bool, is_one_step: bool) -> Softmax:
         boost = _FP8_BOOST if weight_type.startswith("f8") else 0
+        slack = 0 if boost or exact_maximum else _SLACK
         if factored := _factored(scores):
-            return cls(factored[0], factored[1] * LOG2_E, 1.0, boost, weight_type)
+            return cls(factored[0], factored[1] * LOG2_E, 1.0, boost, slack, weight_type, is_one_step)
         # An additive mask may be as low as a float goes, so it can only be scaled once the maximum is off.
-        return cls(scores, 1.0, LOG2_E, boost, weight_type)
+        return cls(scores, 1.0, LOG2_E, boost, slack, weight_type, is_one_step)
 
     @property
     def maximum_unit(self) -> float:
@@ -47,63 +54,52 @@ class Softmax:
         return self.after / LOG2_E
 
     def step(
-        self, builder: Builder, scores: ir.Value, maximum: ir.Value, total: ir.Value
-    ) -> tuple[ir.Value, ir.Value, ir.Value, ir.Value]:
-        """The weights, the factor that earlier sums shrink by, the new maximum and the new total."""
-        plane, rows = scores.type.shape, scores.type.shape[:1]
+        self, builder: Builder, scores: ir.Value, carried: Sequence[ir.Value]
+    ) -> tuple[ir.Value, list[ir.Value]]:
+        """The weights, and what becomes of `carried`: the weighted sums, the maximum and the total."""
+        *sums, old, total = carried
 
         def arith(name: str, a: ir.Value, b: ir.Value | float) -> ir.Value:
-            if isinstance(b, int | float) and b == (1 if name == "mulf" else 0):
-                return a
-            return builder.pure(
-                f"arith.{name}", "f32", a, builder.constant(b, "f32") if isinstance(b, int | float) else b
-            )
+            if not isinstance(b, int | float):
+                return builder.pure(f"arith.{name}", "f32", a, b)
+            return a if b == (name == "mulf") else arith(name, a, builder.constant(b, "f32"))
 
-        def exp2(difference: ir.Value, boost: int = 0) -> ir.Value:
-            return builder.pure(
-                "math.exp2", "f32", arith("addf", arith("mulf", difference, self.after), boost)
-            )
-
-        def role(op: ir.Operation, name: str) -> ir.Value:
-            mark(op, role=name)
+        def mapped(role: str, body: Callable[..., ir.Value], *tiles: ir.Value, type: str = "f32") -> ir.Value:
+            inputs = [(tile, range(tile.type.rank)) for tile in tiles]
+            op = elementwise(builder, inputs, tiles[0].type.shape, type, body)
+            mark(op, role=role)
             return op.result
 
-        if self.before != 1:
-            scaled = elementwise(
-                builder, [(scores, _PLANE)], plane, "f32", lambda x: arith("mulf", x, self.before)
+        def reduced(role: str, combiner: str, tile: ir.Value, start: ir.Value) -> ir.Value:
+            op = generic(
+                builder, [(tile, (0, 1))], (start, (0,)), 2, lambda x, so_far: arith(combiner, so_far, x)
             )
-            scores = role(scaled, "scale")
-        start = filled(builder, rows, "f32", -math.inf), _ROW
-        peak = role(
-            generic(builder, [(scores, _PLANE)], start, 2, lambda x, m: arith("maxnumf", m, x)), "peak"
-        )
-        both = [(maximum, _ROW), (peak, _ROW)]
-        raised = role(elementwise(builder, both, rows, "f32", lambda a, b: arith("maxnumf", a, b)), "maximum")
-        both = [(maximum, _ROW), (raised, _ROW)]
-        shrink = role(
-            elementwise(builder, both, rows, "f32", lambda a, b: exp2(arith("subf", a, b))), "shrink"
-        )
-        both = [(scores, _PLANE), (raised, _ROW)]
-        weights = elementwise(
-            builder, both, plane, "f32", lambda x, m: exp2(arith("subf", x, m), self.boost)
-        ).result
-        start = rescaled(builder, total, shrink), _ROW
-        total = role(
-            generic(builder, [(weights, _PLANE)], start, 2, lambda x, s: arith("addf", s, x)), "total"
-        )
-        if self.weight_type != "f32":
-            narrow = lambda x: builder.pure("arith.truncf", self.weight_type, x)  # noqa: E731
-            weights = elementwise(builder, [(weights, _PLANE)], plane, self.weight_type, narrow).result
-        return weights, shrink, raised, total
+            mark(op, role=role)
+            return op.result
 
+        def power(value: ir.Value, maximum: ir.Value, boost: int = 0) -> ir.Value:
+            if self.after == 1:
+                return builder.pure("math.exp2", "f32", arith("subf", value, arith("subf", maximum, boost)))
+            exponent = arith("mulf", arith("subf", value, maximum), self.after)
+            return builder.pure("math.exp2", "f32", arith("addf", exponent, boost))
 
-def rescaled(builder: Builder, tile: ir.Value, shrink: ir.Value) -> ir.Value:
-    inputs = [(tile, range(tile.type.rank)), (shrink, _ROW)]
-    op = elementwise(
-        builder, inputs, tile.type.shape, "f32", lambda x, s: builder.pure("arith.mulf", "f32", x, s)
-    )
-    mark(op, role="rescale")
-    return op.result
+        if self.before != 1:
+            scores = mapped("scale", lambda x: arith("mulf", x, self.before), scores)
+        peak = reduced("peak", "maxnumf", scores, filled(builder, old.type.shape, "f32", -math.inf))
+        maximum = mapped("maximum", lambda a, b: arith("maxnumf", a, b), old, peak)
+        mark(maximum.owner.operation, slack=self.slack)
+        if not self.is_one_step:
+            shrink = mapped("shrink", power, old, maximum)
+            total, *sums = (
+                mapped("rescale", lambda x, by: arith("mulf", x, by), t, shrink) for t in (total, *sums)
+            )
+        weights = mapped("weights", lambda x, m: power(x, m, self.boost), scores, maximum)
+        total = reduced("total", "addf", weights, total)
+        if (narrow := self.weight_type) != "f32":
+            weights = mapped(
+                "narrow", lambda x: builder.pure("arith.truncf", narrow, x), weights, type=narrow
+            )
+        return weights, [*sums, maximum, total]
 
 
 def _factored(scores: Expr) -> tuple[Expr, float] | None:

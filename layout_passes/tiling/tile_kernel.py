@@ -15,7 +15,7 @@ from layout_passes.formula.expr import ROW_MAX, ROW_SUM, Expr, constant
 from layout_passes.formula.structure import Structure, Term, extent_of
 from layout_passes.planning.plan import Plan, config_of, maps_of
 from layout_passes.planning.problem import ROWS, STREAM
-from layout_passes.tiling.softmax import LOWEST, Softmax, rescaled
+from layout_passes.tiling.softmax import LOWEST, Softmax
 from layout_passes.tiling.tile_ops import body_of, children, erase_unused, filled, generic, mark
 from layout_passes.tiling.tiles import Tiles
 
@@ -59,7 +59,13 @@ class _Tiler:
         ]
         self.softmax = None
         if structure.problem.softmax:
-            self.softmax = Softmax.of(self.bands[self.outer[0].own][1], self.outer[0].product.type)
+            stored = {node.op for store in structure.stores for node in store.value.nodes()}
+            length = structure.problem.extent(STREAM).size
+            is_one_step = not structure.repeats and length is not None and length <= plan.tile(STREAM)
+            first = self.outer[0]
+            self.softmax = Softmax.of(
+                self.bands[first.own][1], first.product.type, ROW_MAX in stored, is_one_step
+            )
 
     def run(self) -> None:
         builder = self.builder
@@ -157,18 +163,16 @@ class _Tiler:
             if term.product.gives_scores:
                 start = filled(self.builder, tiles.shape(_PLANE), term.node.type, 0)
                 tiles = tiles.knowing(term.node, self._product(tiles, term, None, start), _PLANE)
-        sums, statistics = carried[: len(self.outer)], carried[len(self.outer) :]
+        weights = None
         if self.softmax:
             scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
-            weights, shrink, *statistics = self.softmax.step(self.builder, scores, *statistics)
-            sums = [rescaled(self.builder, each, shrink) for each in sums]
-        results = []
-        for term, start in zip(self.outer, sums, strict=True):
-            own = weights if self.softmax else None
+            weights, carried = self.softmax.step(self.builder, scores, carried)
+        for index, term in enumerate(self.outer):
+            own = weights
             if own is None and term.own in self.bands:
                 own = self._banded(tiles, self.bands[term.own][1], self.bands[term.own][0], 0)
-            results.append(self._product(tiles, term, own, start))
-        return results + statistics
+            carried[index] = self._product(tiles, term, own, carried[index])
+        return carried
 
     def _banded(self, tiles: Tiles, formula: Expr, bounds: list[Bound], fill: float) -> ir.Value:
         bounds = bounds + tiles.tail(_PLANE, STREAM)

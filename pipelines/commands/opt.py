@@ -180,6 +180,9 @@ def _process(
     context.enable_multithreading(False)
     context.emit_error_diagnostics = True
     context.allow_unregistered_dialects = args.allow_unregistered_dialect
+    from layout_passes.builder import load_dialects
+
+    load_dialects(context)
     with context, context.attach_diagnostic_handler(collect), session.invocation() as invocation:
         try:
             module = _parse(session, invocation, source)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from iree.compiler import ir
@@ -21,7 +22,8 @@ from layout_passes.pipelines.driver.kernels import (
 )
 from layout_passes.pipelines.driver.messages import Request
 from layout_passes.pipelines.driver.reporter import Reporter
-from layout_passes.pipelines.result import KernelRecord
+from layout_passes.pipelines.iree_flags import TUNING_SPEC
+from layout_passes.pipelines.result import KernelRecord, Planning
 
 
 class Compilation:
@@ -37,6 +39,10 @@ class Compilation:
         self.records: dict[tuple[str, str, str], KernelRecord] = {}
         self.user_configured: set[tuple[str, str, str]] = set()
         """Keys of the kernels that have a config from the user. The kernels stage fills it."""
+        self.lessons = request.lessons
+        self.given_plans = request.plans
+        self.plannings: dict[tuple[str, str, str], Planning] = {}
+        self.planned_anchors: dict[tuple[str, str, str], int] = {}
         self._one_by_one = request.one_by_one
         self._reporter = reporter
         self._refused: set[tuple[str, str, str]] = set()
@@ -113,6 +119,16 @@ class Compilation:
     def report(self, diagnostic: Diagnostic) -> None:
         """Gives the user a warning, a remark, or an error that fails the compile."""
         self._reporter.report(diagnostic)
+
+    def offer(self, kernels: Sequence[Kernel]) -> None:
+        """Says that the planner could take these kernels over, should IREE fail on them or make them spill."""
+        self._reporter.offer([kernel.name for kernel in kernels])
+
+    def spec_mentions(self, word: str) -> bool:
+        """Whether the user's tuning spec or transform library contains `word`, as it must to match such an op."""
+        paths = (self.flags.value(flag) for flag in (TUNING_SPEC, "iree-codegen-transform-dialect-library"))
+        files = [Path(path.partition("@")[0]) for path in paths if path]
+        return any(file.is_file() and word.encode() in file.read_bytes() for file in files)
 
     def record(self, kernel: Kernel, **changes: Any) -> None:
         """Sets fields of the kernel's record. Records exist from the configs stage on."""

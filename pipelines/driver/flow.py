@@ -7,6 +7,7 @@ from pathlib import Path
 
 from iree.compiler import api, ir
 
+from layout_passes.builder import load_dialects
 from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.compiler import Compiler, CompilerFailed
@@ -17,13 +18,6 @@ from layout_passes.pipelines.driver.stages import STAGES, Stage
 from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.iree_flags import PHASES
 from layout_passes.pipelines.result import KernelRecord
-
-# IREE lets unknown ops through, so an op created before its dialect is loaded would silently be one.
-_DIALECTS_WE_CREATE = (
-    *("affine", "arith", "linalg", "math", "memref", "scf", "tensor", "ub", "vector"),
-    *("amdgpu", "gpu", "llvm", "nvgpu", "nvvm", "rocdl"),
-    *("iree_codegen", "iree_gpu", "iree_linalg_ext", "iree_vector_ext"),
-)
 
 
 class Flow:
@@ -57,15 +51,12 @@ class Flow:
                     for diagnostic in error.diagnostics:
                         self._reporter.report(diagnostic)
             output.keep()
-        return Finished(tuple(self._records), self._snapshots)
+        return Finished(tuple(self._records), self._snapshots, offered=tuple(self._reporter.offered))
 
     def _compile(self, path: Path, output: api.Output) -> None:
         self._reporter.step("parsing the input")
         module = self._compiler.parse(path, self._request.source_name)
-        for dialect in _DIALECTS_WE_CREATE:
-            self._compiler.context.get_dialect_descriptor(dialect)
-        if self._request.flags.compile_mode == "hal-executable":
-            _check_is_one_executable(module)
+        load_dialects(self._compiler.context)
         compilation = Compilation(module, self._request, self._compiler, self._reporter)
         self._phase = self._first
         self._observe(self._first, module)
@@ -111,9 +102,7 @@ class Flow:
     def _run_each_executable(self, module: ir.Operation, activity: str, end: str) -> None:
         for kernels in by_executable(find_kernels(module)):
             self._reporter.step(activity, kernels)
-            with copied(kernels) as alone:
-                # Nothing calls it there, and IREE drops what is private and unused.
-                find_kernels(alone)[0].executable.attributes["sym_visibility"] = ir.StringAttr.get("public")
+            with copied(kernels, public=True) as alone:
                 self._compiler.run_phases(alone, self._phase, end)
 
     def _observe(self, name: str, module: ir.Operation) -> None:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, iree_gpu
 
-from layout_passes.base import functions
+from layout_passes.base import functions, walk
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.launch import PLANNED
+from layout_passes.dialect.to_layout import TO_LAYOUT
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Kernel:
         if info is None or not iree_gpu.PipelineAttr.isinstance(info.pass_pipeline):
             return None
         return str(iree_gpu.PipelineAttr(info.pass_pipeline).value.name)
+
+    def count_anchors(self) -> int:
+        return sum(op.name == TO_LAYOUT for op in walk(self.function))
 
     def as_note(self) -> Diagnostic:
         return Diagnostic.note(self.function.location, self.name)
@@ -102,11 +106,16 @@ def set_apart(executables: Sequence[ir.Operation]) -> Iterator[ir.Operation]:
 
 
 @contextmanager
-def copied(kernels: Sequence[Kernel]) -> Iterator[ir.Operation]:
-    """A throwaway module with copies of the kernels' executables, whole."""
+def copied(kernels: Sequence[Kernel], public: bool = False) -> Iterator[ir.Operation]:
+    """A throwaway module with copies of the kernels' executables, whole.
+
+    Nothing calls them there, and IREE's flow drops what is private and unused unless they are made `public`.
+    """
     with _scratch_module() as (module, end):
         for group in by_executable(kernels):
-            group[0].executable.clone(ir.InsertionPoint(end))
+            copy = group[0].executable.clone(ir.InsertionPoint(end))
+            if public:
+                copy.attributes["sym_visibility"] = ir.StringAttr.get("public")
         yield module
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,6 +14,7 @@ from layout_passes.pipelines.result import KernelRecord
 
 if TYPE_CHECKING:
     from layout_passes.pipelines.driver.stages import Stage
+    from layout_passes.planning.plan import Plan
 
 READING_FLAGS = "reading its flags"
 """The step in which IREE ends the process if a flag is wrong."""
@@ -21,6 +22,16 @@ READING_FLAGS = "reading its flags"
 _KERNELS_NAMED = 3
 
 StageEditor: TypeAlias = Callable[[list["Stage"]], list["Stage"]]
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What earlier tries at a compile showed, by kernel name."""
+
+    taken_over: Mapping[str, str] = field(default_factory=dict)
+    """Kernels to plan that would be left to IREE, each with the reason."""
+    spare_registers: Mapping[str, int] = field(default_factory=dict)
+    """How far below the limit the estimate for a kernel's plan must stay."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,9 @@ class Request:
     scratch: Path
     observe: frozenset[str] = frozenset()
     edit_stages: StageEditor | None = None
+    plans: Mapping[tuple[str, str], Plan] = field(default_factory=dict)
+    """From `--plan`, by kernel name and target."""
+    lessons: Lessons = Lessons()
     one_by_one: bool = False
     """Work on one kernel at a time, to find the one that IREE dies on."""
 
@@ -92,12 +106,20 @@ class Reported:
 
 
 @dataclass(frozen=True)
+class Offered:
+    """The kernels left to IREE so far that the planner could take over."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Finished:
     """The worker's last message. The output is there unless an error was reported."""
 
     kernels: tuple[KernelRecord, ...] = ()
     snapshots: dict[str, str] = field(default_factory=dict)
     exception: BaseException | None = None
+    offered: tuple[str, ...] = ()
 
 
-Message: TypeAlias = Step | Reported | Finished
+Message: TypeAlias = Step | Reported | Offered | Finished

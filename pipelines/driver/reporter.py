@@ -12,7 +12,7 @@ from iree.compiler import ir
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.pipelines.driver.compiler import CompilerFailed
 from layout_passes.pipelines.driver.kernels import Kernel
-from layout_passes.pipelines.driver.messages import Message, Reported, Request, Step
+from layout_passes.pipelines.driver.messages import Message, Offered, Reported, Request, Step
 
 _LONGEST_MESSAGE = 600
 _DUMP_NOTE = "see current operation"
@@ -24,6 +24,7 @@ _REMEDIES = {"no HAL devices defined": "name the GPU, as in --target=gfx942"}
 class Reporter:
     def __init__(self, request: Request, send: Callable[[Message], None]) -> None:
         self.failed = False
+        self.offered: list[str] = []
         self._send = send
         self._lock = threading.Lock()  # IREE's diagnostics can come from its own threads.
         self._request = request
@@ -45,6 +46,11 @@ class Reporter:
                 self._kernels_at.setdefault(location, []).append(note)
         with self._lock:
             self._send(self._step)
+
+    def offer(self, names: Sequence[str]) -> None:
+        self.offered += names
+        with self._lock:
+            self._send(Offered(tuple(self.offered)))
 
     def report(self, diagnostic: Diagnostic, from_iree: bool = False) -> None:
         diagnostic = replace(diagnostic, file=self._request.user_file(diagnostic.file))

@@ -12,8 +12,9 @@ from iree.compiler.passmanager import PassManager
 
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
-from layout_passes.pipelines.driver import iree_passes
+from layout_passes.pipelines.driver import iree_passes, planning
 from layout_passes.pipelines.driver.compilation import Compilation
+from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels, on_every_kernel
 from layout_passes.pipelines.driver.user_configs import find_user_configured
 from layout_passes.pipelines.result import ConfigOrigin, KernelRecord
@@ -53,11 +54,11 @@ def anchor_tiles(compilation: Compilation) -> None:
     for transpose in (False, True):
         alike = [k for k in untiled if iree_passes.transposes_workgroups(k, compilation.flags) == transpose]
         compilation.run_iree_passes("tiling", iree_passes.tiling(transpose), alike)
-    kernels = compilation.kernels(VECTOR_DISTRIBUTE)
-    anchors_before = {kernel.key: _count_anchors(kernel) for kernel in kernels}
+    kernels = _lowered_by_iree(compilation)
+    anchors_before = {kernel.key: kernel.count_anchors() for kernel in kernels}
     anchored = compilation.apply(AnchorLayouts(), kernels)
     for kernel in anchored:
-        compilation.record(kernel, anchors=_count_anchors(kernel) - anchors_before[kernel.key])
+        compilation.record(kernel, anchors=kernel.count_anchors() - anchors_before[kernel.key])
     compilation.apply(VerifyLayouts(), anchored)
 
 
@@ -84,7 +85,11 @@ def verify_vectors(compilation: Compilation) -> None:
 
 
 STAGES = (
+    Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("kernels", "executable-sources", note_user_configs),
+    Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),
+    Stage("planned-tiles", "executable-sources", planning.anchor_planned, planning.has_planned),
+    Stage("threads", "executable-sources", planning.distribute_planned, planning.has_planned),
     Stage("configs", "executable-configurations", check_configs),
     Stage("tiles", "executable-configurations", anchor_tiles),
     Stage("vectors", "executable-configurations", verify_vectors),
@@ -96,18 +101,15 @@ def _lowered_by_iree(compilation: Compilation) -> list[Kernel]:
     return [kernel for kernel in compilation.kernels(VECTOR_DISTRIBUTE) if not kernel.is_planned]
 
 
-def _count_anchors(kernel: Kernel) -> int:
-    return sum(op.name == "iree_vector_ext.to_layout" for op in walk(kernel.function))
-
-
 def _describe(kernel: Kernel, compilation: Compilation) -> KernelRecord:
     executable, variant, name = kernel.key
-    # IREE specializes a kernel for ranges of sizes into copies called NAME_0, NAME_1 and so on.
-    original = (executable, variant, name.rpartition("_")[0])
     origin: ConfigOrigin = "iree"
     if kernel.is_planned:
         origin = "planner"
-    elif compilation.user_configured & {kernel.key, original}:
+    elif any(
+        key[:2] == (executable, variant) and is_version_of(name, key[2])
+        for key in compilation.user_configured
+    ):
         origin = "user"
     info = kernel.translation_info
     return KernelRecord(
@@ -117,4 +119,6 @@ def _describe(kernel: Kernel, compilation: Compilation) -> KernelRecord:
         config_origin=origin,
         workgroup_size=tuple(info.workgroup_size) if info is not None else (),
         subgroup_size=(info.subgroup_size or None) if info is not None else None,
+        anchors=compilation.planned_anchors.get(kernel.key, 0),
+        planning=compilation.plannings.get(kernel.key),
     )

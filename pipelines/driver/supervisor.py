@@ -13,7 +13,15 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 
 from layout_passes.diagnostics import Diagnostic, LayoutError
-from layout_passes.pipelines.driver.messages import READING_FLAGS, Finished, Message, Reported, Request, Step
+from layout_passes.pipelines.driver.messages import (
+    READING_FLAGS,
+    Finished,
+    Message,
+    Offered,
+    Reported,
+    Request,
+    Step,
+)
 from layout_passes.pipelines.errors import OptionError
 
 _SECONDS_FOR_A_STEP = 600
@@ -28,6 +36,12 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from layout_passes.pipelines.driver.worker import main; main(*sys.argv[1:3])"
 )
+
+
+class IreeFailure(LayoutError):
+    """IREE died or reported an error. `offered` names the kernels that the planner could take over."""
+
+    offered: tuple[str, ...] = ()
 
 
 @dataclass
@@ -56,6 +70,8 @@ class _Outcome:
     """The last lines that IREE printed, if it died: they are the reason it gave."""
     timed_out: bool = False
     status: int = 0
+    offered: tuple[str, ...] = ()
+    iree_reported_error: bool = False
 
     @property
     def has_errors(self) -> bool:
@@ -70,6 +86,10 @@ def run_worker(request: Request, listener: Listener) -> tuple[Finished, tuple[Di
     elif outcome.finished is not None and outcome.finished.exception is not None:
         raise outcome.finished.exception
     if outcome.finished is None or outcome.has_errors:
+        if outcome.offered and (outcome.iree_reported_error or not (outcome.finished or outcome.timed_out)):
+            failure = IreeFailure(outcome.diagnostics)
+            failure.offered = outcome.offered
+            raise failure
         raise LayoutError(outcome.diagnostics)
     return outcome.finished, tuple(dict.fromkeys(outcome.diagnostics))
 
@@ -172,7 +192,11 @@ def _take(message: Message, outcome: _Outcome, request: Request, deadline: float
     if isinstance(message, Reported):
         outcome.diagnostics.append(message.diagnostic)
         is_fatal = message.from_iree and message.diagnostic.severity == "error"
+        outcome.iree_reported_error |= is_fatal
         return min(deadline, now + _SECONDS_AFTER_AN_ERROR) if is_fatal else deadline
+    if isinstance(message, Offered):
+        outcome.offered = message.names
+        return deadline
     outcome.finished = message
     return now + _SECONDS_TO_EXIT
 

@@ -1,0 +1,95 @@
+"""The attention problems that are timed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Workload:
+    """f16 attention. `group` query heads share each key head."""
+
+    name: str
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_size: int
+    group: int = 1
+    causal: bool = False
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        cache = (self.batch, self.heads, self.keys, self.head_size)
+        return [(self.batch, self.heads, self.group, self.queries, self.head_size), cache, cache]
+
+    @property
+    def scale(self) -> float:
+        return float(np.float16(self.head_size**-0.5))
+
+    @property
+    def flops(self) -> float:
+        """Of the two products, without what a causal mask hides."""
+        return 4 * float(np.prod(self.shapes[0])) * self.keys * (0.5 if self.causal else 1)
+
+    def mlir(self) -> str:
+        query, cache, _ = (f"tensor<{'x'.join(map(str, shape))}xf16>" for shape in self.shapes)
+        mask = f"tensor<{self.queries}x{self.keys}xi1>"
+        indices = ["b, h, g, m, k", "b, h, s, k", "b, h, s, n", "", *["m, s"] * self.causal, "b, h, g, m, n"]
+        maps = ", ".join(f"affine_map<(b, h, g, m, n, k, s) -> ({each})>" for each in indices)
+        triangle = f"""%blank = tensor.empty() : {mask}
+  %mask = linalg.generic {{
+      indexing_maps = [affine_map<(m, s) -> (m, s)>], iterator_types = ["parallel", "parallel"]}}
+      outs(%blank : {mask}) {{
+  ^bb0(%old: i1):
+    %m = linalg.index 0 : index
+    %s = linalg.index 1 : index
+    %seen = arith.cmpi sle, %s, %m : index
+    linalg.yield %seen : i1
+  }} -> {mask}"""
+        return f"""
+func.func @main(%q: {query}, %k: {cache}, %v: {cache}) -> {query} {{
+  {triangle * self.causal}
+  %scale = arith.constant {self.scale:.9e} : f16
+  %empty = tensor.empty() : {query}
+  %result = iree_linalg_ext.attention <{{indexing_maps = [{maps}]}}>
+      ins(%q, %k, %v, %scale{", %mask" * self.causal} : {query}, {cache}, {cache}, f16{f", {mask}" * self.causal})
+      outs(%empty : {query}) {{
+  ^bb0(%score: f32):
+    iree_linalg_ext.yield %score : f32
+  }} -> {query}
+  return %result : {query}
+}}
+"""
+
+
+SUITES = {
+    "headline": (
+        Workload("sdxl_self_4096", 2, 10, 4096, 4096, 64),
+        Workload("flux_4608", 1, 24, 4608, 4608, 128),
+        Workload("llama_prefill_causal", 1, 8, 2048, 2048, 128, group=4, causal=True),
+        Workload("qwen_d256", 1, 16, 2048, 2048, 256),
+        Workload("sd15_d40", 2, 8, 4096, 4096, 40),
+        Workload("d80", 1, 32, 2048, 2048, 80),
+        Workload("d96", 1, 32, 2048, 2048, 96),
+        Workload("vit_197", 8, 12, 197, 197, 64),
+        Workload("sdxl_cross_k77", 2, 10, 4096, 77, 64),
+        Workload("whisper_1500", 1, 20, 1500, 1500, 64),
+    ),
+    "decode": (
+        Workload("decode_m1", 4, 32, 1, 4096, 128),
+        Workload("decode_gqa_m8", 4, 8, 1, 4096, 128, group=8),
+    ),
+    # No constant of the cost model was fitted to these.
+    "unseen": (
+        Workload("bert_512", 16, 12, 512, 512, 64),
+        Workload("siglip_729_d72", 4, 16, 729, 729, 72),
+        Workload("minilm_384_d32", 32, 12, 384, 384, 32),
+        Workload("gpt2_causal_1024", 4, 12, 1024, 1024, 64, causal=True),
+        Workload("sd15_1024_d160", 2, 8, 1024, 1024, 160),
+        Workload("cross_k512_d128", 1, 12, 3000, 512, 128),
+    ),
+}
+WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}

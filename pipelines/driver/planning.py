@@ -1,0 +1,209 @@
+"""The stages of `--configs=auto`: which kernels the planner takes, and the passes that those go through."""
+
+from __future__ import annotations
+
+from layout_passes.anchor_layouts import AnchorLayouts
+from layout_passes.base import walk
+from layout_passes.diagnostics import Diagnostic, LayoutError, Severity
+from layout_passes.dialect.hardware import HARDWARE
+from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.dialect.target import Target
+from layout_passes.formula.expr import Unsupported
+from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
+from layout_passes.graph.fuse_masks import FuseMasks
+from layout_passes.graph.split_cache import SplitCache
+from layout_passes.pipelines.driver.compilation import Compilation
+from layout_passes.pipelines.driver.kernel_names import is_version_of
+from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
+from layout_passes.pipelines.result import Planning
+from layout_passes.planned_flow import ON_THREADS, ON_TILES
+from layout_passes.planning.planner import NoPlan, Preferences, is_matrix_product, mma_obstacle
+from layout_passes.tiling.plan_kernels import Tileable, main_op
+from layout_passes.verify_layouts import VerifyLayouts
+
+_NO_MATRIX_INSTRUCTIONS = "IREE's config for it has no matrix instructions"
+
+
+def is_planning(compilation: Compilation) -> bool:
+    return compilation.options.configs == "auto"
+
+
+def has_planned(compilation: Compilation) -> bool:
+    return any(kernel.is_planned for kernel in compilation.kernels())
+
+
+def may_have_attention(compilation: Compilation) -> bool:
+    """Before input conversion attention goes by many names, and all of them contain that word."""
+    return is_planning(compilation) and any(
+        "attention" in (str(op.attributes["name"]) if op.name == "torch.operator" else op.name).lower()
+        for op in walk(compilation.module)
+    )
+
+
+def rewrite_graph(compilation: Compilation) -> None:
+    attention = [op for op in walk(compilation.module) if op.name in (ATTENTION, ONLINE_ATTENTION)]
+    if attention and compilation.spec_mentions("attention"):
+        message = (
+            "the tuning spec names attention ops, so their dispatches stay as IREE formed them, for it to match: "
+            "masks are built in memory, and no cache is split"
+        )
+        compilation.report(Diagnostic.at(attention[0].location, message, severity="remark"))
+        return
+    compilation.apply_to_module(FuseMasks())
+    compilation.apply_to_module(SplitCache())
+
+
+def plan_kernels(compilation: Compilation) -> None:
+    undecided = []
+    for kernel in compilation.kernels():
+        with compilation.working_on(kernel, "planning"):
+            tileable = _tileable(compilation, kernel)
+            if tileable is None:
+                continue
+            if why := _reason_to_plan(compilation, kernel, tileable):
+                _plan(compilation, kernel, tileable, why)
+            else:
+                undecided.append((kernel, tileable))
+    compilation.offer([kernel for kernel, _ in undecided])
+    products = [pair for pair in undecided if is_matrix_product(pair[1].structure.problem)]
+    on_matrix_cores = _given_matrix_instructions(compilation, [kernel for kernel, _ in products])
+    for kernel, tileable in (pair for pair in products if pair[0].key not in on_matrix_cores):
+        with compilation.working_on(kernel, "planning"):
+            if obstacle := mma_obstacle(tileable.structure.problem, tileable.hardware):
+                _warn_off_matrix_cores(compilation, kernel, tileable, obstacle)
+            else:
+                _plan(compilation, kernel, tileable, _NO_MATRIX_INSTRUCTIONS)
+    _check_plans_were_used(compilation)
+
+
+def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
+    """None for a kernel that is not the planner's to take. It says so where a user would expect otherwise."""
+    op, target = main_op(kernel.function), Target.of(kernel.function)
+    if op is None or target is None:
+        return None
+
+    def say(severity: Severity, message: str) -> None:
+        compilation.report(Diagnostic.at(op.location, f"kernel '{kernel.name}' {message}", severity=severity))
+
+    has_plan = (kernel.name, target.arch) in compilation.given_plans
+    if kernel.key in compilation.user_configured:
+        if has_plan or _is_forced(compilation):
+            say("warning", "has a config of its own, which wins over --plan, --kernel and --intrinsic")
+        return None
+    try:
+        return Tileable.of(kernel.function)
+    except Unsupported as reason:
+        if has_plan or _is_forced(compilation):
+            say(
+                "error",
+                f"cannot be planned as asked, because {reason}; drop --plan, --kernel and --intrinsic",
+            )
+        elif op.name in (ATTENTION, ONLINE_ATTENTION):
+            say("warning", f"keeps IREE's config, and may miss the matrix cores, because {reason}")
+        return None
+
+
+def _is_forced(compilation: Compilation) -> bool:
+    return compilation.options.forced_kernel != "auto" or compilation.options.intrinsic is not None
+
+
+def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable) -> str | None:
+    if (kernel.name, tileable.hardware.arch) in compilation.given_plans:
+        return "the plan file names it"
+    if tileable.structure.problem.is_chain:
+        return "it is attention"
+    if _is_forced(compilation):
+        return "--kernel or --intrinsic asks for it"
+    return compilation.lessons.taken_over.get(kernel.name)
+
+
+def _given_matrix_instructions(compilation: Compilation, kernels: list[Kernel]) -> set[tuple[str, str, str]]:
+    """The kernels that IREE's own configs put on the matrix cores, at every size. It configures copies."""
+    found = set()
+    for batch in compilation.batches(kernels):
+        compilation.step("configuring", batch)
+        with copied(batch, public=True) as module:
+            compilation.compiler.run_phases(module, "executable-sources", "executable-configurations")
+            configured = find_kernels(module)
+            for kernel in batch:
+                versions = [
+                    each
+                    for each in configured
+                    if each.key[:2] == kernel.key[:2] and is_version_of(each.name, kernel.name)
+                ]
+                if all(map(_has_intrinsic, versions)):
+                    found.add(kernel.key)
+    return found
+
+
+def _has_intrinsic(kernel: Kernel) -> bool:
+    configs = (
+        op.attributes["lowering_config"] for op in walk(kernel.function) if "lowering_config" in op.attributes
+    )
+    return any("mma_kind" in str(config) for config in configs)
+
+
+def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str) -> None:
+    options, arch = compilation.options, tileable.hardware.arch
+    if (given := compilation.given_plans.get((kernel.name, arch))) is not None:
+        decision = tileable.accept(given, str(options.plan))
+    else:
+        intrinsic = Intrinsic.named(options.intrinsic) if options.intrinsic else None
+        spare = compilation.lessons.spare_registers.get(kernel.name, 0)
+        try:
+            decision = tileable.decide(Preferences(options.forced_kernel, intrinsic, spare))
+        except NoPlan as reason:
+            remedy = (
+                "use --kernel=auto or --kernel=tile, without --intrinsic"
+                if _is_forced(compilation)
+                else "use --configs=iree"
+            )
+            message = f"kernel '{kernel.name}' cannot be planned: {reason}; {remedy}"
+            raise LayoutError([Diagnostic.at(tileable.location, message)]) from None
+    if decision.obstacle:
+        _warn_off_matrix_cores(compilation, kernel, tileable, decision.obstacle)
+    compilation.plannings[kernel.key] = Planning(
+        arch, tileable.structure.problem, decision, why, given is not None
+    )
+    tileable.tile(decision.chosen.plan)
+
+
+def _warn_off_matrix_cores(
+    compilation: Compilation, kernel: Kernel, tileable: Tileable, obstacle: str
+) -> None:
+    message = f"kernel '{kernel.name}' does not use the matrix cores: {obstacle}"
+    compilation.report(Diagnostic.at(tileable.location, message, severity="warning"))
+
+
+def _check_plans_were_used(compilation: Compilation) -> None:
+    if not compilation.given_plans:
+        return
+    kernels = [k for k in find_kernels(compilation.module) if main_op(k.function) is not None]
+    present = {
+        (k.name, target.arch)
+        for k in kernels
+        if (target := Target.of(k.function)) and target.arch in HARDWARE
+    }
+    for name, arch in compilation.given_plans.keys() - present:
+        names = ", ".join(f"'{each}' on {target}" for each, target in sorted(present)[:8]) or "none"
+        message = f"there is a plan for kernel '{name}' on {arch}, but the program's kernels with a contraction are: {names}; write the file again with --emit-plan"
+        compilation.report(Diagnostic("error", str(compilation.options.plan), 0, 0, message))
+
+
+def anchor_planned(compilation: Compilation) -> None:
+    """Anchors and verifies the tiles, and then improves how they are moved."""
+    kernels = compilation.apply(AnchorLayouts(), _planned(compilation))
+    for a_pass in (VerifyLayouts(), *ON_TILES):
+        kernels = compilation.apply(a_pass, kernels)
+
+
+def distribute_planned(compilation: Compilation) -> None:
+    """Verifies again, as the passes in between may have detached an anchor, and distributes."""
+    kernels = _planned(compilation)
+    compilation.planned_anchors = {kernel.key: kernel.count_anchors() for kernel in kernels}
+    for a_pass in (VerifyLayouts(), *ON_THREADS):
+        kernels = compilation.apply(a_pass, kernels)
+
+
+def _planned(compilation: Compilation) -> list[Kernel]:
+    return [kernel for kernel in compilation.kernels("VectorDistribute") if kernel.is_planned]

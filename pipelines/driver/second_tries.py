@@ -1,0 +1,84 @@
+"""Compiles again where the first try shows what no estimate can: that a kernel spills, or that IREE fails on it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.pipelines.driver.kernel_names import is_version_of
+from layout_passes.pipelines.driver.messages import Finished, Lessons, Request
+from layout_passes.pipelines.driver.supervisor import IreeFailure, Listener, run_worker
+
+_MOST_TRIES = 4
+_FEWEST_SPARE = 16
+# In a code object's MessagePack metadata a kernel's keys are sorted, so its symbol comes before its spills.
+_SPILLS = re.compile(
+    rb"\xa7\.symbol(?:[\xa0-\xbf]|\xd9.|\xda..)([^\0]+?)\.kd.{0,400}?\xb1\.vgpr_spill_count([\0-\x7f]|\xcc.|\xcd..)",
+    re.DOTALL,
+)
+
+
+def spilled_registers(output: bytes) -> dict[str, int]:
+    """For each AMD kernel in a compiled program that spills, how many vector registers it does."""
+    counts = {
+        name.decode(errors="replace"): int.from_bytes(count[1:] or count)
+        for name, count in _SPILLS.findall(output)
+    }
+    return {name: count for name, count in counts.items() if count}
+
+
+def run_until_settled(request: Request, listener: Listener) -> tuple[Finished, tuple[Diagnostic, ...]]:
+    """`run_worker`, repeated with what each try taught. A try that fails leaves the one before it standing."""
+    if request.options.configs != "auto":
+        return run_worker(request, listener)
+    request, finished, warnings = _run_past_failures(request, listener)
+    output = request.output.read_bytes()
+    for _ in range(_MOST_TRIES - 1):
+        lessons = _learn_from_spills(request.lessons, finished, spilled_registers(output))
+        if lessons == request.lessons:
+            break
+        try:
+            finished, warnings = run_worker(request := replace(request, lessons=lessons), listener)
+        except LayoutError:
+            request.output.write_bytes(output)
+            break
+        output = request.output.read_bytes()
+    spills = spilled_registers(output)
+    ours = [k.name for k in finished.kernels if k.planning is not None and k.name in spills]
+    message = "kernel '{}' spills {} registers; a plan with smaller tiles avoids that (--emit-plan, --plan)"
+    return finished, (
+        *warnings,
+        *(Diagnostic("warning", request.source_name, 0, 0, message.format(n, spills[n])) for n in ours),
+    )
+
+
+def _run_past_failures(
+    request: Request, listener: Listener
+) -> tuple[Request, Finished, tuple[Diagnostic, ...]]:
+    first: IreeFailure | None = None
+    for _ in range(_MOST_TRIES):
+        try:
+            return request, *run_worker(request, listener)
+        except IreeFailure as failure:
+            first, text = first or failure, str(failure)
+            blamed = [name for name in failure.offered if re.search(f"'{re.escape(name)}(_\\d+)?'", text)]
+            if not blamed:
+                raise
+            taken = {**request.lessons.taken_over, **dict.fromkeys(blamed, "IREE fails on it")}
+            request = replace(request, lessons=replace(request.lessons, taken_over=taken))
+    assert first is not None
+    raise first
+
+
+def _learn_from_spills(lessons: Lessons, finished: Finished, spills: dict[str, int]) -> Lessons:
+    taken, spare = dict(lessons.taken_over), dict(lessons.spare_registers)
+    for kernel in (kernel for kernel in finished.kernels if kernel.name in spills):
+        count = spills[kernel.name]
+        if kernel.planning is None:
+            offered = (name for name in finished.offered if is_version_of(kernel.name, name))
+            taken |= dict.fromkeys(offered, f"IREE's config for it spills {count} registers")
+        elif not kernel.planning.is_given:
+            # Enough to rule this plan out, and those that need nearly as much.
+            spare[kernel.name] = kernel.planning.decision.headroom + max(_FEWEST_SPARE, min(count, 64))
+    return Lessons(taken, spare)

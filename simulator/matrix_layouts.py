@@ -1,4 +1,4 @@
-"""Which lane and register slot holds each matrix element, by the formulas of AMD's ISA manuals.
+"""Which lane and register slot holds each matrix element, as formulas that AMD's tables confirm.
 
 Nothing here comes from IREE or from `dialect/`: the simulator is the check on both.
 """

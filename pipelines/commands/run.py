@@ -171,6 +171,11 @@ def _run(
     arguments: argparse.Namespace,
 ) -> int:
     check_device(runnable, arguments.device)
+    if arguments.output and len(arguments.output) != (count := program_of(runnable).host.result_count(name)):
+        raise RunError(
+            f"@{name} has {count} result{'s' * (count != 1)}, so it needs as many --output flags, "
+            f"not {len(arguments.output)}; an empty --output= discards a result"
+        )
     if arguments.device == "sim":  # Before random inputs are drawn, which is slow at such sizes.
         check_size(program_of(runnable), inputs, name, arguments.time_limit)
     inputs = [
@@ -202,11 +207,6 @@ def _deliver(results: list[Array], arguments: argparse.Namespace) -> None:
         for number, result in enumerate(results):
             print(f"result {number}: {report.describe_result(result, _VALUES_IN_A_SUMMARY)}")
         return
-    if len(arguments.output) != len(results):
-        raise RunError(
-            f"the function has {len(results)} result{'s' * (len(results) != 1)}, so it needs as many "
-            f"--output flags, not {len(arguments.output)}; an empty --output= discards a result"
-        )
     for path, data in flag_values.output_files(arguments.output, results).items():
         common.write_output(path, data)
     for number, (flag, result) in enumerate(zip(arguments.output, results, strict=True)):

@@ -94,7 +94,7 @@ def test_every_instruction_in_amds_tables(shared):
     assert compared == 43
 
 
-def test_gfx950s_32x32x16_by_the_rule_in_its_manual():
+def test_gfx950s_32x32x16_extends_the_rule_of_32x32x8():
     generator, lane, slot = np.random.default_rng(1), *np.indices((64, 16))
     a, b = generator.integers(-3, 4, (2, 32, 16))
     at = (lane[:, :8] % 32, lane[:, :8] // 32 * 8 + slot[:, :8])

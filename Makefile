@@ -2,10 +2,13 @@ PYTHON ?= python3
 JOBS ?= auto
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+EXTRAS_INSTALLED := .venv/.installed-models
+# The release the tests were written against. Left open, pip may fetch several GB of CUDA build.
+TORCH ?= torch==2.13.0
 # The tests are the parallel part; more BLAS threads would only fight them for the cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-shared test-install lint clean
+.PHONY: demo test test-shared test-models test-install lint clean
 
 # Compiles SDXL's attention for an MI300X, then checks a small attention kernel in the simulator.
 demo: $(INSTALLED)
@@ -18,12 +21,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/lit -sv test/lit
-	$(PYTEST) -m "not shared"
+	$(PYTEST) -m "not shared and not torch"
 
 # The tests against the outside data in ../shared. Without it they would all skip, so that is an error.
 test-shared: $(INSTALLED)
 	@test -d ../shared || { echo "make test-shared needs the folder ../shared" >&2; exit 1; }
 	$(PYTEST) -m shared
+
+# The tests that need PyTorch, transformers or ONNX. They download three small models from Hugging Face.
+test-models: $(EXTRAS_INSTALLED)
+	$(PYTEST) -m torch
 
 # Installs the committed project away from the checkout, from a wheel and from a git URL, and uses it.
 test-install:
@@ -41,4 +48,8 @@ clean:
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+$(EXTRAS_INSTALLED): $(INSTALLED)
+	$(BIN)/pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[dev,models]'
 	touch $@

@@ -11,7 +11,7 @@ from typing import Any
 from layout_passes.simulator.assembly import Resources, shared_instructions
 from layout_passes.simulator.counting.profile import Profile, profile
 from layout_passes.simulator.counting.shared_traffic import Cycles, attribute, bank_cycles, shared_uses
-from layout_passes.simulator.device.kernel import Kernel, Step
+from layout_passes.simulator.device.kernel import Kernel
 from layout_passes.simulator.host.commands import Command, Launch
 from layout_passes.simulator.host.machine import Machine
 from layout_passes.simulator.host.trace import DependsOnData, trace
@@ -121,9 +121,9 @@ class _RecordingDevice(SimulatedDevice):
             self.launches.append(command)
 
 
-def _total(kernel: Kernel, visits: Array, amount: Callable[[Cost, Step], int]) -> int:
+def _total(kernel: Kernel, visits: Array, amount: Callable[[Cost], int]) -> int:
     per_visit = (
-        sum(amount(step.operation.cost or Cost(), step) for step in block.steps) for block in kernel.blocks
+        sum(amount(step.operation.cost or Cost()) for step in block.steps) for block in kernel.blocks
     )
     return round(sum(float(count) * each for count, each in zip(visits, per_visit, strict=True)))
 
@@ -133,26 +133,23 @@ def _count_launch(program: Program, launch: Launch) -> KernelCounts:
     visits = profile(kernel, launch)
     reads, writes = _shared_counts(kernel, launch, visits, module.assembly)
 
-    def calls(name: str) -> int:
-        return _total(kernel, visits.waves, lambda _, step: step.instruction.detail.startswith(name))
-
     return KernelCounts(
         kernel=launch.kernel,
         grid=launch.grid,
         sampled_workgroups=visits.sampled,
         depends_on_data=visits.depends_on_data,
-        mma_flops=_total(kernel, visits.waves, lambda cost, _: cost.mma_flops),
-        mma_instructions=_total(kernel, visits.waves, lambda cost, _: cost.mma_flops > 0),
+        mma_flops=_total(kernel, visits.waves, lambda cost: cost.mma_flops),
+        mma_instructions=_total(kernel, visits.waves, lambda cost: cost.mma_flops > 0),
         shared_reads=reads,
         shared_writes=writes,
         direct_loads=_total(
-            kernel, visits.waves, lambda c, _: bool(c.shared and c.shared.kind == "direct load")
+            kernel, visits.waves, lambda c: bool(c.shared and c.shared.kind == "direct load")
         ),
-        bpermutes=calls("llvm.amdgcn.ds.bpermute"),
-        swizzles=calls("llvm.amdgcn.ds.swizzle"),
-        barriers=_total(kernel, visits.waves, lambda cost, _: cost.barriers),
-        global_read_bytes=_total(kernel, visits.lanes, lambda cost, _: cost.global_read),
-        global_write_bytes=_total(kernel, visits.lanes, lambda cost, _: cost.global_write),
+        bpermutes=_total(kernel, visits.waves, lambda cost: cost.bpermutes),
+        swizzles=_total(kernel, visits.waves, lambda cost: cost.swizzles),
+        barriers=_total(kernel, visits.waves, lambda cost: cost.barriers),
+        global_read_bytes=_total(kernel, visits.lanes, lambda cost: cost.global_read),
+        global_write_bytes=_total(kernel, visits.lanes, lambda cost: cost.global_write),
         resources=module.resources[launch.kernel],
     )
 

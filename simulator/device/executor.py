@@ -142,7 +142,7 @@ def _run_steps(block: SlicedBlock, slots: list[Any]) -> None:
 
 def _branches(block: SlicedBlock, slots: list[Any], mask: Mask) -> Iterator[tuple[Edge, Mask]]:
     cases = block.block.cases
-    if block.block.selector is None:
+    if block.block.selector is None or len(block.edges) == 1:
         yield from ((edge, mask) for edge in block.edges)
         return
     selector = slots[block.block.selector][..., 0]

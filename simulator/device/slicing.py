@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,16 +46,52 @@ def whole(kernel: Kernel) -> Slice:
 
 
 def control_and(kernel: Kernel, slots: Iterable[int] = ()) -> Slice:
-    """What decides the branches and the given slots. This is all of it if they depend on local memory."""
+    """What decides the given slots, and the branches that change a count.
+
+    This is all of the kernel if they depend on local memory.
+    """
     wanted = tuple(slots)
-    sliced = _cut(kernel, lambda step: False, wanted)
+    detours = {block.label: phis for block in kernel.blocks if (phis := _detour(kernel, block)) is not None}
+    while True:
+        live = _live_slots(kernel, lambda step: False, wanted, detours)
+        if all(live.isdisjoint(phis) for phis in detours.values()):
+            break
+        detours = {label: phis for label, phis in detours.items() if live.isdisjoint(phis)}
+    sliced = _cut(kernel, lambda step: False, wanted, detours)
     if any(step.operation.reads == "local" for block in sliced.blocks for step in block.steps):
         return _cut(kernel, lambda step: step.operation.has_effect, wanted)
     return sliced
 
 
-def _cut(kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...]) -> Slice:
-    live = _live_slots(kernel, is_root, wanted)
+def _detour(kernel: Kernel, start: Block) -> set[int] | None:
+    """If the paths from a branch meet again with nothing counted on them, the phis that tell them apart.
+
+    Attention that rescales only when a maximum grows has such a branch, on its data.
+    """
+    position = {block.label: index for index, block in enumerate(kernel.blocks)}
+    region, frontier = {start.label}, set(start.successors)
+    while len(frontier) > 1:
+        ahead = [position[label] for label in frontier if label not in start.loops]
+        if not ahead:
+            return None
+        block = kernel.blocks[min(ahead)]
+        if block.loops != start.loops or not block.successors or any(s.operation.cost for s in block.steps):
+            return None
+        region.add(block.label)
+        frontier = frontier - {block.label} | set(block.successors)
+    return {
+        slot
+        for label in (region - {start.label}) | frontier
+        for slot, sources in kernel.blocks[position[label]].phis.items()
+        if len({source for origin, source in sources.items() if origin in region}) > 1
+    }
+
+
+def _cut(
+    kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...], ignored: Container[str] = ()
+) -> Slice:
+    """Blocks named in `ignored` always take their last edge."""
+    live = _live_slots(kernel, is_root, wanted, ignored)
     steps = {
         block.label: [step for step in block.steps if step.result in live or is_root(step)]
         for block in kernel.blocks
@@ -94,7 +130,7 @@ def _cut(kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...
             steps[block.label],
             _calls(steps[block.label], kept),
             phis[block.label],
-            all_edges[block.label],
+            all_edges[block.label][-1:] if block.label in ignored else all_edges[block.label],
             tuple(slot for slot in outliving if home[slot] is block),
         )
         for block in kernel.blocks
@@ -102,12 +138,14 @@ def _cut(kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...
     return Slice(kernel, blocks, any(step.operation.reads for block in blocks for step in block.steps))
 
 
-def _live_slots(kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...]) -> set[int]:
+def _live_slots(
+    kernel: Kernel, is_root: Callable[[Step], bool], wanted: tuple[int, ...], ignored: Container[str]
+) -> set[int]:
     inputs: dict[int, Iterable[int]] = {}
     pending = list(wanted)
     for block in kernel.blocks:
         inputs |= {slot: sources.values() for slot, sources in block.phis.items()}
-        pending += [] if block.selector is None else [block.selector]
+        pending += [] if block.selector is None or block.label in ignored else [block.selector]
         for step in block.steps:
             inputs[step.result] = step.operands
             if is_root(step):

@@ -9,7 +9,7 @@ import numpy as np
 
 from layout_passes.simulator.device.batch import Batch
 from layout_passes.simulator.device.masks import spread
-from layout_passes.simulator.instructions.registry import Context, Operation, base_name, lowers, unknown
+from layout_passes.simulator.instructions.registry import Context, Cost, Operation, base_name, lowers, unknown
 from layout_passes.simulator.llvm.ir import Instruction
 from layout_passes.simulator.llvm.types import Array
 
@@ -92,7 +92,7 @@ def _backward_permute(instruction: Instruction, context: Context) -> Operation:
     def permute(batch: Batch, address: Array, value: Array) -> Array:
         return _fetch(batch, value, start + address[..., 0] // 4 % span, _zero_like(value))
 
-    return Operation(permute, takes_batch=True)
+    return Operation(permute, takes_batch=True, cost=Cost(bpermutes=1))
 
 
 @lowers("llvm.amdgcn.ds.swizzle")
@@ -104,7 +104,11 @@ def _swizzle(instruction: Instruction, context: Context) -> Operation:
         sources = lane & ~3 | pattern >> 2 * (lane & 3) & 3
     else:
         raise unknown(instruction, "the rotating and FFT modes of `ds_swizzle`")
-    return Operation(lambda batch, x, _: _fetch(batch, x, sources[None], _zero_like(x)), takes_batch=True)
+    return Operation(
+        lambda batch, x, _: _fetch(batch, x, sources[None], _zero_like(x)),
+        takes_batch=True,
+        cost=Cost(swizzles=1),
+    )
 
 
 def _dpp_sources(control: int, lane: Array, wave_size: int) -> Array | None:

@@ -31,6 +31,8 @@ class Cost:
     global_read: int = 0
     global_write: int = 0
     barriers: int = 0
+    bpermutes: int = 0
+    swizzles: int = 0
     shared: SharedUse | None = None
 
 

@@ -95,6 +95,35 @@ def test_sampling_a_causal_grid(tile, heads, error):
     assert visits.waves[1] == pytest.approx(4 * heads * sum(range(1, 65)), rel=error)
 
 
+@pytest.mark.parametrize(
+    ("inside", "limit", "matters"),
+    [
+        ("%y = add i32 %x.value, 1", "4", False),
+        ("%y = call i32 @llvm.amdgcn.ds.swizzle(i32 %t, i32 31)", "4", True),
+        ("%y = add i32 0, 9", "%merged", True),
+    ],
+)
+def test_a_branch_on_data_matters_only_if_it_changes_a_count(inside, limit, matters):
+    body = f"""br label %loop
+        loop:
+        %n = phi i32 [ 0, %entry ], [ %next, %join ]
+        %x.value = load i32, ptr addrspace(1) %x
+        %grew = icmp ne i32 %x.value, 0
+        br i1 %grew, label %rescale, label %join
+        rescale:
+        {inside}
+        br label %join
+        join:
+        %merged = phi i32 [ %y, %rescale ], [ 4, %loop ]
+        %next = add i32 %n, 1
+        %more = icmp ult i32 %next, {limit}
+        br i1 %more, label %loop, label %end
+        end:"""
+    visits = profile(*prepare(body, groups=100, x=np.ones(1, np.int32)))
+    assert (visits.depends_on_data, visits.sampled) == (matters, 32 if matters else 100)
+    assert visits.waves[1] == pytest.approx(400 if limit == "4" else 900)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_full_size_attention(samples, target):
     options = CompileOptions(target=target, configs="iree")

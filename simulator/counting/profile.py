@@ -51,7 +51,9 @@ def sample(grid: tuple[int, int, int], most: int) -> Array:
     stride = int(total * (math.sqrt(5) - 1) / 2)
     while math.gcd(stride, total) != 1:
         stride += 1
-    return workgroups_at(np.array(sorted(index * stride % total for index in range(most))), grid)
+    half = [index * stride % total for index in range(1, max(most // 2, 1) + 1)]
+    # With each one's mirror image, work that is linear in a tile's index averages out exactly.
+    return workgroups_at(np.array(sorted([*half, *(total - 1 - index for index in half)])), grid)
 
 
 def batches(workgroups: Array, code: Slice) -> Iterator[Array]:

@@ -80,8 +80,8 @@ def test_the_assembly_gives_widths_and_loops():
 
 
 @pytest.mark.parametrize("tile", ["urem i32 %g, 64", "udiv i32 %g, {heads}"])
-@pytest.mark.parametrize(("heads", "error"), [(20, 0), (1000, 0.002)])
-def test_sampling_a_causal_grid(tile, heads, error):
+@pytest.mark.parametrize(("heads", "most"), [(20, 4096), (1000, 4096), (20, 32)])
+def test_sampling_a_causal_grid(tile, heads, most):
     body = f"""%last = {tile.format(heads=heads)}
         br label %loop
         loop:
@@ -90,9 +90,9 @@ def test_sampling_a_causal_grid(tile, heads, error):
         %more = icmp ult i32 %n, %last
         br i1 %more, label %loop, label %end
         end:"""
-    visits = profile(*prepare(body, threads=256, groups=heads * 64))
-    assert visits.sampled == min(heads * 64, 4096)
-    assert visits.waves[1] == pytest.approx(4 * heads * sum(range(1, 65)), rel=error)
+    visits = profile(*prepare(body, threads=256, groups=heads * 64), most)
+    assert visits.sampled == min(heads * 64, most)
+    assert visits.waves[1] == pytest.approx(4 * heads * sum(range(1, 65)))
 
 
 @pytest.mark.parametrize(

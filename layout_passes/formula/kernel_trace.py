@@ -225,6 +225,10 @@ def _in_elements(byte_offset: Expr, size: int) -> Expr:
 
 
 def _narrowest(operand: Expr) -> Expr:
+    # Folding moves a cast inside a mask's select.
+    if operand.op == "arith.select" and operand.args[2].number == 0:
+        kept = _narrowest(operand.args[1])
+        return select(operand.args[0], kept, constant(0, kept.type))
     while operand.op in ("arith.extf", "arith.extsi") and operand.args[0].type != "i1":
         operand = operand.args[0]
     return operand

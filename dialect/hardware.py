@@ -30,6 +30,7 @@ class Hardware:
     """One GPU. A `unit` is what holds a workgroup: a CU, an RDNA WGP or an SM."""
 
     arch: str
+    dialect: Literal["rocdl", "nvvm"]  # Whose ops reach what MLIR has no neutral op for.
     matrix_op: Literal["mfma", "wmma", "mma.sync"]
     intrinsics: tuple[Intrinsic, ...]
     subgroup_size: int
@@ -46,7 +47,7 @@ class Hardware:
     shared_bytes_per_cycle: int
     reads: tuple[Banking, Banking, Banking]  # For 4 bytes or fewer, 8 and 16.
     writes: tuple[Banking, Banking, Banking]
-    f16_flops_per_cycle: int  # Of one SIMD's matrix core.
+    flops_per_cycle: tuple[tuple[int, int], ...]  # Of one SIMD's matrix core, by the operands' bits.
     full_rate_bytes: int  # An instruction whose lhs has fewer bytes per lane runs below that rate.
     alu_cycles: float  # For one vector instruction of a whole subgroup.
     exp_cycles: float
@@ -55,6 +56,7 @@ class Hardware:
     async_copy: Literal["cp.async", "direct-to-lds"] | None = None
     matrix_read: Literal["ldmatrix", "transpose"] | None = None
     shared_bytes_reserved: int = 0  # By the driver, per workgroup.
+    most_subgroups_asked: int = 2  # Per SIMD, of the register allocator. It finds room for more by itself.
     simds: int = 4
 
     def subgroups_per_simd(self, registers: int) -> int:
@@ -97,6 +99,7 @@ _CDNA = _named("MFMA", "16x16x16 32x32x8", "F16 BF16") + _named("MFMA", "16x16x4
 
 _GFX942 = Hardware(
     arch="gfx942",
+    dialect="rocdl",
     matrix_op="mfma",
     intrinsics=_CDNA + _named("MFMA", "16x16x32 32x32x16", "F8E4M3FNUZ F8E5M2FNUZ I8"),
     subgroup_size=64,
@@ -113,7 +116,7 @@ _GFX942 = Hardware(
     shared_bytes_per_cycle=128,
     reads=(_runs(64, 32), _runs(64, 16), _quads(64, _CROSSED)),
     writes=_in_runs(64),
-    f16_flops_per_cycle=512,
+    flops_per_cycle=((8, 1024), (16, 512), (32, 64)),
     full_rate_bytes=8,
     alu_cycles=4,
     exp_cycles=16,
@@ -133,7 +136,7 @@ _GFX950 = replace(
     shared_bytes_per_workgroup=163840,
     shared_bytes_per_cycle=256,
     reads=(_runs(64, 64, 64), _runs(64, 32, 64), _quads(64, ((0, 12, 20, 24), (4, 8, 16, 28)), 64)),
-    f16_flops_per_cycle=1024,
+    flops_per_cycle=((8, 2048), (16, 1024), (32, 64)),
     full_rate_bytes=16,
     exp_cycles=8,
     async_copy="direct-to-lds",
@@ -142,6 +145,7 @@ _GFX950 = replace(
 
 _GFX1100 = Hardware(
     arch="gfx1100",
+    dialect="rocdl",
     matrix_op="wmma",
     intrinsics=_named("WMMAR3", "16x16x16", "F16 BF16 I8"),
     subgroup_size=32,
@@ -158,8 +162,8 @@ _GFX1100 = Hardware(
     shared_bytes_per_cycle=256,
     reads=(_runs(32, 32), _runs(32, 16), _quads(32, _CROSSED)),
     writes=_in_runs(32),
-    f16_flops_per_cycle=256,
-    full_rate_bytes=8,
+    flops_per_cycle=((8, 256), (16, 256)),
+    full_rate_bytes=4,
     alu_cycles=1,
     exp_cycles=4,
     mma_blocks_alu=True,
@@ -174,12 +178,13 @@ _GFX1201 = replace(
     memory_gb_per_s=640,
     cache_bytes=64 << 20,
     reads=_in_runs(32),
-    f16_flops_per_cycle=512,
+    flops_per_cycle=((8, 1024), (16, 512)),
 )
 
 # sm_80 code, sized for the H100 and H200 that it is timed on.
 _SM_80 = Hardware(
     arch="sm_80",
+    dialect="nvvm",
     matrix_op="mma.sync",
     intrinsics=_named("NV_MMA_SYNC", "16x8x16", "F16 BF16"),
     subgroup_size=32,
@@ -196,7 +201,7 @@ _SM_80 = Hardware(
     shared_bytes_per_cycle=128,
     reads=_in_runs(32),
     writes=_in_runs(32),
-    f16_flops_per_cycle=680,
+    flops_per_cycle=((16, 680),),
     full_rate_bytes=16,
     alu_cycles=1,
     exp_cycles=4,
@@ -204,6 +209,7 @@ _SM_80 = Hardware(
     async_copy="cp.async",
     matrix_read="ldmatrix",
     shared_bytes_reserved=1024,
+    most_subgroups_asked=4,
 )
 
 HARDWARE = {record.arch: record for record in (_GFX942, _GFX950, _GFX1100, _GFX1201, _SM_80)}

@@ -43,7 +43,7 @@ from layout_passes.tiling.tile_ops import (
 __all__ = ["SplitCache"]
 
 _MOST_ROWS = 64
-_SUBGROUPS_PER_UNIT = 8  # Enough loads in flight to keep memory busy.
+_SUBGROUPS_PER_UNIT = 16  # Enough loads in flight to keep memory busy.
 _KEY_STEP = 128  # A part is a multiple of this, so that no tile straddles two.
 _MOST_PARTS = 64
 

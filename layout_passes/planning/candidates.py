@@ -12,7 +12,7 @@ from layout_passes.planning.global_reads import VECTOR_BYTES
 from layout_passes.planning.plan import Lanes, Plan, Residence, Step, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product
 
-__all__ = ["intrinsics_for", "mma_tilings", "plain_tilings", "variants"]
+__all__ = ["buffer_counts", "intrinsics_for", "mma_tilings", "plain_tilings", "residences"]
 
 
 def intrinsics_for(product: Product, hardware: Hardware) -> list[Intrinsic]:
@@ -60,7 +60,7 @@ def _worth_trying(extent: Extent, sizes: Sequence[int], usual: Sequence[int]) ->
     covering = min((size for size in sizes if size >= extent.typical), default=max(sizes))
     kept = [size for size in sizes if size in usual and size < covering]
     for size in sizes:
-        rivals = [other for other in kept if size * 0.7 <= other <= size * 1.4]
+        rivals = [other for other in (*kept, covering) if size * 0.6 <= other <= size * 1.7]
         pads_less = all(_padding(extent, size) < _padding(extent, other) - 0.02 for other in rivals)
         if size not in kept and (size == covering or (size < covering and pads_less)):
             kept.append(size)
@@ -167,12 +167,13 @@ def plain_tilings(problem: Problem, hardware: Hardware) -> Iterator[Plan]:
             yield Plan(plan_tiles, subgroups, lanes=lanes, promote=subgroups > 1)
 
 
-def variants(problem: Problem, tiling: Plan, hardware: Hardware) -> Iterator[tuple[Residence, int]]:
-    """Where the resident operands stay, and how many buffers the streamed ones get."""
-    residences: tuple[Residence, ...] = ("direct",)
-    if problem.is_chain and tiling.steps:
-        residences = (
-            ("staged", "shared", "direct") if hardware.matrix_read == "ldmatrix" else ("direct", "shared")
-        )
+def residences(problem: Problem, tiling: Plan, hardware: Hardware) -> tuple[Residence, ...]:
+    """Where the operands that do not change along the stream may stay."""
+    if not (problem.is_chain and tiling.steps):
+        return ("direct",)
+    return ("staged", "shared", "direct") if hardware.matrix_read == "ldmatrix" else ("direct", "shared")
+
+
+def buffer_counts(problem: Problem, tiling: Plan) -> tuple[int, ...]:
     single_step = problem.extent(STREAM).typical <= tiling.tile(STREAM)
-    return itertools.product(residences, (0,) if single_step or not tiling.promote else (2, 1, 0))
+    return (0,) if single_step or not tiling.promote else (2, 1, 0)

@@ -1,27 +1,29 @@
-"""The cost model: what a plan needs of a GPU, and how long it is likely to take. All of it is an estimate."""
+"""The cost model: how long a plan is likely to take on a GPU, and what limits it. All of it is an estimate.
+
+The constants were fitted to H200 times of the benchmark's headline and decode workloads.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
-from layout_passes.dialect.hardware import Hardware, bits_of
-from layout_passes.dialect.intrinsic import Intrinsic
-from layout_passes.planning.bank_conflicts import MOST_PADDING
-from layout_passes.planning.global_reads import global_layout
-from layout_passes.planning.plan import Plan, round_up
-from layout_passes.planning.problem import ROWS, STREAM, Problem, Product, Tile
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.planning.needs import Needs, needs_of
+from layout_passes.planning.plan import Plan
+from layout_passes.planning.problem import ROWS, STREAM, Problem
 
 __all__ = ["Estimate", "estimate"]
 
-_MEMORY_LATENCY = 700  # Cycles.
-_BARRIER_LATENCY = 40
-_STEP_LATENCY = 150  # The dependent chain from the last score to the first weight.
-_CACHE_BYTES_PER_CYCLE = 40  # Per unit.
-_ALU_PER_SCORE = 3.5  # Maximum, scale, sum and half a conversion.
-_OVERLAP = 2.5  # How well units work side by side: 1 adds their times, and infinity takes the longest.
-_ALIGNMENT = 256  # Of each buffer in shared memory, in bytes.
+_MEMORY_LATENCY = 700.0  # Cycles.
+_BARRIER_LATENCY = 40.0
+_STEP_LATENCY = 150.0  # The dependent chain from the last score to the first weight.
+_CACHE_BYTES_PER_CYCLE = 40.0  # Per unit.
+_OVERLAP = 2.5  # How well parts of a unit work side by side: 1 adds their times, infinity takes the longest.
+_CROWDING = 0.3  # The slowdown from scheduling with no register to spare.
+_ROOMY = 0.8  # The share of its registers up to which a kernel is scheduled freely.
+_LAST_ROUND = 0.15  # What is left of the last round when workgroups of unequal length even it out.
+_MOST_WORKGROUPS = 32  # On one unit.
 
 
 @dataclass(frozen=True)
@@ -40,218 +42,78 @@ class Estimate:
     bottleneck: str
 
 
-@dataclass
-class _Needs:
-    """What one subgroup holds and does in one step."""
-
-    held: float = 0  # Registers that live across the loop.
-    passing: float = 0  # Registers for the scores of one step.
-    fetched: float = 0  # Registers that carry tiles from global to shared memory.
-    addresses: float = 0
-    mma: float = 0
-    alu: float = 0
-    shared_read: float = 0  # Bytes.
-    streamed: int = 0  # Bytes per workgroup, as are the next two.
-    streamed_room: int = 0
-    resident_room: int = 0
-    asynchronous: bool = True
-
-
-@functools.cache
-def mma_cycles(intrinsic: Intrinsic, hardware: Hardware) -> float:
-    """How long one instruction occupies a matrix core."""
-    bits = bits_of(intrinsic.lhs_type)
-    lane_bytes = intrinsic.m * intrinsic.k * bits / 8 / hardware.subgroup_size
-    full = hardware.full_rate_bytes * (
-        2 if intrinsic.lhs_type[:2] == "f8" and hardware.full_rate_bytes > 8 else 1
-    )
-    rate = hardware.f16_flops_per_cycle * (1 if bits > 8 or hardware.arch == "gfx1100" else 2)
-    rate = 64 if bits == 32 else rate * min(1, lane_bytes / full)
-    return 2 * intrinsic.m * intrinsic.n * intrinsic.k / rate
-
-
-@functools.cache
-def _geometry(intrinsic: Intrinsic, subgroup_size: int) -> tuple[int, int]:
-    """The volume of an instruction, and how many lanes hold each element of an operand."""
-    return intrinsic.m * intrinsic.n * intrinsic.k, subgroup_size // intrinsic.layout(0).lane_count
-
-
-def _room(tile: Tile, shape: tuple[int, int], plan: Plan) -> int:
-    padding = max(shape) * MOST_PADDING if plan.padded else 0
-    return round_up(shape[0] * shape[1] * tile.element_bytes + padding, _ALIGNMENT)
-
-
-def _stream(
-    needs: _Needs, tile: Tile, shape: tuple[int, int], k: int, plan: Plan, hardware: Hardware
-) -> None:
-    """Accounts for a tile that is fetched at every step. `k` is the dimension that its product reduces."""
-    size, lanes = tile.element_bytes, hardware.subgroup_size
-    needs.streamed += shape[0] * shape[1] * size
-    if not plan.promote:
-        return
-    needs.streamed_room += _room(tile, shape, plan)
-    transposes = bool(plan.steps) and tile.minor != k and not (hardware.matrix_read and size == 2)
-    writer = global_layout(shape, tile.minor, tile.run, size, plan.subgroups, lanes, 4 if transposes else 1)
-    width, elements = writer.element_tile[tile.minor], writer.register_count
-    loads = elements / width
-    needs.alu += loads * 3 + (elements * size / 4 if transposes else 0)
-    needs.addresses += (
-        2 + (0 if writer.shape == shape else min(loads, 8)) + (6 if transposes or not plan.padded else 0)
-    )
-    direct = (
-        hardware.async_copy == "direct-to-lds"
-        and width * size == 16
-        and shape[tile.minor] == width * writer.thread_tile[tile.minor]
-        and writer.shape == shape
-    )
-    if (
-        tile.is_copy
-        and not transposes
-        and (direct or (hardware.async_copy == "cp.async" and width * size >= 4))
-    ):
-        needs.addresses += loads if direct else 0
-        return
-    needs.asynchronous = False
-    needs.fetched += loads * max(1, width * size / 4) * (1 if tile.is_copy else 2)
-    needs.addresses += loads / 2
-
-
-def _add_product(needs: _Needs, product: Product, index: int, plan: Plan, hardware: Hardware) -> None:
-    tiles, lanes, size = dict(plan.tiles), hardware.subgroup_size, product.other.element_bytes
-    rows, produced = tiles[ROWS] // plan.row_subgroups, tiles[product.produced] // plan.column_subgroups
-    depth = tiles[product.reduced]
-    if plan.lanes:
-        grid = plan.lanes
-        inner, outer = (grid.inner, grid.stream) if product.gives_scores else (grid.stream, grid.inner)
-        own, other = rows / grid.rows * depth / inner, depth / inner * produced / outer
-        results = rows / grid.rows * produced / outer
-        needs.alu += results * (depth / inner + 3 * math.log2(inner)) + (own + other) * (size < 4)
-        own_registers, other_registers = own, other * size / 4
-        needs.passing += other_registers if not plan.promote else min(other_registers, 48)
-    else:
-        intrinsic = plan.steps[index].intrinsic
-        volume, copies = _geometry(intrinsic, lanes)
-        needs.mma += rows * produced * depth / volume * mma_cycles(intrinsic, hardware)
-        needs.alu += rows * produced * depth / volume * (1 if hardware.mma_blocks_alu else 1.5)
-        results = rows * produced / lanes
-        own_registers, other_registers = (n * depth * size * copies / 4 / lanes for n in (rows, produced))
-        needs.passing += 0 if plan.promote else other_registers
-        needs.alu += own_registers * 1.5 if product.own is None and copies > 1 else 0
-    needs.shared_read += other_registers * 4 * lanes if plan.promote else 0
-    needs.alu += other_registers / 4
-    _stream(needs, product.other, (depth, tiles[product.produced]), 0, plan, hardware)
-    if product.gives_scores:
-        assert product.own is not None
-        needs.passing += results
-        needs.alu += results * (_ALU_PER_SCORE + hardware.exp_cycles / hardware.alu_cycles)
-        needs.resident_room += (
-            _room(product.own, (tiles[ROWS], depth), plan) if plan.promotes_own(product) else 0
-        )
-        if plan.residence == "shared":
-            needs.shared_read += own_registers * 4 * lanes
-            needs.alu += own_registers / 4
-            needs.addresses += 0 if plan.padded else 6
-        else:
-            needs.held += own_registers
-        return
-    needs.held += results
-    if product.own is not None:
-        needs.shared_read += own_registers * 4 * lanes if plan.promote else 0
-        needs.passing += min(own_registers, 32) if plan.promote else own_registers
-        _stream(needs, product.own, (tiles[ROWS], depth), 1, plan, hardware)
-    elif not plan.lanes:
-        # The weights are packed while the scores are still there.
-        needs.passing += own_registers * (0.5 if hardware.matrix_op != "mma.sync" else 0)
-
-
-def _needs(problem: Problem, plan: Plan, hardware: Hardware) -> _Needs:
-    needs = _Needs()
-    for index, product in enumerate(problem.products):
-        _add_product(needs, product, index, plan, hardware)
-    tiles = dict(plan.tiles)
-    per_lane = tiles[ROWS] / plan.row_subgroups / hardware.subgroup_size
-    if problem.softmax:
-        needs.alu += per_lane * tiles[problem.columns[0]] + 30
-    if problem.mask_bytes:
-        scores = per_lane * tiles[STREAM]
-        needs.alu += scores * 3
-        needs.passing += scores * max(0.5, problem.mask_bytes / 4) + 8
-        needs.streamed += tiles[ROWS] * tiles[STREAM] * problem.mask_bytes
-    return needs
-
-
 def _blend(*times: float) -> float:
     return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
 
 
-def footprint(problem: Problem, plan: Plan, hardware: Hardware) -> tuple[int, int]:
-    """Registers per lane and bytes of shared memory."""
-    return _footprint(problem, plan, hardware, _needs(problem, plan, hardware))
+def _steps(problem: Problem, rows: int, stream: int) -> float:
+    """How many steps the average workgroup takes. A band's edges add tiles that it covers only in part."""
+    whole = math.ceil(problem.extent(STREAM).typical / stream)
+    edges = (rows / stream + 1) / 2 * (rows > stream / 2) if problem.density < 1 else 0
+    return problem.repeats * min(whole, max(1, whole * problem.density + edges))
 
 
-def _footprint(problem: Problem, plan: Plan, hardware: Hardware, needs: _Needs) -> tuple[int, int]:
-    live = needs.passing + needs.fetched if plan.buffers else max(needs.passing, needs.fetched)
-    operands = 32 if hardware.arch == "gfx1100" else 20
-    registers = math.ceil(needs.held + live + needs.addresses + operands + 10)
-    shared = needs.resident_room + needs.streamed_room * max(1, plan.buffers)
-    if plan.stage_results:
-        staged = (_room(tile, (plan.tile(ROWS), plan.tile(tile.dims[1])), plan) for tile in problem.results)
-        shared = max(shared, sum(staged))
-    return registers, shared
-
-
-def estimate(problem: Problem, plan: Plan, hardware: Hardware) -> Estimate:
-    needs = _needs(problem, plan, hardware)
-    registers, shared = _footprint(problem, plan, hardware, needs)
+def _slots(plan: Plan, registers: int, shared: int, hardware: Hardware) -> int:
+    """How many workgroups share a unit."""
     by_registers = hardware.subgroups_per_simd(registers) * hardware.simds // plan.subgroups
     by_memory = hardware.shared_bytes_per_unit // max(1, shared + hardware.shared_bytes_reserved)
-    slots = max(1, min(by_registers, by_memory, 32))
-    workgroups = plan.workgroups(problem)
-    whole = math.ceil(problem.extent(STREAM).typical / plan.tile(STREAM))
-    edge = (plan.tile(ROWS) / plan.tile(STREAM) + 1) / 2 if problem.density < 1 else 0
-    steps = problem.repeats * min(whole, max(1, whole * problem.density + edge))
+    return max(1, min(by_registers, by_memory, _MOST_WORKGROUPS))
+
+
+def _latency(problem: Problem, plan: Plan, needs: Needs, busy: float) -> float:
+    """The cycles of one step for a subgroup that has a SIMD to itself."""
+    barriers = 0 if not plan.promote else 1 if plan.buffers > 1 else 2
+    alone = busy + barriers * _BARRIER_LATENCY + _STEP_LATENCY * problem.is_chain
+    if not plan.buffers:
+        # Nothing is in flight while the workgroup waits, so the transfer itself counts too.
+        return alone + _MEMORY_LATENCY + needs.streamed / _CACHE_BYTES_PER_CYCLE * plan.promote
+    waits = 2 if plan.buffers == 1 and needs.asynchronous else 1
+    return max(alone, waits * _MEMORY_LATENCY) + (_MEMORY_LATENCY if waits > len(problem.products) else 0)
+
+
+def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | None = None) -> Estimate:
+    needs, tiles = needs or needs_of(problem, plan, hardware), dict(plan.tiles)
+    registers, shared = needs.registers(plan.buffers), needs.shared_bytes(plan.buffers)
+    workgroups, steps = plan.workgroups(problem), _steps(problem, tiles[ROWS], tiles[STREAM])
+    per_unit = math.ceil(workgroups / hardware.units)
+    slots = _slots(plan, registers, shared, hardware)
 
     alu = needs.alu * hardware.alu_cycles
     written = needs.streamed / plan.subgroups * (1 if needs.asynchronous else 2) if plan.promote else 0
     shared_cycles = (needs.shared_read + written) / hardware.shared_bytes_per_cycle
-    barriers = 0 if not plan.promote else 1 if plan.buffers > 1 else 2
-    alone = (
-        needs.mma + alu + shared_cycles / 2 + barriers * _BARRIER_LATENCY + _STEP_LATENCY * problem.is_chain
+    alone = _latency(problem, plan, needs, needs.mma + alu + shared_cycles / 2)
+    # What a workgroup moves once: its results, and the operands that stay.
+    once = tiles[ROWS] * sum(tiles[tile.dims[1]] * tile.element_bytes for tile in problem.results)
+    kept = tiles[ROWS] * sum(
+        tiles[p.reduced] * p.other.element_bytes for p in problem.products if p.gives_scores
     )
-    hidden = alone * (0.5 if plan.buffers == 1 and needs.asynchronous else 1) if plan.buffers else 0
-    alone += max(0, _MEMORY_LATENCY * (1 if plan.promote else len(problem.products)) - hidden)
-    once = sum(plan.tile(ROWS) * plan.tile(t.dims[1]) * t.element_bytes for t in problem.results)
-    once += sum(plan.tile(ROWS) * plan.tile(name) * 2 for name in problem.heads)
-    scattered = 2 if hardware.matrix_read == "ldmatrix" and plan.residence == "direct" else 1
+    # Loads straight into an ldmatrix layout take 4 bytes a lane, and use half of each sector.
+    ends = (
+        once + kept * (2 if hardware.matrix_read == "ldmatrix" and plan.residence == "direct" else 1)
+    ) / _CACHE_BYTES_PER_CYCLE
 
     def limits(resident: int) -> dict[str, float]:
+        """The cycles that each part of a unit needs for `resident` workgroups."""
         per_simd = math.ceil(resident * plan.subgroups / hardware.simds)
         return {
-            "matrix cores": per_simd * (needs.mma + (alu if hardware.mma_blocks_alu else 0)),
-            "vector arithmetic": per_simd * alu,
-            "shared memory": resident * plan.subgroups * shared_cycles,
-            "cache bandwidth": resident * needs.streamed / _CACHE_BYTES_PER_CYCLE,
-            "latency": alone,
+            "matrix cores": steps * per_simd * (needs.mma + alu * hardware.mma_blocks_alu),
+            "vector arithmetic": steps * per_simd * alu,
+            "shared memory": steps * resident * plan.subgroups * shared_cycles,
+            "cache bandwidth": resident * (steps * needs.streamed / _CACHE_BYTES_PER_CYCLE + ends),
+            "latency": steps * alone + 2 * _MEMORY_LATENCY + ends,
         }
 
-    def cycles(resident: int) -> float:
-        """Of `resident` workgroups that share a unit, from start to end."""
-        ends = 2 * _MEMORY_LATENCY + once * scattered / _CACHE_BYTES_PER_CYCLE
-        parts = limits(resident)
-        parts = {name: time * steps for name, time in parts.items()}
-        parts["latency"] += ends
-        parts["cache bandwidth"] += resident * once * scattered / _CACHE_BYTES_PER_CYCLE
-        return _blend(*parts.values())
-
-    per_unit = math.ceil(workgroups / hardware.units)
+    full = limits(min(slots, per_unit))
     rounds, rest = divmod(per_unit, slots)
-    total = rounds * cycles(slots) + (cycles(rest) if rest else 0)
-    if problem.density < 1 and per_unit > slots:
-        # Workgroups of unequal length even out the last round.
-        total = cycles(slots) * (workgroups / hardware.units / slots + 0.15)
-    traffic = problem.batch * steps * needs.streamed + workgroups * once
+    if problem.density < 1 and rounds:
+        total = _blend(*full.values()) * max(1, workgroups / hardware.units / slots + _LAST_ROUND)
+    else:
+        total = rounds * _blend(*full.values()) + (_blend(*limits(rest).values()) if rest else 0)
+    per_simd = math.ceil(min(slots, per_unit) * plan.subgroups / hardware.simds)
+    budget = min(hardware.max_registers, hardware.register_file / per_simd)
+    total *= 1 + _CROWDING * max(0, registers / budget - _ROOMY)
+    traffic = problem.batch * steps * needs.streamed + workgroups * (once + kept)
     memory = traffic / hardware.memory_gb_per_s * hardware.clock_ghz
-    parts = {name: time for name, time in limits(min(slots, per_unit)).items()}
     return Estimate(
         microseconds=_blend(total, memory) / hardware.clock_ghz / 1000,
         mma_cycles=needs.mma,
@@ -262,5 +124,5 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware) -> Estimate:
         subgroups_per_simd=max(1, slots * plan.subgroups // hardware.simds),
         workgroups=workgroups,
         fill=workgroups / (math.ceil(per_unit / slots) * slots * hardware.units),
-        bottleneck="global memory" if memory > total else max(parts, key=parts.__getitem__),
+        bottleneck="global memory" if memory > total else max(full, key=full.__getitem__),
     )

@@ -85,6 +85,13 @@ def global_layout(
                     scatter = 1 + 20 / min(segment, 128) + (0.5 if segment < 32 else 0)
                     overhang = 1.1 if lane_runs * lanes * subgroups != runs * rows else 1
                     cost = lane_runs * (height * scatter + (width if height > 1 else 1)) * overhang
+                    # Narrow transposed writes fill the banks only if neighbouring lanes differ in their rows.
+                    cost += (
+                        lane_runs
+                        * width
+                        * 0.8
+                        * (1 < height * element_bytes / 2 < 8 and height > 1 and across > 4)
+                    )
                     cost += lane_runs * width * height * element_bytes / 32
                     options.append((cost, side_by_side, -across, width, height, steps))
     if not options:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.lowering_config import MalformedConfig
 from layout_passes.planning.candidates import intrinsics_for, is_transposed, k_step, whole_size
-from layout_passes.planning.cost import footprint
+from layout_passes.planning.needs import needs_of
 from layout_passes.planning.plan import Plan, layouts_of
 from layout_passes.planning.problem import ROWS, Problem
 
@@ -92,7 +92,8 @@ def _chaining(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
 
 
 def _resources(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
-    registers, shared = footprint(problem, plan, hardware)
+    needs = needs_of(problem, plan, hardware)
+    registers, shared = needs.registers(plan.buffers), needs.shared_bytes(plan.buffers)
     if shared > hardware.shared_bytes_per_workgroup:
         yield (
             f"the tiles take up to {shared} bytes of shared memory, but {hardware.arch} has "

@@ -100,7 +100,7 @@ class _Reader:
                 self.mistakes.append(
                     f"{path}.{key} is {json.dumps(item)[:60]}, but must be {self._KINDS[types[key]]}"
                 )
-            elif types[key] is int and not least <= item <= _LARGEST:
+            elif isinstance(item, int) and types[key] is int and not least <= item <= _LARGEST:
                 self.mistakes.append(f"{path}.{key} is {item}, but must be from {least} to {_LARGEST}")
         return len(self.mistakes) == before
 

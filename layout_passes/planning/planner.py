@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
-from layout_passes.planning.candidates import intrinsics_for, mma_tilings, plain_tilings, variants
+from layout_passes.planning.candidates import (
+    buffer_counts,
+    intrinsics_for,
+    mma_tilings,
+    plain_tilings,
+    residences,
+)
 from layout_passes.planning.cost import Estimate, estimate
+from layout_passes.planning.needs import needs_of
 from layout_passes.planning.plan import Plan, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Problem
 
@@ -19,7 +28,7 @@ __all__ = ["Candidate", "Decision", "NoPlan", "Preferences", "choose_plan", "mma
 Kernel = Literal["auto", "mma", "tile"]
 
 _RUNNERS_UP = 11
-_FINALISTS = 24
+_FINALISTS = 16
 # Below this many rows a matrix instruction is mostly padding, and plain lanes keep up with memory.
 _FEWEST_MMA_ROWS = 4
 _SHORTEST_CACHE = 256
@@ -106,60 +115,74 @@ class _Ranking:
         self.allowed = _allowed_waste(problem)
 
     def excess(self, plan: Plan) -> float:
-        return 0 if plan.lanes else max(0, round(wasted_work(self.problem, plan) - self.allowed, 2))
+        return 0 if plan.lanes else max(0, math.ceil(100 * (wasted_work(self.problem, plan) - self.allowed)))
 
-    def key(self, candidate: Candidate) -> tuple[float, bool, float]:
-        found = candidate.estimate
-        # With one subgroup on a SIMD, nothing hides a stall that the model does not see.
+    def key(self, candidate: Candidate) -> tuple[bool, bool, float]:
+        """Two things hide stalls that the model does not see: a second subgroup, and fetching ahead."""
+        plan, found = candidate.plan, candidate.estimate
         lonely = found.subgroups_per_simd < 2 and found.workgroups > self.hardware.units
-        return self.excess(candidate.plan), lonely, found.microseconds
+        waits = plan.buffers < max(buffer_counts(self.problem, plan)) - 1 and found.subgroups_per_simd < 4
+        return lonely, waits, found.microseconds
 
-    def fitted(self, plan: Plan) -> Candidate | None:
-        """The plan with its estimate, without padding if that frees a slot, or None if it does not fit."""
-        hardware, found = self.hardware, estimate(self.problem, plan, self.hardware)
-        if found.registers + self.spare > _register_limit(plan, hardware):
-            return None
-        room = hardware.shared_bytes_per_workgroup
-        if found.shared_bytes > room or (found.subgroups_per_simd < 3 and found.shared_bytes > 16384):
-            tight = estimate(self.problem, replace(plan, padded=False), hardware)
-            fits = tight.registers + self.spare <= _register_limit(plan, hardware)
-            if fits and (found.shared_bytes > room or tight.microseconds < 0.97 * found.microseconds):
-                plan, found = replace(plan, padded=False), tight
-        return Candidate(plan, found) if found.shared_bytes <= room else None
+    def variants(self, tiling: Plan, paddings: Iterable[bool] = (True, False)) -> Iterator[Candidate]:
+        """The ways to run a tiling that fit the registers and shared memory."""
+        problem, hardware = self.problem, self.hardware
+        narrow = (
+            t.minor == 1 and t.element_bytes < 4 and t.run * t.element_bytes >= 16 for t in problem.results
+        )
+        stage = hardware.matrix_read == "ldmatrix" and bool(tiling.steps) and all(narrow)
+        for residence, padded in itertools.product(residences(problem, tiling, hardware), paddings):
+            plan = replace(tiling, residence=residence, padded=padded, stage_results=stage)
+            needs = needs_of(problem, plan, hardware)
+            needs.held += self.spare
+            for buffers in buffer_counts(problem, tiling):
+                fits = needs.shared_bytes(buffers) <= hardware.shared_bytes_per_workgroup
+                if fits and needs.registers(buffers) <= _register_limit(plan, hardware):
+                    buffered = replace(plan, buffers=buffers)
+                    yield Candidate(buffered, estimate(problem, buffered, hardware, needs))
 
-    def best_variants(self, tiling: Plan, first_only: bool) -> list[Candidate]:
-        staging = self.hardware.matrix_read == "ldmatrix" and bool(tiling.steps)
-        stage = staging and all(t.minor == 1 and t.run * t.element_bytes >= 16 for t in self.problem.results)
-        stage = stage and all(tile.element_bytes < 4 for tile in self.problem.results)
-        found = []
-        for residence, buffers in variants(self.problem, tiling, self.hardware):
-            plan = replace(tiling, residence=residence, buffers=buffers, stage_results=stage)
-            if candidate := self.fitted(plan):
-                found.append(candidate)
-                if first_only:
-                    break
-        return found
+    def screened(self, tiling: Plan) -> Candidate | None:
+        """The first variant that hides its stalls, or else the best of those that fit."""
+        tried = []
+        for candidate in self.variants(tiling, [False]):
+            tried.append(candidate)
+            if not any(self.key(candidate)[:2]):
+                break
+        return min(tried, key=self.key, default=None)
 
     def rank(self, tilings: Iterable[Plan]) -> list[Candidate]:
-        """Costs one variant of each tiling, least wasteful first, then every variant of the best."""
+        """Screens the tilings that waste least, and then costs every variant of the best."""
         screened: list[Candidate] = []
-        for excess, _, tiling in sorted((self.excess(t), i, t) for i, t in enumerate(tilings)):
-            if screened and excess > self.excess(screened[-1].plan):
+        by_excess = sorted((self.excess(tiling), number, tiling) for number, tiling in enumerate(tilings))
+        for _, alike in itertools.groupby(by_excess, key=lambda entry: entry[0]):
+            if screened := [found for *_, tiling in alike if (found := self.screened(tiling))]:
                 break
-            screened += self.best_variants(tiling, first_only=True)
-        finalists = sorted(screened, key=lambda candidate: candidate.estimate.microseconds)[:_FINALISTS]
-        ranked = [c for best in finalists for c in self.best_variants(replace(best.plan, padded=True), False)]
-        return sorted(ranked, key=self.key)
+        ranked: dict[Plan, Candidate] = {}
+        for finalist in sorted(screened, key=self.key)[:_FINALISTS]:
+            for candidate in self.variants(finalist.plan):
+                # Padding is simpler to address, so it is given up only for a gain.
+                twin = ranked.get(padded := replace(candidate.plan, padded=True))
+                if twin is None or self.key(candidate) < (
+                    *self.key(twin)[:2],
+                    0.97 * twin.estimate.microseconds,
+                ):
+                    ranked[padded] = candidate
+        return sorted(ranked.values(), key=self.key)
 
     def finished(self, candidate: Candidate) -> Candidate:
-        """Asks the register allocator for two subgroups per SIMD wherever the plan leaves room for them."""
-        room = self.hardware.subgroups_per_simd(candidate.estimate.registers + self.spare)
-        return replace(candidate, plan=replace(candidate.plan, subgroups_per_simd=min(2, room)))
+        """Tells the register allocator the occupancy that the estimate counts on."""
+        plan, found, hardware = candidate.plan, candidate.estimate, self.hardware
+        used = math.ceil(math.ceil(found.workgroups / hardware.units) * plan.subgroups / hardware.simds)
+        asked = min(hardware.most_subgroups_asked, found.subgroups_per_simd, max(2, used))
+        return replace(candidate, plan=replace(plan, subgroups_per_simd=asked))
 
     def reason(self, loser: Candidate, winner: Candidate) -> str:
         theirs, ours = loser.estimate, winner.estimate
-        if self.key(loser)[1] > self.key(winner)[1]:
+        lonely, waits, _ = (a > b for a, b in zip(self.key(loser), self.key(winner), strict=True))
+        if lonely:
             return "it leaves one subgroup on each SIMD, with nothing to hide its stalls"
+        if waits:
+            return "it has no room to fetch the next tiles ahead"
         slower = f"an estimated {theirs.microseconds / ours.microseconds - 1:.1%} slower"
         if theirs.fill < 0.8 * ours.fill:
             return f"{slower}: its grid fills {theirs.fill:.0%} of the GPU, against {ours.fill:.0%}"
@@ -193,5 +216,9 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
     best, *others = map(ranking.finished, ranked[: _RUNNERS_UP + 1])
     runners_up = tuple(replace(other, reason=ranking.reason(other, best)) for other in others)
     budget = hardware.register_file // best.plan.subgroups_per_simd
-    headroom = min(budget, _register_limit(best.plan, hardware)) - best.estimate.registers
+    headroom = (
+        min(budget, _register_limit(best.plan, hardware))
+        - best.estimate.registers
+        + preferences.spare_registers
+    )
     return Decision(best, runners_up, obstacle if preferences.kernel == "auto" else None, headroom)

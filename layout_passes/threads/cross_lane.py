@@ -7,7 +7,7 @@ from iree.compiler import ir
 from layout_passes.builder import Int
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.nested_layout import NestedLayout
-from layout_passes.threads.registers import Registers, Thread, ownership, vector_type
+from layout_passes.threads.registers import Registers, Thread, natural_fragments, ownership, vector_type
 
 __all__ = ["LayoutMismatch", "converted", "from_partner", "in_any_lane", "lane_masks"]
 
@@ -32,7 +32,7 @@ def from_partner(thread: Thread, vector: ir.Value, mask: int) -> ir.Value:
 
 def in_any_lane(thread: Thread, condition: ir.Value) -> ir.Value:
     builder = thread.builder
-    if thread.hardware.matrix_op == "mma.sync":
+    if thread.hardware.dialect == "nvvm":
         operands = [builder.constant(-1, "i32"), condition]
         return builder.op("nvvm.vote.sync", ["i1"], operands, {"kind": "#nvvm.vote_sync_kind<any>"}).result
     lanes = builder.op("rocdl.ballot", [f"i{thread.hardware.subgroup_size}"], [condition]).result
@@ -62,7 +62,7 @@ def converted(held: Registers, layout: NestedLayout) -> Registers:
     (mask,), run = lane_masks(held.layout, dim), held.layout.element_tile[dim]
     is_second = (thread.lane // mask % 2).compare("ne", 0)
     fragments = []
-    for elements in held.grouping():
+    for elements in natural_fragments(held.layout):
         own = held.take(elements)
         theirs = from_partner(thread, own, mask)
         later = tuple((*each[:dim], each[dim] + run, *each[dim + 1 :]) for each in elements)

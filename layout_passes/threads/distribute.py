@@ -15,13 +15,14 @@ from layout_passes.dialect.lowering_config import LoweringConfig
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.formula.trace import indexing_maps, loops_of
+from layout_passes.planning.needs import BUFFER_ALIGNMENT
 from layout_passes.planning.plan import round_up
 from layout_passes.threads.cross_lane import LayoutMismatch, converted, in_any_lane
 from layout_passes.threads.elementwise import Body, across_lanes
 from layout_passes.threads.global_memory import GlobalTile
 from layout_passes.threads.matrix_cores import multiply
 from layout_passes.threads.registers import Elements, Registers, Thread, natural_fragments
-from layout_passes.threads.shared_memory import SharedBuffer, barrier
+from layout_passes.threads.shared_memory import SharedBuffer, barrier, wait_for_copies
 from layout_passes.tiling.shared_layouts import shared_layout_of
 from layout_passes.tiling.shared_tiles import is_async
 from layout_passes.tiling.tile_ops import (
@@ -41,7 +42,6 @@ from layout_passes.tiling.tile_ops import (
 
 __all__ = ["DistributeTiles"]
 
-_BUFFER_ALIGNMENT = 256
 # Ops whose meaning is taken up by those that use them.
 _DEFERRED = frozenset(
     {
@@ -66,6 +66,9 @@ class DistributeTiles(PlannedPass):
         function = kernel.function
         distribution = _Distribution(kernel)
         distribution.block(body_of(function))
+        if distribution.has_async_copies:
+            # The last copy may still be on its way, to memory that the next workgroup will own.
+            wait_for_copies(distribution.thread)
         for op in reversed(distribution.replaced):
             op.erase()
         launch = Launch.of(function)
@@ -106,14 +109,14 @@ class _Distribution:
             layout, phase = shared_layout_of(alloc), marked(alloc, "after_loop", False)
             length = layout.size * (alloc.result.type.shape[0] if alloc.result.type.rank == 3 else 1)
             places[alloc] = ends[phase], length, layout
-            ends[phase] += round_up(length * layout.element_bytes, _BUFFER_ALIGNMENT)
+            ends[phase] += round_up(length * layout.element_bytes, BUFFER_ALIGNMENT)
         size, room = max(ends.values()), kernel.hardware.shared_bytes_per_workgroup
         if size > room:
             message = f"the tiles take {size} bytes of shared memory, but {kernel.hardware.arch} has {room}; shrink them"
             raise LayoutError([Diagnostic.at(kernel.function.location, message)])
         if not places:
             return {}
-        aligned = {"alignment": f"{_BUFFER_ALIGNMENT} : i64"}
+        aligned = {"alignment": f"{BUFFER_ALIGNMENT} : i64"}
         pool = builder.grouped(
             "memref.alloc", [f"memref<{size}xi8, {WORKGROUP_MEMORY}>"], [[], []], aligned
         ).result
@@ -164,6 +167,8 @@ class _Distribution:
             return GlobalTile(self.thread, view, tuple(tile.type.shape)).load(layout)
         if op.name == LOAD:
             return self.buffers[op.operands[0]].read(layout, marked(op, "read", "plain"))
+        if op.name == TO_LAYOUT:
+            return self.registers(op.operands[0], layout)
         if op.name != "linalg.generic":
             raise LayoutMismatch(f"{op.name} gives no elements")
         return self._body(op, layout).mapped()
@@ -203,7 +208,8 @@ class _Distribution:
 
     def _anchor(self, op: ir.Operation) -> None:
         used_by = users(op.result)
-        if all(user.name == STORE and is_async(user) for user in used_by):
+        if GlobalView.copied_by(op.operands[0]) and all(user.name == STORE for user in used_by):
+            # Loaded by the store itself, a large tile need not sit in registers all at once.
             return
         held = self.registers(op.operands[0], anchored_layout(op.result))
         # Reads may wait for their use only if it is next door, with no barrier in between.

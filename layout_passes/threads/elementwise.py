@@ -45,11 +45,12 @@ class Body:
         }
 
     def grouping(self) -> list[Elements]:
-        """That of the first operand that spans the iteration space, so that it need not be shuffled."""
-        for position, loops in enumerate(self.maps[:-1]):
-            if list(loops) == list(range(self.layout.rank)):
-                return self.operand(position).grouping()
-        return natural_fragments(self.layout)
+        """The coarsest of the operands that span the iteration space, so that it need not be shuffled."""
+        whole = list(range(self.layout.rank))
+        spanning = [
+            self.operand(i).grouping() for i, loops in enumerate(self.maps[:-1]) if list(loops) == whole
+        ]
+        return min(spanning, key=len) if spanning else natural_fragments(self.layout)
 
     def mapped(self) -> Registers:
         fragments = ((elements, self.evaluate(self.yielded, elements)) for elements in self.grouping())

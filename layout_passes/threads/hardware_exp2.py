@@ -11,6 +11,8 @@ from layout_passes.tiling.tile_ops import PlannedKernel, PlannedPass
 
 __all__ = ["HardwareExp2"]
 
+_INSTRUCTIONS = {"rocdl": ("rocdl.exp2", {}), "nvvm": ("nvvm.ex2", {"ftz": "true"})}
+
 
 @dataclass(frozen=True)
 class HardwareExp2(PlannedPass):
@@ -19,7 +21,7 @@ class HardwareExp2(PlannedPass):
     name = "hardware-exp2"
 
     def rewrite(self, kernel: PlannedKernel) -> None:
-        name, flags = ("rocdl.exp2", {}) if kernel.hardware.buffer_loads else ("nvvm.ex2", {"ftz": "true"})
+        name, flags = _INSTRUCTIONS[kernel.hardware.dialect]
         for op in kernel.ops("math.exp2"):
             vector = op.result.type
             if not isinstance(vector, ir.VectorType) or str(vector.element_type) != "f32":

@@ -33,7 +33,8 @@ def multiply(intrinsic: Intrinsic, operands: Sequence[Registers], maps: Sequence
         held = operands[operand].layout.register_shape[maps[operand].index(loop)]
         return held // intrinsic.layout(operand).register_shape[roles[operand].index(loop)]
 
-    start, sums = operands[2], {}
+    start = operands[2]
+    sums: dict[Elements, ir.Value] = {}
     # Rows vary fastest: a fragment from shared memory serves them all at once, and is then free.
     for depth, produced, row in itertools.product(range(count(0, k)), range(count(2, 1)), range(count(2, 0))):
         steps = {0: row, 1: produced, k: depth}

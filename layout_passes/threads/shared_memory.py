@@ -14,7 +14,7 @@ from layout_passes.threads.global_memory import GlobalTile
 from layout_passes.threads.registers import Elements, Offsets, Registers, Thread, vector_type
 from layout_passes.tiling.tile_ops import element_type
 
-__all__ = ["SharedBuffer", "barrier"]
+__all__ = ["SharedBuffer", "barrier", "wait_for_copies"]
 
 
 @dataclass(frozen=True)
@@ -129,14 +129,18 @@ class _ReadOnDemand(Registers):
         return builder.pure("vector.shape_cast", result, pairs)
 
 
+def wait_for_copies(thread: Thread) -> None:
+    if thread.hardware.async_copy == "cp.async":
+        thread.builder.op("nvvm.cp.async.wait.group", (), (), {"n": "0 : i32"})
+    else:
+        thread.builder.op("rocdl.wait.asyncmark", (), (), {"count": "0 : i16"})
+
+
 def barrier(thread: Thread, after_copies: bool) -> None:
     """Orders shared memory only: loads from global memory into registers stay in flight across it."""
-    builder, on_nvidia = thread.builder, thread.hardware.async_copy == "cp.async"
-    if after_copies and on_nvidia:
-        builder.op("nvvm.cp.async.wait.group", (), (), {"n": "0 : i32"})
-    elif after_copies:
-        builder.op("rocdl.wait.asyncmark", (), (), {"count": "0 : i16"})
-    if on_nvidia:
-        builder.grouped("nvvm.barrier", (), [[], []])
+    if after_copies:
+        wait_for_copies(thread)
+    if thread.hardware.dialect == "rocdl":
+        thread.builder.op("amdgpu.lds_barrier")
     else:
-        builder.op("amdgpu.lds_barrier")
+        thread.builder.grouped("nvvm.barrier", (), [[], []])

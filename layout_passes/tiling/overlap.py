@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from layout_passes.builder import Builder, Int
+from layout_passes.builder import Builder, Int, defining_op
 from layout_passes.tiling.shared_tiles import SharedTile, is_async
 from layout_passes.tiling.tile_ops import (
     LOAD,
@@ -28,6 +28,8 @@ from layout_passes.tiling.tile_ops import (
 )
 
 __all__ = ["Overlap"]
+
+_SHORT = 8
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class _Rotation:
         self.loop, self.buffers, self.block = loop, buffers, body_of(loop)
         self.before = Builder.before(loop)
         self.start, self.stop = (Int(self.before, bound) for bound in list(loop.operands)[:2])
+        # The last step fetches its own tiles again. Only in a short loop does a branch cost less than that.
+        count = defining_op(self.stop.value)
+        self.is_short = bool(
+            count and count.name == "arith.constant" and count.attributes["value"].value <= _SHORT
+        )
 
     def run(self, tiles: list[SharedTile]) -> None:
         """`tiles` are in the order in which a step reads them."""
@@ -58,16 +65,20 @@ class _Rotation:
         below_stores = order[max(order.index(tile.store) for tile in tiles) + 1]
         copied = [tile for tile in tiles if is_async(tile.store)]
         carried = [tile for tile in tiles if not is_async(tile.store)]
+        later = self._after_first_product(tiles)
         if self.buffers > 1:
-            self._copy_ahead(copied, Builder.before(below_stores))
-        elif copied and copied[0] == tiles[0] and (later := self._read_after_product(tiles)):
+            # Copies hold up the shared reads queued behind them, so only the first one leads the step.
+            early = copied[:1] if later else copied
+            self._copy_ahead(early, Builder.before(below_stores))
+            self._copy_ahead(copied[len(early) :], Builder.before(later or below_stores))
+        elif later and copied and copied[0] is tiles[0]:
             # With one buffer each, the first product's tile is refilled while the second's is read.
             self._copy_ahead(copied[:1], Builder.before(later))
         self._fetch_ahead(carried, Builder.before(below_stores))
         erase_unused(old)
         _read_last(self.loop)
 
-    def _read_after_product(self, tiles: list[SharedTile]) -> ir.Operation | None:
+    def _after_first_product(self, tiles: list[SharedTile]) -> ir.Operation | None:
         """The op after the first tile's product, if another tile is read later than that."""
         order, product = children(self.block), users(tiles[0].reader.result)[0]
         return order[order.index(product) + 1] if order.index(tiles[-1].load) > order.index(product) else None
@@ -95,35 +106,36 @@ class _Rotation:
         if self.buffers == 1:
             return slots
         _, rows, columns = slots.type.shape
-        one = f"memref<{rows}x{columns}x{element_type(slots)}, strided<[{columns}, 1], offset: ?>, {WORKGROUP_MEMORY}>"
-        offsets = [step % self.buffers, 0, 0]
+        strided = f"{rows}x{columns}x{element_type(slots)}, strided<[{columns}, 1], offset: ?>"
+        one, sizes = f"memref<{strided}, {WORKGROUP_MEMORY}>", [1, rows, columns]
         return sliced(
-            step.builder, "memref.subview", one, slots, offsets, [1, rows, columns], [1, 1, 1]
+            step.builder, "memref.subview", one, slots, [step % self.buffers, 0, 0], sizes, [1] * 3
         ).result
 
     def _copy_ahead(self, tiles: Sequence[SharedTile], inside: Builder) -> None:
         slots = [self._slots(tile) for tile in tiles]
 
-        def copy_if_there(step: Int, ahead: int) -> None:
-            def copy() -> list[ir.Value]:
-                for tile, buffer in zip(tiles, slots, strict=True):
-                    value = at_step(self.loop, tile.store.operands[0], step)
-                    store = step.builder.op(STORE, (), [value, self._slot(buffer, step)])
-                    mark(store, copy=marked(tile.store, "copy"), ahead=ahead)
-                return []
+        def copy(step: Int, ahead: int) -> list[ir.Value]:
+            for tile, buffer in zip(tiles, slots, strict=True):
+                value = at_step(self.loop, tile.store.operands[0], step.at_most(self.stop - 1))
+                store = step.builder.op(STORE, (), [value, self._slot(buffer, step)])
+                mark(store, copy=marked(tile.store, "copy"), ahead=ahead)
+            return []
 
-            step.builder.branch(step.compare("lt", self.stop), copy)
-
-        if tiles:
-            copy_if_there(self.start, 0)
-            copy_if_there(self._counter(inside) + 1, 1)
+        if not tiles:
+            return
+        self.before.branch(self.start.compare("lt", self.stop), lambda: copy(self.start, 0))
+        following = self._counter(inside) + 1
+        if self.is_short:
+            inside.branch(following.compare("lt", self.stop), lambda: copy(following, 1))
+        else:
+            copy(following, 1)
         for tile in tiles:
             tile.store.erase()
 
     def _fetch_ahead(self, tiles: Sequence[SharedTile], inside: Builder) -> None:
         if not tiles:
             return
-        # The last step fetches its own tiles again, which costs less than a branch around the loads.
         following = (self._counter(inside) + 1).at_most(self.stop - 1)
         firsts, nexts = (
             [at_step(self.loop, tile.store.operands[0], step) for tile in tiles]

@@ -32,8 +32,13 @@ def tile_kernel(
     with at:
         _Tiler(Builder.before(terminator), structure, plan, hardware).run()
     erase_unused(old)
-    size, kept = hardware.subgroup_size, f'"amdgpu-waves-per-eu" = "{plan.subgroups_per_simd}"'
-    configuration = f"{{llvm_func_attrs = {{{kept}}}}}" if hardware.buffer_loads else None
+    configuration = None
+    if hardware.dialect == "rocdl":
+        configuration = f'{{llvm_func_attrs = {{"amdgpu-waves-per-eu" = "{plan.subgroups_per_simd}"}}}}'
+    else:
+        workgroups = math.ceil(plan.subgroups_per_simd * hardware.simds / plan.subgroups)
+        function.attributes["nvvm.minctasm"] = ir.Attribute.parse(f"{workgroups} : i32")
+    size = hardware.subgroup_size
     launch = Launch((plan.subgroups * size, 1, 1), size, configuration=configuration)
     function.attributes["translation_info"] = launch.to_attr()
     function.attributes[PLANNED] = ir.UnitAttr.get()

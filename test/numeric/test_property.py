@@ -1,0 +1,42 @@
+"""Planned kernels are right, and do not spill, over random shapes, orders, masks and types.
+
+LAYOUT_TEST_SEEDS=FIRST:LAST runs other programs than the few below, each at more sizes.
+"""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+from devices import DEVICE, obtain, on_targets
+from random_problems import random_program
+
+from layout_passes.pipelines.driver.second_tries import spilled_registers
+
+WANTED = os.environ.get("LAYOUT_TEST_SEEDS")
+SEEDS = range(*map(int, (WANTED or "0:16").split(":")))
+RUNS = 12 if WANTED else 3
+
+
+@dataclass(frozen=True)
+class Seed:
+    number: int
+
+    def runs_on(self, target):
+        return True
+
+    def __str__(self):
+        return str(self.number)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not use the matrix cores. \\w+ has no matrix instruction for")
+@pytest.mark.filterwarnings("error::layout_passes.pipelines.errors.CompileWarning")
+@pytest.mark.parametrize(("seed", "target"), on_targets([Seed(number) for number in SEEDS]))
+def test_random_program(seed, target, record_property):
+    problems, options = random_program(seed.number, target, RUNS)
+    runnable = obtain(problems[0].mlir(), target, **options)
+    for number, problem in enumerate(problems):
+        inputs = problem.inputs(number)
+        comparison = problem.compare(inputs, runnable.run(inputs, DEVICE)[0])
+        assert comparison.ok, f"{problem} with {options}: {comparison}"
+    assert not spilled_registers(runnable.vmfb), f"{problems[0]} with {options}"
+    record_property("cases", len(problems))

@@ -29,6 +29,10 @@ class Pass(abc.ABC):
     def apply(self, op: ir.Operation | ir.OpView | ir.Module) -> None:
         """Runs on a function or on anything that contains functions. Raises LayoutError."""
 
+    def warnings(self, op: ir.Operation | ir.OpView | ir.Module) -> Iterator[Diagnostic]:
+        """What the pass has to say about `op` without refusing it."""
+        yield from ()
+
     def add_to(self, manager: passmanager.PassManager) -> None:
         """Appends this pass to a pass manager. A refusal fails the run, with one MLIR error per mistake."""
         manager.add(self._run_in_manager, name=type(self).__name__, argument=self.name)

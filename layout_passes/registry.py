@@ -3,7 +3,10 @@
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import Pass
 from layout_passes.graph.fuse_masks import FuseMasks
+from layout_passes.graph.onnx_attention import ConvertOnnxAttention
 from layout_passes.graph.split_cache import SplitCache
+from layout_passes.graph.torch_masks import LegalizeTorchMasks
+from layout_passes.graph.unfused_attention import WarnUnfusedAttention
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.print_contraction_info import PrintContractionInfo
 from layout_passes.tiling.plan_kernels import PlanKernels
@@ -17,6 +20,9 @@ PASSES: tuple[type[Pass], ...] = (
     VerifyConfigs,
     AnchorLayouts,
     VerifyLayouts,
+    WarnUnfusedAttention,
+    ConvertOnnxAttention,
+    LegalizeTorchMasks,
     FuseMasks,
     SplitCache,
     PlanKernels,

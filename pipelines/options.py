@@ -21,6 +21,7 @@ KERNELS = ("auto", "mma", "tile")
 KERNEL_VARIABLE = "LAYOUT_KERNEL"
 
 SWITCHABLE_PASSES = (
+    "warn-unfused-attention",
     *("anchor-layouts", "fuse-masks", "split-cache", "skip-masked-tiles", "mask-edges-only"),
     *("lean-softmax", "lazy-rescale", "wide-loads", "shared-layouts", "overlap", "hardware-exp2"),
 )

@@ -173,6 +173,8 @@ def _process(
     def after(step: Step) -> None:
         if _has_error(diagnostics):  # Some of IREE's passes report an error and carry on.
             raise LayoutError(())
+        if not isinstance(step.action, str):
+            diagnostics.extend(step.action.warnings(module))
         if args.mlir_print_ir_after_all:
             print(f"// -----// IR Dump After {step.name} //----- //\n{_text(module, args)}", file=sys.stderr)
 

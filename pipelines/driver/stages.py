@@ -12,7 +12,7 @@ from iree.compiler.passmanager import PassManager
 
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
-from layout_passes.pipelines.driver import iree_passes, planning
+from layout_passes.pipelines.driver import importing, iree_passes, planning
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels, on_every_kernel
@@ -85,6 +85,7 @@ def verify_vectors(compilation: Compilation) -> None:
 
 
 STAGES = (
+    Stage("import", "start", importing.prepare_import),
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),

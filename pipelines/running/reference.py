@@ -9,6 +9,7 @@ from iree.compiler import ir, tools
 from iree.compiler.passmanager import PassManager
 
 from layout_passes.base import walk
+from layout_passes.pipelines.driver.importing import BEFORE_CONVERSION
 from layout_passes.pipelines.running.plain_attention import spell_out_attention
 from layout_passes.pipelines.source import Source
 from layout_passes.simulator.errors import RunError
@@ -29,7 +30,9 @@ _BOUND_TO_THEIR_TYPES = ("arith.constant", "arith.bitcast", "arith.extf", "arith
 
 
 def compile_reference(source: Source, input_flags: Sequence[str]) -> bytes:
-    imported = _iree_compile(source.data, [*input_flags, "--compile-to=input", "--emit-mlir-bytecode"])
+    imported = _iree_compile(
+        _importable(source), [*input_flags, "--compile-to=input", "--emit-mlir-bytecode"]
+    )
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(imported).operation
         for op in walk(module):
@@ -46,6 +49,18 @@ def compile_reference(source: Source, input_flags: Sequence[str]) -> bytes:
         bytecode = io.BytesIO()
         module.write_bytecode(bytecode)
     return _iree_compile(bytecode.getvalue(), _CPU_FLAGS)
+
+
+def _importable(source: Source) -> bytes:
+    if b"torch" not in source.data:
+        return source.data
+    with ir.Context():
+        module = ir.Module.parse(source.data).operation
+        for a_pass in BEFORE_CONVERSION:
+            a_pass.apply(module)
+        bytecode = io.BytesIO()
+        module.write_bytecode(bytecode)
+    return bytecode.getvalue()
 
 
 def _iree_compile(program: bytes, flags: Sequence[str]) -> bytes:

@@ -21,7 +21,7 @@ from layout_passes.graph.dispatches import (
     open_region,
     tabulate,
 )
-from layout_passes.graph.host_trace import HostTracer
+from layout_passes.graph.host_trace import HostTracer, Tables
 
 __all__ = ["FuseMasks"]
 
@@ -33,14 +33,15 @@ _COSTLY = ("math.", "arith.div", "arith.rem", "arith.floordiv", "arith.ceildiv")
 
 @dataclass(frozen=True)
 class FuseMasks(FunctionPass):
-    """Move a mask that is cheap to compute, or is a constant band, into the attention dispatch that reads it."""
+    """Move a mask that is cheap to compute, or is a constant band, into the dispatch of its attention."""
 
     name = "fuse-masks"
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         fused = False
+        tables: Tables = {}
         for dispatch, attention in attention_dispatches(function) if hardware_of(function) else ():
-            if has_mask(attention) and (found := _cheap_mask(attention)):
+            if has_mask(attention) and (found := _cheap_mask(attention, tables)):
                 with attention.location:
                     open_region(dispatch)
                     attention.operands[MASK] = tabulate(Builder.before(attention), *found)
@@ -54,8 +55,8 @@ def has_mask(attention: ir.Operation) -> bool:
     return len(attention.operands) - len(attention.results) > MASK
 
 
-def _cheap_mask(attention: ir.Operation) -> tuple[Expr, list[Expr]] | None:
-    mask, tracer = attention.operands[MASK], HostTracer()
+def _cheap_mask(attention: ir.Operation, tables: Tables) -> tuple[Expr, list[Expr]] | None:
+    mask, tracer = attention.operands[MASK], HostTracer(tables)
     try:
         query, key, loops = (loops_of(indexing_maps(attention)[i]) for i in (0, 1, MASK))
         dims = [dim(f"mask{i}", size) for i, size in enumerate(tracer.shape(mask))]

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import math
+import operator
+from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
 from layout_passes.base import walk
 from layout_passes.builder import defining_op, segments
-from layout_passes.formula.expr import Expr, Unsupported, apply, at_least_zero, constant, select
+from layout_passes.dialect.hardware import bits_of
+from layout_passes.formula.expr import Expr, Unsupported, constant, predicate
 from layout_passes.formula.polynomial import Polynomial, delinearize, linearize
 from layout_passes.formula.trace import ORDINAL, Indices, Tracer
+from layout_passes.graph.constant_tables import formula_of, read_table
 from layout_passes.graph.dispatches import WORKGROUPS, stored_results
 from layout_passes.tiling.tile_ops import body_of, children
 
-__all__ = ["HostTracer"]
+__all__ = ["HostTracer", "Tables"]
 
-_NUMPY_TYPES = {
-    "i1": np.bool_,
-    "i8": np.int8,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-}
+# By the numbers of arith.cmpi's predicates, less the unsigned ones.
+_RELATIONS: dict[int, Callable[[int, int], bool]] = dict(
+    enumerate((operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge))
+)
+Tables = dict[ir.Attribute, np.ndarray | None]
 
 
 def _is_inside_dispatch(value: ir.Value) -> bool:
@@ -39,10 +39,12 @@ def _passed_in(argument: ir.Value) -> ir.Value:
 class HostTracer(Tracer):
     """Its formulas read only values of the host function: scalars, and `extract`s of tensors."""
 
-    def __init__(self, plane: tuple[Expr, Expr] | None = None) -> None:
-        """Constants are searched for a band over `plane`: a row dimension and a key dimension."""
+    def __init__(self, tables: Tables | None = None) -> None:
+        """Tracers that share `tables` read each constant once between them."""
         super().__init__()
-        self.plane = plane
+        self._tables = {} if tables is None else tables
+        self.plane: tuple[Expr, Expr] | None = None
+        """A row dimension and a key dimension, over which a flattened constant may be a band."""
 
     def outside_scalar(self, value: ir.Value) -> Expr:
         if not _is_inside_dispatch(value):
@@ -103,66 +105,30 @@ class HostTracer(Tracer):
         )
 
     def _constant(self, attr: ir.Attribute, indices: Indices) -> Expr | None:
-        if not isinstance(attr, ir.DenseElementsAttr):
-            return None
-        element = str(attr.type.element_type)
-        if attr.is_splat:
-            return constant(attr.get_splat_value().value, element)
-        if element not in _NUMPY_TYPES or self.plane is None:
-            return None
-        flat = Polynomial.of(linearize(indices, self.sizes(attr.type.shape, ())))
-        matrix = _as_matrix(_elements(attr, element), flat, self.plane)
-        return None if matrix is None else _as_band(matrix, element, self.plane)
+        if isinstance(attr, ir.DenseElementsAttr) and attr.is_splat:
+            return constant(attr.get_splat_value().value, str(attr.type.element_type))
+        if attr not in self._tables:
+            self._tables[attr] = read_table(attr)
+        table = self._tables[attr]
+        return None if table is None else formula_of(table, str(attr.type.element_type), indices, self.plane)
+
+    @staticmethod
+    def _arithmetic(op: ir.Operation, type: str, args: Sequence[Expr]) -> Expr:
+        formula = Tracer._arithmetic(op, type, args)
+        truth = _evident_truth(formula) if formula.op == "arith.cmpi" else None
+        return formula if truth is None else constant(truth, "i1")
 
 
-def _elements(attr: ir.DenseElementsAttr, element: str) -> np.ndarray:
-    try:
-        return np.asarray(attr).reshape(-1)
-    except (TypeError, ValueError):
-        # The buffer protocol has no bf16, but the attribute's text is its bytes.
-        digits = str(attr).partition('"0x')[2].partition('"')[0]
-        if not digits:
-            raise Unsupported("a constant cannot be read") from None
-        return np.frombuffer(bytes.fromhex(digits), _NUMPY_TYPES[element])
-
-
-def _as_matrix(data: np.ndarray, offset: Polynomial, plane: tuple[Expr, Expr]) -> np.ndarray | None:
-    """The rows x keys matrix that `data[offset]` is, if it is the same for every value of the other dims."""
-    others = sorted(offset.expr().dims - set(plane), key=hash)
-    linear = offset.split([*others, *plane])
-    if linear is None or None in (strides := [each.number for each in (*linear[0], linear[1])]):
+def _evident_truth(comparison: Expr) -> bool | None:
+    """Settles a comparison of positions with a number, such as torch's test for a negative index."""
+    relation = _RELATIONS.get(predicate(comparison))
+    if relation is None or bits_of(comparison.args[0].type) < 32:
         return None
-    *strides, start = strides
-    sizes = [each.size.number for each in (*others, *plane)]
-    if strides[-1] == 1 and strides[-2] > 1 and not others:
-        # A dynamic slice of a table can reach as far as the table does.
-        reach = ((data.size - start) // strides[0], strides[0] - start % strides[0])
-        sizes = [size or most for size, most in zip(sizes, reach, strict=True)]
-    if None in sizes or min(start, *strides) < 0:
-        return None
-    if start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) >= data.size:
-        return None
-    view = np.lib.stride_tricks.as_strided(
-        data[start:], sizes, [s * data.itemsize for s in strides], writeable=False
-    )
-    first = view[(0,) * len(others)]
-    return first if (view == first).all() else None
-
-
-def _as_band(matrix: np.ndarray, element: str, plane: tuple[Expr, Expr]) -> Expr | None:
-    """A formula for a matrix that is one value on a run of diagonals, and another elsewhere."""
-    if min(matrix.shape) < 2 or not (matrix[1:, 1:] == matrix[:-1, :-1]).all():
-        return None
-    diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]]).astype(np.float64)
-    edges = np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1
-    if (
-        len(edges) not in (1, 2)
-        or (len(edges) == 2 and diagonals[0] != diagonals[-1])
-        or math.isnan(diagonals[0])
-    ):
-        return None
-    diagonal = plane[1] - plane[0] + (matrix.shape[0] - 1)
-    inside = at_least_zero(diagonal - int(edges[0]))
-    if len(edges) == 2:
-        inside = apply("arith.andi", "i1", inside, at_least_zero(constant(int(edges[1]) - 1) - diagonal))
-    return select(inside, constant(diagonals[edges[0]], element), constant(diagonals[0], element))
+    left, right = map(Polynomial.of, comparison.args)
+    terms = (left - right).terms
+    least = terms.pop((), 0)
+    if not terms:
+        return relation(least, 0)
+    only_grows = all(step > 0 and all(atom.op == "dim" for atom in atoms) for atoms, step in terms.items())
+    is_settled = least > 0 or (least == 0 and relation in (operator.lt, operator.ge))
+    return relation(least, 0) if only_grows and is_settled else None

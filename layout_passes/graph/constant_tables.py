@@ -1,0 +1,128 @@
+"""Finds the formula behind a constant that an exporter has tabulated: one value, positions, or a band."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+from iree.compiler import ir
+
+from layout_passes.formula.expr import Expr, apply, at_least_zero, constant, select
+from layout_passes.formula.polynomial import Polynomial, linearize
+
+__all__ = ["formula_of", "read_table"]
+
+_NUMPY_TYPES = {
+    "i1": np.bool_,
+    "i8": np.int8,
+    "i32": np.int32,
+    "i64": np.int64,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+}
+_ALIGNMENT_BYTES = 4  # They come before a resource's data.
+
+
+def read_table(attr: ir.Attribute) -> np.ndarray | None:
+    """The elements of a `dense` or `dense_resource` attribute. None for any other, such as a parameter."""
+    is_dense = isinstance(attr, ir.DenseElementsAttr)
+    if not (is_dense or str(attr).startswith("dense_resource<")):
+        return None
+    dtype, shape = _NUMPY_TYPES.get(str(attr.type.element_type)), attr.type.shape
+    if dtype is None or 0 in shape:
+        return None
+    if is_dense:
+        try:
+            return np.asarray(attr).reshape(shape)
+        except (TypeError, ValueError):  # The buffer protocol has no bf16.
+            data = _hex_bytes(str(attr))
+    else:
+        # The bindings give no access to a resource, but a module prints those that it names.
+        holder = ir.Module.create(ir.Location.unknown(attr.context))
+        holder.operation.attributes["layout.table"] = attr
+        data = _hex_bytes(holder.operation.get_asm())[_ALIGNMENT_BYTES:]
+    if len(data) != math.prod(shape) * np.dtype(dtype).itemsize:
+        return None
+    table: np.ndarray = np.frombuffer(data, dtype).reshape(shape)
+    return table
+
+
+def _hex_bytes(text: str) -> bytes:
+    return bytes.fromhex(text.partition('"0x')[2].partition('"')[0])
+
+
+def formula_of(
+    table: np.ndarray, element: str, indices: Sequence[Expr], plane: tuple[Expr, Expr] | None
+) -> Expr | None:
+    """A formula for `table[indices]` that reads no memory. `plane` is a row dimension and a key dimension."""
+    if (table == table.flat[0]).all():
+        return constant(table.flat[0].item(), element)
+    # IREE flattens tables, and then only the way that one is read shows its shape.
+    as_read = _as_read(table, indices, plane or ())
+    for array, at in [(table, indices), *([as_read] if as_read else [])]:
+        if found := _as_positions(array, element, at) or _as_band(array, element, at):
+            return found
+    return None
+
+
+def _as_read(
+    table: np.ndarray, indices: Sequence[Expr], plane: Sequence[Expr]
+) -> tuple[np.ndarray, list[Expr]] | None:
+    """The table with an axis for each dim that `indices` use, those of `plane` last, and those dims."""
+    data = table.reshape(-1)
+    offset = Polynomial.of(linearize(indices, [constant(size) for size in table.shape]))
+    used = offset.expr().dims
+    dims = [*sorted(used - set(plane), key=hash), *(each for each in plane if each in used)]
+    linear = offset.split(dims)
+    if linear is None or None in (strides := [each.number for each in (*linear[0], linear[1])]):
+        return None
+    *strides, start = strides
+    sizes = [each.size.number for each in dims]
+    if len(dims) == 2 and strides[1] == 1 and strides[0] > 1:
+        # A dynamic slice of a table can reach as far as the table does.
+        reach = ((data.size - start) // strides[0], strides[0] - start % strides[0])
+        sizes = [size or most for size, most in zip(sizes, reach, strict=True)]
+    if not dims or not all(sizes) or min(start, *strides) < 0:
+        return None
+    if start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) >= data.size:
+        return None
+    steps = [stride * data.itemsize for stride in strides]
+    return np.lib.stride_tricks.as_strided(data[start:], sizes, steps, writeable=False), dims
+
+
+def _as_positions(array: np.ndarray, element: str, indices: Sequence[Expr]) -> Expr | None:
+    """A formula for integers that grow by a fixed step along each axis."""
+    if element not in ("i32", "i64") or max(int(array.max()), -int(array.min())) >= 1 << 30:
+        return None
+    total = constant(array.flat[0].item())
+    for axis, index in enumerate(indices):
+        steps = np.diff(array, axis=axis)
+        if steps.size and (steps != steps.flat[0]).any():
+            return None
+        total = total + index * (steps.flat[0].item() if steps.size else 0)
+    return apply("arith.index_cast", element, total)
+
+
+def _as_band(array: np.ndarray, element: str, indices: Sequence[Expr]) -> Expr | None:
+    """A formula for copies of a matrix that is one value on a run of diagonals, and another elsewhere."""
+    axes = [index for index, size in zip(indices, array.shape, strict=True) if size > 1]
+    if len(axes) < 2:
+        return None
+    array, (row, column) = array.squeeze(), axes[-2:]
+    matrix = array[(0,) * (array.ndim - 2)]
+    if not (matrix[1:, 1:] == matrix[:-1, :-1]).all() or not (array == matrix).all():
+        return None
+    diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])
+    edges = np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1
+    if len(edges) not in (1, 2) or (len(edges) == 2 and diagonals[0] != diagonals[-1]):
+        return None
+    diagonal = column - row + (matrix.shape[0] - 1)
+    inside = at_least_zero(diagonal - int(edges[0]))
+    if len(edges) == 2:
+        inside = apply("arith.andi", "i1", inside, at_least_zero(constant(int(edges[1]) - 1) - diagonal))
+    return select(
+        inside, constant(diagonals[edges[0]].item(), element), constant(diagonals[0].item(), element)
+    )

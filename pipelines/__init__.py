@@ -7,11 +7,22 @@ if TYPE_CHECKING:
     from layout_passes.anchor_layouts import AnchorLayouts as AnchorLayouts
     from layout_passes.diagnostics import Diagnostic as Diagnostic
     from layout_passes.diagnostics import LayoutError as LayoutError
+    from layout_passes.pipelines.attention.arrays import ArraySpec as ArraySpec
+    from layout_passes.pipelines.attention.calls import AttentionSupport as AttentionSupport
+    from layout_passes.pipelines.attention.calls import attention_support as attention_support
+    from layout_passes.pipelines.attention.calls import plan_attention as plan_attention
+    from layout_passes.pipelines.attention.calls import (
+        scaled_dot_product_attention as scaled_dot_product_attention,
+    )
+    from layout_passes.pipelines.attention.errors import AttentionError as AttentionError
+    from layout_passes.pipelines.attention.errors import CacheWarning as CacheWarning
+    from layout_passes.pipelines.attention.plan import AttentionPlan as AttentionPlan
     from layout_passes.pipelines.compile import compile_file as compile_file
     from layout_passes.pipelines.compile import compile_module as compile_module
     from layout_passes.pipelines.compile import compile_string as compile_string
     from layout_passes.pipelines.errors import CompileWarning as CompileWarning
     from layout_passes.pipelines.errors import OptionError as OptionError
+    from layout_passes.pipelines.explaining.explanation import Explanation as Explanation
     from layout_passes.pipelines.options import CompileOptions as CompileOptions
     from layout_passes.pipelines.running.comparison import Comparison as Comparison
     from layout_passes.pipelines.running.runnable import Runnable as Runnable
@@ -24,10 +35,16 @@ if TYPE_CHECKING:
 # Each exported name, and its module under layout_passes. docs/api.md describes them all.
 _HOMES = {
     "AnchorLayouts": "anchor_layouts",
+    "ArraySpec": "pipelines.attention.arrays",
+    "AttentionError": "pipelines.attention.errors",
+    "AttentionPlan": "pipelines.attention.plan",
+    "AttentionSupport": "pipelines.attention.calls",
+    "CacheWarning": "pipelines.attention.errors",
     "Comparison": "pipelines.running.comparison",
     "CompileOptions": "pipelines.options",
     "CompileWarning": "pipelines.errors",
     "Diagnostic": "diagnostics",
+    "Explanation": "pipelines.explaining.explanation",
     "KernelCounts": "simulator.counting.counts",
     "KernelFault": "simulator.errors",
     "LayoutError": "diagnostics",
@@ -36,9 +53,12 @@ _HOMES = {
     "Runnable": "pipelines.running.runnable",
     "VerifyConfigs": "verify_configs",
     "VerifyLayouts": "verify_layouts",
+    "attention_support": "pipelines.attention.calls",
     "compile_file": "pipelines.compile",
     "compile_module": "pipelines.compile",
     "compile_string": "pipelines.compile",
+    "plan_attention": "pipelines.attention.calls",
+    "scaled_dot_product_attention": "pipelines.attention.calls",
 }
 
 __all__ = list(_HOMES)

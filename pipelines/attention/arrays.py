@@ -1,0 +1,226 @@
+"""How each kind of array is read, which stream its work goes on, and how results are made in its likeness."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from layout_passes.pipelines.attention import dlpack
+from layout_passes.pipelines.attention.dlpack import HOST, DeviceArray, Place
+from layout_passes.pipelines.attention.errors import AttentionError
+from layout_passes.pipelines.attention.gpu import GPU_KINDS, open_gpu
+from layout_passes.pipelines.attention.problem import ITEM_BYTES, Operand, Result, Shape
+from layout_passes.simulator.llvm.types import Array
+
+ALIGNMENT = 64
+"""Kernels assume it of each buffer. An array that starts elsewhere is passed as a buffer and an offset."""
+
+# Stands for "any length". It is odd, so that no alignment is inferred from it.
+_SOME_LENGTH = 1021
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """A contiguous array that does not exist yet. A batch size or a length may be None, for any."""
+
+    shape: Sequence[int | None]
+    dtype: Any
+
+    def operand(self, name: str, has_heads: bool) -> Operand:
+        fixed = [] if name == "attn_mask" else [*self.shape[-1:], *list(self.shape[-3:-2]) * has_heads]
+        if None in fixed or not all(
+            size is None or (isinstance(size, int) and size >= 0) for size in self.shape
+        ):
+            raise AttentionError(
+                f"{name} has shape {tuple(self.shape)}, but sizes must be whole numbers, and only batch sizes "
+                "and lengths may be None"
+            )
+        shape = [_SOME_LENGTH if size is None else size for size in self.shape]
+        return Operand.dense(shape, _dtype_name(self.dtype))
+
+
+class View(NamedTuple):
+    """On a GPU, `data` is the aligned address and `owner` a DLPack capsule, if any. On the host it is an array."""
+
+    operand: Operand
+    place: Place
+    data: Any
+    owner: object = None
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+
+
+def is_tensor(array: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
+
+
+def meta_operand(tensor: Any) -> Operand:
+    """A tensor on torch's meta device, as it would lie on a GPU."""
+    skew = tensor.storage_offset() * tensor.element_size() % ALIGNMENT
+    return Operand(tuple(tensor.shape), tensor.stride(), _dtype_name(tensor.dtype), skew)
+
+
+def _on_gpu(operand: Operand, place: Place, pointer: int, owner: object = None) -> View:
+    skew = pointer % ALIGNMENT
+    return View(Operand(*operand[:3], skew), place, pointer - skew, owner)
+
+
+def _on_host(array: Array) -> View:
+    """Keeps the array's strides if a kernel can follow them, and they do not skip most of the memory."""
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
+    operand = Operand(array.shape, strides, array.dtype.name)
+    is_regular = array.flags.aligned and array.dtype.isnative and min(strides, default=0) >= 0
+    if array.size and not (is_regular and operand.span <= 4 * distinct.size):
+        copy = np.array(distinct, array.dtype.newbyteorder("="), order="C")
+        return _on_host(np.broadcast_to(copy, array.shape))
+    return View(operand, HOST, array)
+
+
+class Library:
+    """NumPy on the host. On a GPU, any library with DLPack: its stream is unknown, so the call waits."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.stream = 0 if place == HOST else GPU_KINDS[place[0]].default_stream
+
+    def view(self, name: str, array: Any) -> View:
+        if isinstance(array, np.ndarray):
+            return _on_host(np.asarray(array))
+        array = array.detach() if is_tensor(array) else array
+        place = dlpack.place_of(name, array)
+        stream = self.stream or GPU_KINDS[place[0]].default_stream if place == self.place != HOST else None
+        operand, pointer, capsule = dlpack.borrow(name, array, stream)
+        if place != HOST or operand.dtype not in ITEM_BYTES:
+            return _on_gpu(operand, place, pointer, capsule)
+        raw = dlpack.as_numpy(operand, pointer, capsule, f"u{ITEM_BYTES[operand.dtype]}")
+        return _on_host(raw.view(numpy_type(operand.dtype)))
+
+    def from_host(self, array: Array) -> Any:
+        return array
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """A block of the GPU's memory, and its address."""
+        allocation = open_gpu(*self.place).allocate(size)
+        return allocation, allocation.pointer
+
+    def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
+        return DeviceArray(shape, dtype, self.place, block.pointer + offset, block)
+
+    def full(self, result: Result, value: float) -> Any:
+        values = np.full(result.shape, value, numpy_type(result.dtype))
+        if self.place == HOST:
+            return self.from_host(values)
+        gpu = open_gpu(*self.place)
+        with gpu:
+            block, pointer = self.allocate(values.nbytes)
+            if values.size:
+                gpu.upload(pointer, values.ctypes.data, values.nbytes)
+                gpu.wait(gpu.default_stream)
+        return self.array(block, 0, result.shape, result.dtype)
+
+    def summed(self, array: Any, result: Result) -> Any:
+        """The gradient of a broadcast input, from one for each of its uses."""
+        if isinstance(array, DeviceArray):
+            raise AttentionError(
+                "the gradient of a broadcast input needs a sum, which only torch, CuPy and host arrays have: "
+                "broadcast the inputs yourself, and sum their gradients"
+            )
+        return array.sum(result.summed, dtype=np.float32).astype(array.dtype).reshape(result.shape)
+
+
+class _Torch(Library):
+    def __init__(self, query: Any) -> None:
+        self._torch, self._device = sys.modules["torch"], query.device
+        self._kind = "hip" if self._torch.version.hip else "cuda"
+        super().__init__((self._kind, self._device.index) if query.is_cuda else HOST)
+        if query.is_cuda:
+            self.stream = self._torch.cuda.current_stream(self._device.index).cuda_stream
+
+    def view(self, name: str, array: Any) -> View:
+        if not isinstance(array, self._torch.Tensor):
+            return super().view(name, array)
+        if array.is_nested or array.layout is not self._torch.strided or not (array.is_cuda or array.is_cpu):
+            kind = "nested" if array.is_nested else f"{array.layout} on {array.device}"
+            raise AttentionError(f"{name} is a tensor that is {kind}, but must be dense, on the CPU or a GPU")
+        if array.is_neg():
+            raise AttentionError(f"{name} is a lazily negated view: call resolve_neg() on it")
+        if not array.is_cuda:
+            return super().view(name, array)
+        pointer = array.data_ptr()
+        operand = Operand(tuple(array.shape), array.stride(), str(array.dtype)[6:], pointer % ALIGNMENT)
+        return View(operand, (self._kind, array.get_device()), pointer - operand.skew)
+
+    def from_host(self, array: Array) -> Any:
+        tensor = self._torch.empty(array.shape, dtype=getattr(self._torch, array.dtype.name), device="cpu")
+        self.view("the result", tensor).data[...] = array
+        return tensor
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        block = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        return block, block.data_ptr()
+
+    def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
+        # Not a view of the block, or autograd would forbid changing the result in place.
+        tensor = self._torch.empty(0, dtype=getattr(self._torch, dtype), device=self._device)
+        return tensor.set_(block.untyped_storage(), offset // ITEM_BYTES[dtype], shape)
+
+    def full(self, result: Result, value: float) -> Any:
+        return self._torch.full(
+            result.shape, value, dtype=getattr(self._torch, result.dtype), device=self._device
+        )
+
+    def summed(self, array: Any, result: Result) -> Any:
+        return array.sum(result.summed, dtype=self._torch.float32).to(array.dtype).reshape(result.shape)
+
+
+class _CuPy(Library):
+    def __init__(self, query: Any) -> None:
+        super().__init__(dlpack.place_of("query", query))
+        self._cupy, self._device = sys.modules["cupy"], query.device
+        self.stream = self._cupy.cuda.get_current_stream(self.place[1]).ptr
+
+    def view(self, name: str, array: Any) -> View:
+        if not isinstance(array, self._cupy.ndarray):
+            return super().view(name, array)
+        operand = Operand(
+            array.shape, tuple(step // array.itemsize for step in array.strides), array.dtype.name
+        )
+        return _on_gpu(operand, (self.place[0], array.device.id), array.data.ptr)
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        with self._device:
+            block = self._cupy.cuda.alloc(size)
+        return block, block.ptr
+
+    def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
+        return self._cupy.ndarray(shape, numpy_type(dtype), block + offset)
+
+    def full(self, result: Result, value: float) -> Any:
+        with self._device:
+            return self._cupy.full(result.shape, value, numpy_type(result.dtype))
+
+
+def library_of(query: Any, name: str = "query") -> Library:
+    """The query's library decides the stream, and the type of the results."""
+    if is_tensor(query):
+        return _Torch(query)
+    if (cupy := sys.modules.get("cupy")) is not None and isinstance(query, cupy.ndarray):
+        return _CuPy(query)
+    return Library(HOST if isinstance(query, np.ndarray) else dlpack.place_of(name, query))
+
+
+def nbytes(shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * ITEM_BYTES[dtype]

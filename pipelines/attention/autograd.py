@@ -1,0 +1,53 @@
+"""Attention as a node of PyTorch's autograd. It is imported only once a tensor needs a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from layout_passes.pipelines.attention.errors import NO_MASK_GRADIENT, AttentionError
+from layout_passes.pipelines.attention.variant import Job
+
+Run = Callable[[Job, dict[str, Any]], list[Any]]
+
+_NAMES = ("query", "key", "value", "attn_mask")
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Run, *inputs: Any) -> tuple[Any, Any]:
+        output, lse = run("forward+lse", dict(zip(_NAMES, inputs, strict=False)))
+        ctx.run = run
+        ctx.save_for_backward(output, lse, *inputs)
+        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
+        return output, lse
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        output, lse, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            raise AttentionError("attention has no second derivative here: drop create_graph=True")
+        if (gradient := gradients[0]) is None:
+            return (None,) * (1 + len(inputs))
+        # The gradient of a sum is one number, broadcast. A copy is cheaper than a kernel that reads it singly.
+        gradient = gradient if gradient.stride(-1) == 1 else gradient.contiguous()
+        saved = {"output": output, "grad_output": gradient, "lse": lse}
+        results = ctx.run("backward", dict(zip(_NAMES, inputs, strict=False)) | saved)
+        return (None, *results, *[None] * (len(inputs) - 3))
+
+
+def differentiable(run: Run, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    """The output and its log-sum-exp."""
+    for name, array in inputs.items():
+        if not isinstance(array, torch.Tensor):
+            raise AttentionError(
+                f"{name} is a {type(array).__name__}, but autograd needs every input to be a tensor"
+            )
+    if "attn_mask" in inputs and inputs["attn_mask"].requires_grad:
+        raise AttentionError(NO_MASK_GRADIENT)
+    function: Any = _Attention
+    output, lse = function.apply(run, *inputs.values())
+    return output, lse

@@ -1,0 +1,73 @@
+"""The path of a call, shared by `scaled_dot_product_attention` and by plans."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from layout_passes.pipelines.attention.arrays import is_tensor, library_of
+from layout_passes.pipelines.attention.compiled import Compiled
+from layout_passes.pipelines.attention.devices import Device, common_place
+from layout_passes.pipelines.attention.dlpack import Place
+from layout_passes.pipelines.attention.execution import Execution, bind, without_kernels
+from layout_passes.pipelines.attention.problem import Settings, describe
+from layout_passes.pipelines.attention.variant import Job, Variant
+
+_MOST_EXECUTIONS = 512
+
+
+def named_inputs(query: Any, key: Any, value: Any, attn_mask: Any) -> dict[str, Any]:
+    inputs = {"query": query, "key": key, "value": value}
+    return inputs if attn_mask is None else inputs | {"attn_mask": attn_mask}
+
+
+class Caller:
+    """Attention with fixed settings. `program_for` gives a program that covers a variant, for a device."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        device_for: Callable[[Place | None], Device],
+        program_for: Callable[[Variant, Device], Compiled],
+    ) -> None:
+        self._settings, self._device_for, self._program_for = settings, device_for, program_for
+        self._executions: dict[object, Execution] = {}
+
+    def attend(self, inputs: dict[str, Any], return_lse: bool) -> Any:
+        """The forward pass, recorded for autograd where torch would record its own."""
+        if is_tensor(inputs["query"]):
+            torch = sys.modules["torch"]
+            kind = "cuda" if inputs["query"].is_cuda else "cpu"
+            if torch.is_autocast_enabled(kind):
+                dtype = torch.get_autocast_dtype(kind)
+                castable = (torch.float16, torch.bfloat16, torch.float32)
+                inputs = {
+                    name: x.to(dtype) if is_tensor(x) and x.dtype in castable else x
+                    for name, x in inputs.items()
+                }
+            if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs.values()):
+                from layout_passes.pipelines.attention.autograd import differentiable
+
+                output, lse = differentiable(self.run, inputs)
+                return (output, lse) if return_lse else output
+        return tuple(self.run("forward+lse", inputs)) if return_lse else self.run("forward", inputs)[0]
+
+    def run(self, job: Job, inputs: dict[str, Any]) -> list[Any]:
+        library = library_of(inputs["query"])
+        views = [library.view(name, array) for name, array in inputs.items()]
+        layout = (job, *[view[:2] for view in views])
+        execution = self._executions.get(layout)
+        if execution is None:
+            named = dict(zip(inputs, views, strict=True))
+            place = common_place({name: view.place for name, view in named.items()})
+            problem = describe(job, {name: view.operand for name, view in named.items()}, self._settings)
+            device = self._device_for(place)
+            if problem.is_empty:
+                execution = without_kernels(problem)
+            else:
+                execution = bind(problem, self._program_for(problem.variant, device), device)
+            if len(self._executions) >= _MOST_EXECUTIONS:
+                self._executions.clear()
+            self._executions[layout] = execution
+        return execution(library, views)

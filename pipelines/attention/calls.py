@@ -1,0 +1,208 @@
+"""Ask, plan and compute: the three calls, which take the same arguments."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+from warnings import warn
+
+from layout_passes.pipelines.attention import engines
+from layout_passes.pipelines.attention.arrays import ArraySpec, is_tensor, library_of, meta_operand
+from layout_passes.pipelines.attention.cache import FOLDER_VARIABLE, SIZE_VARIABLE, cache_for, key_of
+from layout_passes.pipelines.attention.caller import Caller, named_inputs
+from layout_passes.pipelines.attention.compiled import Compiled
+from layout_passes.pipelines.attention.devices import Device, common_place, find_device
+from layout_passes.pipelines.attention.errors import NO_MASK_GRADIENT, AttentionError
+from layout_passes.pipelines.attention.plan import AttentionPlan
+from layout_passes.pipelines.attention.problem import Problem, Settings, describe
+from layout_passes.pipelines.attention.variant import Job, Variant
+from layout_passes.pipelines.errors import CompileWarning, OptionError
+from layout_passes.pipelines.options import KERNEL_VARIABLE, CompileOptions
+from layout_passes.simulator.errors import RunError
+
+
+@dataclass(frozen=True)
+class AttentionSupport:
+    """True if the call can be made. `reason` says why not, or why `engine` is not the first choice."""
+
+    ok: bool
+    engine: str | None
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    device: Any = None,
+    return_lse: bool = False,
+    engine: str | None = None,
+    options: CompileOptions | None = None,
+) -> Any:
+    """PyTorch's call of this name, on NumPy arrays or anything with DLPack. The first call of a kind compiles.
+
+    `device` is "hip", "cuda" or "sim:gfx942" and the like. By default it is the arrays' GPU, and the simulator
+    for host arrays. With `return_lse` the result is a pair: the output, and each row's log-sum-exp.
+    Raises AttentionError for the arguments, and RunError for the device.
+    """
+    request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
+    return request.caller.attend(named_inputs(query, key, value, attn_mask), return_lse)
+
+
+def attention_support(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    device: Any = None,
+    backward: bool = False,
+    engine: str | None = None,
+    options: CompileOptions | None = None,
+) -> AttentionSupport:
+    """Whether the forward pass, or with `backward` the backward pass, can be computed. It compiles nothing."""
+    try:
+        request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
+        problems, found = request.examine(named_inputs(query, key, value, attn_mask), "forward", backward)
+        if problems[-1].is_empty:
+            return AttentionSupport(True, None, "the arrays are empty, so no kernel runs")
+        choice = engines.choose(problems[-1].variant, found.target, request.engine)
+    except (AttentionError, OptionError, RunError) as error:
+        return AttentionSupport(False, None, str(error))
+    return AttentionSupport(True, choice.engines[0].name, choice.reason)
+
+
+def plan_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    device: Any = None,
+    return_lse: bool = False,
+    backward: bool = False,
+    engine: str | None = None,
+    options: CompileOptions | None = None,
+) -> AttentionPlan:
+    """Compiles for arrays like these, or for ArraySpecs, through the cache. `device="hip:gfx942"` needs no GPU."""
+    request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
+    job: Job = "forward+lse" if return_lse or backward else "forward"
+    problems, found = request.examine(named_inputs(query, key, value, attn_mask), job, backward)
+    if problems[0].is_empty:
+        raise AttentionError(
+            "the arrays are empty: plan with ones that are not, and the plan takes these too"
+        )
+    programs = [request.program_for(problem.variant, found) for problem in problems]
+    return AttentionPlan(request.settings, str(found), programs)
+
+
+class _Request:
+    """Everything about a call but its arrays."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        device: str | None,
+        engine: str | None,
+        options: CompileOptions | None,
+        environment: tuple[str | None, ...],
+    ) -> None:
+        self.settings, self._device, self._options = settings, device, options or CompileOptions()
+        for name in ("target", "plan", "emit_plan"):
+            if getattr(self._options, name) is not None:
+                raise AttentionError(
+                    f"options.{name} does not apply to attention calls: use device= and plans"
+                )
+        if self._options.configs != "auto":
+            raise AttentionError("attention calls need the planner, which options.configs turns off")
+        forced = "mma" if self._options.intrinsic else self._options.forced_kernel
+        self.engine = engine or (None if forced == "auto" else forced)
+        self._cache = cache_for(*environment[:2])
+        self._programs = functools.lru_cache(maxsize=16)(self.program_for)
+        self.caller = Caller(settings, functools.partial(find_device, device), self._programs)
+
+    def examine(self, inputs: dict[str, Any], job: Job, backward: bool) -> tuple[list[Problem], Device]:
+        """The forward problem, the backward one if asked for, and their device."""
+        has_heads = self.settings.enable_gqa or any(len(getattr(x, "shape", ())) > 3 for x in inputs.values())
+        operands, places = {}, {}
+        for name, array in inputs.items():
+            if is_tensor(array) and array.is_meta:
+                operands[name] = meta_operand(array)
+            elif isinstance(array, ArraySpec):
+                operands[name] = array.operand(name, has_heads)
+            else:
+                operands[name], places[name], *_ = library_of(array, name).view(name, array)
+        place, problems = common_place(places), [describe(job, operands, self.settings)]
+        if backward:
+            if getattr(inputs.get("attn_mask"), "requires_grad", False):
+                raise AttentionError(NO_MASK_GRADIENT)
+            problems.append(problems[0].for_backward(self.settings))
+        return problems, find_device(self._device, place)
+
+    def program_for(self, variant: Variant, device: Device) -> Compiled:
+        choice = engines.choose(variant, device.target, self.engine)
+        options = replace(self._options, target=device.target)
+        key = key_of(variant, self.engine, options)
+        compiled = self._cache.get(key, lambda: engines.build(variant, choice, options))
+        for message in compiled.warnings:
+            warn(message, CompileWarning, stacklevel=_frames_to_user())
+        return compiled
+
+
+_shared_request = functools.lru_cache(maxsize=64)(_Request)
+
+
+def _request(
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    device: Any,
+    engine: str | None,
+    options: CompileOptions | None,
+) -> _Request:
+    if dropout_p != 0:
+        raise AttentionError(
+            f"dropout_p is {dropout_p}, and dropout is not supported, as the kernels have no random numbers: pass 0"
+        )
+    settings = Settings(bool(is_causal), None if scale is None else _finite(scale), bool(enable_gqa))
+    variable = os.environ.get
+    environment = (variable(FOLDER_VARIABLE), variable(SIZE_VARIABLE), variable(KERNEL_VARIABLE))
+    return _shared_request(settings, None if device is None else str(device), engine, options, environment)
+
+
+def _finite(scale: Any) -> float:
+    try:
+        if math.isfinite(scale):
+            return float(scale)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise AttentionError(f"scale is {scale!r}, but must be a finite number or None")
+
+
+def _frames_to_user() -> int:
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        level, frame = level + 1, frame.f_back
+    return level

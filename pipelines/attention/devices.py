@@ -1,0 +1,77 @@
+"""What `device=` means, given where the arrays are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from layout_passes.pipelines.attention.dlpack import HOST, Place
+from layout_passes.pipelines.attention.errors import AttentionError
+from layout_passes.pipelines.attention.gpu import GPU_KINDS, Gpu, open_gpu
+from layout_passes.pipelines.errors import OptionError
+from layout_passes.pipelines.target_names import find_target
+
+SIMULATOR = "sim"
+_SIMULATED_BY_DEFAULT = "gfx942"
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    index: int
+    target: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.target}"
+
+    def open(self) -> Gpu:
+        """Raises RunError without a driver, and AttentionError if the GPU is not the one named."""
+        gpu = open_gpu(self.kind, self.index)
+        if gpu.target != self.target:
+            raise AttentionError(
+                f"the kernels are for {self.target}, but {self.kind}:{self.index} is a {gpu.target}"
+            )
+        return gpu
+
+
+def common_place(places: Mapping[str, Place]) -> Place | None:
+    """Where all the arrays are, or None if there are only specs."""
+    if len(set(places.values())) > 1:
+        listed = ", ".join(f"{name} is on {_named(place)}" for name, place in places.items())
+        raise AttentionError(f"{listed}: move them to one device")
+    return next(iter(places.values()), None)
+
+
+def _named(place: Place) -> str:
+    return "the host" if place == HOST else f"{place[0]}:{place[1]}"
+
+
+def find_device(name: str | None, place: Place | None) -> Device:
+    """It opens the driver only if it has to ask what the GPU is."""
+    if name is None and place is None:
+        raise AttentionError(
+            "there are no arrays for the device to follow: pass one, as in device='hip:gfx942'"
+        )
+    on_gpu = place if place != HOST else None
+    kind, _, detail = (name or (on_gpu[0] if on_gpu else SIMULATOR)).partition(":")
+    if kind not in (SIMULATOR, *GPU_KINDS) or (kind == SIMULATOR and detail.isdecimal()):
+        raise AttentionError(
+            f"device is '{name}', but must be hip, cuda or sim, with a target or a GPU's number after a colon "
+            "if you like, as in 'sim:gfx942' or 'cuda:1'"
+        )
+    index = int(detail) if detail.isdecimal() else on_gpu[1] if on_gpu else 0
+    if on_gpu and on_gpu != (kind, index):
+        raise AttentionError(
+            f"the arrays are on {_named(on_gpu)}, but device is '{name}': move them, or drop it"
+        )
+    if kind != SIMULATOR and (not detail or detail.isdecimal()):
+        return Device(kind, index, open_gpu(kind, index).target)
+    try:
+        target = find_target(detail or _SIMULATED_BY_DEFAULT)
+    except OptionError as error:
+        raise AttentionError(f"device is '{name}', with an {str(error).partition(';')[0]}") from None
+    if target.device != ("hip" if kind == SIMULATOR else kind):
+        raise AttentionError(
+            f"device is '{name}', but {kind} cannot run {detail}: use '{target.device}:{detail}'"
+        )
+    return Device(kind, index, target.architecture)

@@ -1,0 +1,154 @@
+"""One problem bound to its program and its device, so that a repeated call only allocates and launches."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from layout_passes.pipelines.attention.arrays import Library, View, nbytes, numpy_type
+from layout_passes.pipelines.attention.compiled import Compiled
+from layout_passes.pipelines.attention.devices import SIMULATOR, Device
+from layout_passes.pipelines.attention.dlpack import HOST
+from layout_passes.pipelines.attention.problem import ITEM_BYTES, Problem, Result
+from layout_passes.pipelines.attention.schedule import Work
+from layout_passes.simulator.errors import KernelFault, TooLargeError
+from layout_passes.simulator.llvm.types import Array
+
+_SIMULATED_SECONDS = 120
+
+
+class Execution(Protocol):
+    def __call__(self, library: Library, views: Sequence[View]) -> list[Any]:
+        """The problem's results, as arrays of the library."""
+
+
+def bind(problem: Problem, compiled: Compiled, device: Device) -> Execution:
+    lengths = [each.span + each.skew // ITEM_BYTES[each.dtype] for each in problem.operands.values()]
+    with np.errstate(over="ignore"):
+        scale = int(np.float32(problem.scale).view(np.uint32))
+    work = compiled.schedule.evaluate([*lengths, *problem.integers(compiled.variant), scale])
+    return (
+        _Simulated(problem, compiled, work)
+        if device.kind == SIMULATOR
+        else _OnGpu(problem, compiled, work, device)
+    )
+
+
+def without_kernels(problem: Problem) -> Execution:
+    """With no rows there is nothing to compute, and with no keys every row is fully masked."""
+    values = (0, 0, 0) if problem.variant.job == "backward" else (0, -math.inf)
+    return lambda library, _: [library.full(*pair) for pair in zip(problem.results, values, strict=False)]
+
+
+def _flat(view: View) -> Array:
+    """The memory from a host array's first element to its last."""
+    raw = view.data.view(f"u{view.data.itemsize}")
+    return np.lib.stride_tricks.as_strided(raw, (view.operand.span,), (raw.itemsize,), writeable=False)
+
+
+def _finished(library: Library, array: Any, result: Result) -> Any:
+    return library.summed(array, result) if result.summed else array
+
+
+class _OnGpu:
+    def __init__(self, problem: Problem, compiled: Compiled, work: Work, device: Device) -> None:
+        self._gpu, self._allocations = device.open(), work.allocations
+        self._results = list(zip(problem.results, work.results, strict=False))
+        self._launches = []
+        with self._gpu:
+            for name, grid, constants, bindings in work.launches:
+                kernel = compiled.kernels[name]
+                function = self._gpu.function(compiled.files[kernel.image], name, kernel.shared_bytes)
+                sizes = (*grid, *kernel.block, kernel.shared_bytes)
+                words = struct.pack(f"{len(constants)}I", *constants)
+                self._launches.append(
+                    (function, sizes, struct.Struct(f"{len(bindings)}Q").pack, bindings, words)
+                )
+
+    def __call__(self, library: Library, views: Sequence[View]) -> list[Any]:
+        with self._gpu:
+            if library.place == HOST:
+                return self._through_copies(library, views)
+            blocks = self._launch(library, [view.data for view in views])
+            # Another library may free or overwrite its array on a stream that we cannot see.
+            if any(view.owner for view in views):
+                self._gpu.wait(library.stream)
+        return [
+            _finished(library, library.array(blocks[buffer], offset, result.written, result.dtype), result)
+            for result, (buffer, offset) in self._results
+        ]
+
+    def _launch(self, library: Library, pointers: list[int]) -> list[Any]:
+        """Returns the block of each buffer that is not an input."""
+        blocks: list[Any] = [None] * len(pointers)
+        for size in self._allocations:
+            block, pointer = library.allocate(size)
+            blocks.append(block)
+            pointers.append(pointer)
+        for function, sizes, pack, bindings, words in self._launches:
+            addresses = pack(*[pointers[buffer] + offset for buffer, offset in bindings])
+            self._gpu.launch(function, sizes, library.stream, addresses + words)
+        return blocks
+
+    def _through_copies(self, library: Library, views: Sequence[View]) -> list[Any]:
+        gpu, inputs, results = self._gpu, [], []
+        for array in map(_flat, views):
+            inputs.append(gpu.allocate(array.nbytes))
+            gpu.upload(inputs[-1].pointer, array.ctypes.data, array.nbytes)
+        blocks = self._launch(Library((gpu.kind, gpu.index)), [each.pointer for each in inputs])
+        gpu.wait(gpu.default_stream)
+        for result, (buffer, offset) in self._results:
+            array = np.empty(result.written, numpy_type(result.dtype))
+            gpu.download(array.ctypes.data, blocks[buffer].pointer + offset, array.nbytes)
+            results.append(_finished(library, library.from_host(array), result))
+        return results
+
+
+class _Simulated:
+    def __init__(self, problem: Problem, compiled: Compiled, work: Work) -> None:
+        self._problem, self._compiled, self._work = problem, compiled, work
+
+    def __call__(self, library: Library, views: Sequence[View]) -> list[Any]:
+        # Imported here, so that a process which only uses a GPU does not pay for it.
+        from layout_passes.simulator.buffers import Buffer, Span
+        from layout_passes.simulator.counting.profile import estimated_seconds
+        from layout_passes.simulator.host.commands import Launch
+        from layout_passes.simulator.simulation import SimulatedDevice
+
+        program, work = self._compiled.simulated, self._work
+        inputs = zip(self._problem.operands, map(_flat, views), strict=True)
+        buffers = [Buffer(array.nbytes, name, array) for name, array in inputs]
+        buffers += [Buffer(size, "a result or temporary") for size in work.allocations]
+        launches = [
+            Launch(
+                name,
+                (x, y, z),
+                tuple(constants),
+                tuple(
+                    Span(buffers[number], offset, buffers[number].size - offset)
+                    for number, offset in bindings
+                ),
+            )
+            for name, (x, y, z), constants, bindings in work.launches
+        ]
+        seconds = sum(estimated_seconds(program.kernel(launch.kernel), launch) for launch in launches)
+        if seconds > _SIMULATED_SECONDS:
+            raise TooLargeError(
+                f"simulating this attention would take about {seconds:,.0f} s, over the limit of "
+                f"{_SIMULATED_SECONDS} s; use smaller arrays, or device='hip' or 'cuda'"
+            )
+        for launch in launches:
+            SimulatedDevice(program).submit(launch)
+        results = []
+        for result, (number, offset) in zip(self._problem.results, work.results, strict=False):
+            span = Span(buffers[number], offset, nbytes(result.written, result.dtype))
+            if not span.written.all():
+                cause = f"part of result {len(results)} is never written"
+                raise KernelFault("unwritten", cause, span.buffer.last_writer or "(none)")
+            array = span.data.view(numpy_type(result.dtype)).reshape(result.written).copy()
+            results.append(_finished(library, library.from_host(array), result))
+        return results

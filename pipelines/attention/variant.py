@@ -1,0 +1,124 @@
+"""What a compiled attention program is specialised for. Batch sizes, lengths and strides are not part of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Job = Literal["forward", "forward+lse", "backward"]
+
+HEAD, GROUP, ROW, KEY, DEPTH, COLUMN = "head", "group", "row", "key", "depth", "column"
+"""The loops after the batch. A key head serves a `group` of query heads; Q.K sums over `depth`."""
+
+LONGEST = (1 << 30) - 1
+"""The largest size of a loop, and stride within a tile. Kernels count those in 32 bits."""
+
+ANY_STRIDE = 0
+"""The `run` of an array whose last dimension is not contiguous."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the program reads one array: `run` adjacent, aligned elements at a time."""
+
+    name: str
+    type: str
+    run: int
+    has_rows: bool = True
+    """False for a mask that is the same for every query."""
+    repeat: int = 1
+    """How many values of the `head` loop share one of its heads, where keys and values differ in that."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`inputs` are query, key, value and any mask, and for the backward pass then output, grad_output and lse."""
+
+    job: Job
+    inputs: tuple[Access, ...]
+    batch_rank: int
+    heads: int
+    group: int
+    depth: int
+    columns: int
+    one_row: bool
+    is_causal: bool
+    default_scale: bool
+
+    @property
+    def type(self) -> str:
+        return self.inputs[0].type
+
+    @property
+    def mask(self) -> Access | None:
+        return next((each for each in self.inputs if each.name == "attn_mask"), None)
+
+    @property
+    def batch(self) -> tuple[str, ...]:
+        return tuple(f"batch{i}" for i in range(self.batch_rank))
+
+    @property
+    def sizes(self) -> dict[str, int | None]:
+        """Every loop's size. The program takes those that are None as its first scalars, in this order."""
+        return {
+            **dict.fromkeys(self.batch),
+            HEAD: self.heads,
+            GROUP: self.group,
+            ROW: 1 if self.one_row else None,
+            KEY: None,
+            DEPTH: self.depth,
+            COLUMN: self.columns,
+        }
+
+    def loops_of(self, access: Access) -> tuple[str, ...]:
+        """The loops that index an input. The last is its innermost dimension."""
+        inner = {
+            "query": (GROUP, ROW, DEPTH),
+            "key": (KEY, DEPTH),
+            "value": (KEY, COLUMN),
+            "attn_mask": (GROUP, ROW, KEY) if access.has_rows else (GROUP, KEY),
+            "output": (GROUP, ROW, COLUMN),
+            "grad_output": (GROUP, ROW, COLUMN),
+            "lse": (GROUP, ROW),
+        }
+        return (*self.batch, HEAD, *inner[access.name])
+
+    def strided_loops(self, access: Access) -> tuple[str, ...]:
+        """The loops whose strides the program takes as scalars, after the input's offset."""
+        loops, sizes = self.loops_of(access), self.sizes
+        return tuple(loop for loop in (loops[:-1] if access.run else loops) if sizes[loop] != 1)
+
+    def misfit(self, wanted: Variant) -> str | None:
+        """Why this variant's program cannot compute a problem of the variant `wanted`, or None if it can."""
+        if (ours := self._essentials()) != (theirs := wanted._essentials()):
+            differences = (
+                f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]
+            )
+            return f"it is for {'; '.join(differences)}"
+        if self.one_row and not wanted.one_row:
+            return "it is for one query row"
+        for have, need in zip(self.inputs, wanted.inputs, strict=True):
+            if need.has_rows and not have.has_rows:
+                return "it is for a mask that is the same for every query"
+            if have.run and not need.run:
+                return f"it needs the last dimension of {have.name} to be contiguous"
+            if have.run and need.run % have.run:
+                return (
+                    f"it needs the rows of {have.name} to start and end at multiples of {have.run} elements"
+                )
+        return None
+
+    def _essentials(self) -> dict[str, object]:
+        key, value = self.inputs[1:3]
+        return {
+            "type": self.type,
+            "mask": self.mask and self.mask.type.replace("i8", "bool"),
+            "batch dimensions": self.batch_rank,
+            "query heads": self.heads * self.group,
+            "key and value heads": (self.heads // key.repeat, self.heads // value.repeat),
+            "head sizes": (self.depth, self.columns),
+        }
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> Variant:
+        return Variant(**stored | {"inputs": tuple(Access(**each) for each in stored["inputs"])})

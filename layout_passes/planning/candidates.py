@@ -14,6 +14,9 @@ from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Produc
 
 __all__ = ["buffer_counts", "intrinsics_for", "mma_tilings", "plain_tilings", "residences"]
 
+# More rows save little traffic, and waste more of a band's edge.
+_MOST_ROWS = 256
+
 
 def intrinsics_for(product: Product, hardware: Hardware) -> list[Intrinsic]:
     return [i for i in hardware.intrinsics if (i.lhs_type, i.acc_type) == (product.type, product.accumulator)]
@@ -108,7 +111,7 @@ def _chain_tilings(
                 break
             sizes = [unit * repeat * count for count in range(1, 9)]
             for rows in _worth_trying(problem.extent(ROWS), sizes, [sizes[0], sizes[1], sizes[3], sizes[7]]):
-                if repeat > 1 and unit * repeat >= 2 * problem.extent(ROWS).typical:
+                if rows > _MOST_ROWS or (repeat > 1 and unit * repeat >= 2 * problem.extent(ROWS).typical):
                     continue
                 for stream in streams:
                     tiles = {ROWS: rows, STREAM: stream, **heads, **columns}

@@ -15,12 +15,14 @@ from layout_passes.planning.problem import ROWS, STREAM, Problem
 
 __all__ = ["Estimate", "estimate"]
 
-_MEMORY_LATENCY = 700.0  # Cycles.
-_BARRIER_LATENCY = 40.0
-_STEP_LATENCY = 150.0  # The dependent chain from the last score to the first weight.
-_CACHE_BYTES_PER_CYCLE = 40.0  # Per unit.
-_OVERLAP = 2.5  # How well parts of a unit work side by side: 1 adds their times, infinity takes the longest.
-_CROWDING = 0.3  # The slowdown from scheduling with no register to spare.
+_MEMORY_LATENCY = 600  # Cycles.
+_BARRIER_LATENCY = 32
+_STEP_LATENCY = 80  # The dependent chain from the last score to the first weight.
+_CACHE_BYTES_PER_CYCLE = 52  # Per unit.
+_OVERLAP = 2.1  # How well parts of a unit work side by side: 1 adds their times, infinity takes the longest.
+_CROWDING = 0.2  # The slowdown from scheduling with no register to spare.
+_LOCKSTEP = 0.08  # The slowdown when barriers keep all of a SIMD's subgroups in the same phase.
+_START_LATENCY = 1800  # From launch to the first tile, and from the last to the end.
 _ROOMY = 0.8  # The share of its registers up to which a kernel is scheduled freely.
 _LAST_ROUND = 0.15  # What is left of the last round when workgroups of unequal length even it out.
 _MOST_WORKGROUPS = 32  # On one unit.
@@ -87,20 +89,26 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     kept = tiles[ROWS] * sum(
         tiles[p.reduced] * p.other.element_bytes for p in problem.products if p.gives_scores
     )
-    # Loads straight into an ldmatrix layout take 4 bytes a lane, and use half of each sector.
+    # Loads straight into an ldmatrix layout take 4 bytes a lane, and ask for each sector twice.
     ends = (
-        once + kept * (2 if hardware.matrix_read == "ldmatrix" and plan.residence == "direct" else 1)
+        once + kept * (1.3 if hardware.matrix_read == "ldmatrix" and plan.residence == "direct" else 1)
     ) / _CACHE_BYTES_PER_CYCLE
+    # The first of several steps always moves the maximum, and so rescales every sum.
+    first_rescale = needs.held * hardware.alu_cycles * (problem.softmax and steps > 1)
 
     def limits(resident: int) -> dict[str, float]:
         """The cycles that each part of a unit needs for `resident` workgroups."""
         per_simd = math.ceil(resident * plan.subgroups / hardware.simds)
         return {
             "matrix cores": steps * per_simd * (needs.mma + alu * hardware.mma_blocks_alu),
-            "vector arithmetic": steps * per_simd * alu,
+            "vector arithmetic": per_simd * (steps * alu + first_rescale),
             "shared memory": steps * resident * plan.subgroups * shared_cycles,
             "cache bandwidth": resident * (steps * needs.streamed / _CACHE_BYTES_PER_CYCLE + ends),
-            "latency": steps * alone + 2 * _MEMORY_LATENCY + ends,
+            "latency": steps * alone
+            + _START_LATENCY
+            + ends
+            + first_rescale
+            + _STEP_LATENCY * (plan.residence == "staged"),
         }
 
     full = limits(min(slots, per_unit))
@@ -112,6 +120,7 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     per_simd = math.ceil(min(slots, per_unit) * plan.subgroups / hardware.simds)
     budget = min(hardware.max_registers, hardware.register_file / per_simd)
     total *= 1 + _CROWDING * max(0, registers / budget - _ROOMY)
+    total *= 1 + _LOCKSTEP * (min(slots, per_unit) == 1 and per_simd > 1)
     traffic = problem.batch * steps * needs.streamed + workgroups * (once + kept)
     memory = traffic / hardware.memory_gb_per_s * hardware.clock_ghz
     return Estimate(

@@ -20,6 +20,7 @@ _ALU_PER_SCORE = 3.5  # Maximum, scale, sum and half a conversion.
 _ALU_PER_STEP = 40.0  # The loop, its waits and the checks on the maximum.
 _COPY_BATCH = 64  # Registers that a copy goes through when nothing is fetched ahead.
 _BASE_REGISTERS = 18  # Counters, row statistics and pointers.
+_BAND_REGISTERS = 10  # Indices for the tiles on a band's edge.
 _SWIZZLED_ADDRESSES = 5  # XOR keeps a tile's accesses from sharing one address register.
 
 
@@ -55,6 +56,7 @@ def needs_of(problem: Problem, plan: Plan, hardware: Hardware) -> Needs:
         _add_product(needs, problem, index, plan, hardware) for index in range(len(problem.products))
     ]
     needs.passing += max(fragments)
+    needs.held += _BAND_REGISTERS * (problem.density < 1)
     if problem.mask_bytes:
         scores = tiles[ROWS] * tiles[STREAM] / plan.row_subgroups / hardware.subgroup_size
         needs.alu += scores * 3

@@ -5,10 +5,11 @@ INSTALLED := .venv/.installed
 EXTRAS_INSTALLED := .venv/.installed-models
 # The release the tests were written against. Left open, pip may fetch several GB of CUDA build.
 TORCH ?= torch==2.13.0
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive
 # The tests are the parallel part; more BLAS threads would only fight them for the cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-shared test-models test-install lint clean
+.PHONY: demo test test-shared test-models test-browser test-install lint clean
 
 # Compiles SDXL's attention for an MI300X, then checks a small attention kernel in the simulator.
 demo: $(INSTALLED)
@@ -21,7 +22,7 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/lit -sv test/lit
-	$(PYTEST) -m "not shared and not torch"
+	$(PYTEST) -m "not shared and not torch and not browser"
 
 # The tests against the outside data in ../shared. Without it they would all skip, so that is an error.
 test-shared: $(INSTALLED)
@@ -31,6 +32,11 @@ test-shared: $(INSTALLED)
 # The tests that need PyTorch, transformers or ONNX. They download three small models from Hugging Face.
 test-models: $(EXTRAS_INSTALLED)
 	$(PYTEST) -m torch
+
+# The tests of layout-explain's page, in Debian's Chromium. That is installed if it is missing.
+test-browser: $(INSTALLED)
+	command -v chromium >/dev/null || { $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qqy chromium; }
+	$(PYTEST) -m browser
 
 # Installs the committed project away from the checkout, from a wheel and from a git URL, and uses it.
 test-install:

@@ -11,7 +11,7 @@ from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
 from layout_passes.digits import Digits, digits_of, merged, regroup, split
 from layout_passes.loop_nest import shape
 
-__all__ = ["FREE", "FROM_LOOP", "Reach", "Tracer", "defining_op"]
+__all__ = ["FREE", "FROM_LOOP", "Reach", "Tracer", "carried", "defining_op", "relayed_operands"]
 
 # One entry per dimension. None is a broadcast dimension, which takes whatever its user wants.
 Dims = tuple[Digits | None, ...]
@@ -80,11 +80,11 @@ class Tracer:
                     return None
                 found += masked
             elif user.name != "tensor.dim":
-                relayed = depth < _MAX_DEPTH and value in _relayed_operands(user)
+                relayed = depth < _MAX_DEPTH and value in relayed_operands(user)
                 onward = self.sinks(user.result, depth + 1) if relayed else None
                 if onward is None:
                     return None
-                found += (_carried(reach, user, value, forward=False) for reach in onward)
+                found += (carried(reach, user, value, forward=False) for reach in onward)
         return found
 
     def _find_source(self, value: ir.Value, fused: bool, depth: int) -> Reach | None:
@@ -97,13 +97,13 @@ class Tracer:
             return _at_anchor(op)
         if fused and op.name == "scf.for":
             return FROM_LOOP
-        operands = _relayed_operands(op)
+        operands = relayed_operands(op)
         if fused and op.name.startswith(("arith.", "math.")):
             operands = list(op.operands)
         reaches = [self.source(operand, fused, depth + 1) for operand in operands]
         for operand, reach in zip(operands, reaches, strict=True):
             if reach is not None and reach is not FREE:
-                return _carried(reach, op, operand, forward=True)
+                return carried(reach, op, operand, forward=True)
         return FREE if reaches and None not in reaches else None
 
 
@@ -118,14 +118,14 @@ def _at_anchor(op: ir.Operation) -> Reach:
         return FREE  # The guard reports such an anchor itself, once.
 
 
-def _relayed_operands(op: ir.Operation) -> list[ir.Value]:
+def relayed_operands(op: ir.Operation) -> list[ir.Value]:
     """The operands whose elements `op` only moves, converts or masks."""
     if op.name == "arith.select":
         return [op.operands[1], op.operands[2]]
     return [op.operands[0]] if op.name in _RELAYS and len(op.results) == 1 else []
 
 
-def _carried(reach: Reach, op: ir.Operation, operand: ir.Value, forward: bool) -> Reach:
+def carried(reach: Reach, op: ir.Operation, operand: ir.Value, forward: bool) -> Reach:
     """Carries a layout from `operand` to the result of `op`, or back."""
     if reach.dims is None:
         return reach

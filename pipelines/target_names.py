@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from dataclasses import dataclass
 
 from layout_passes.pipelines.errors import OptionError
@@ -53,7 +54,11 @@ def find_target(name: str) -> NamedTarget:
     if target := _TARGETS.get(name.lower()):
         return target
     products = ", ".join(known for known in _TARGETS if known not in ARCHITECTURES)
+    hint = "".join(
+        f"did you mean {near}? " for near in difflib.get_close_matches(name.lower(), _TARGETS, n=1)
+    )
     raise OptionError(
-        f"unknown target '{name}': use one of {', '.join(ARCHITECTURES)}, or a product ({products}); "
+        f"unknown target '{name}': {hint}{'Use' if hint else 'use'} one of {', '.join(ARCHITECTURES)}, "
+        f"or a product ({products}); "
         "for another GPU, give IREE's --iree-hal-target-device and --iree-rocm-target or --iree-cuda-target"
     )

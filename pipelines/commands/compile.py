@@ -63,7 +63,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _compile(argv: Sequence[str]) -> int:
-    argv = [word for given in argv for word in _expand(given)]
+    argv = [word for given in argv for word in expand_flag_file(given)]
     for word in argv:
         if word.startswith("-") and flag_name(word) in _QUESTIONS_FOR_IREE:
             return subprocess.call([iree_compile_path(), f"--{_QUESTIONS_FOR_IREE[flag_name(word)]}"])
@@ -81,7 +81,7 @@ def _compile(argv: Sequence[str]) -> int:
     return common.EXIT_OK
 
 
-def _expand(word: str) -> list[str]:
+def expand_flag_file(word: str) -> list[str]:
     """As in LLVM's tools, `@FILE` stands for the words in that file."""
     if not word.startswith("@") or not Path(word[1:]).is_file():
         return [word]

@@ -1,0 +1,1 @@
+"""Draws layouts as self-contained SVG, and as grids for a terminal."""

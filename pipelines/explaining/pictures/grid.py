@@ -1,0 +1,86 @@
+"""Layouts as compact grids of numbers: one entry for each run, and one repeat of the pattern."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from layout_passes.pipelines.explaining.model import Tile
+from layout_passes.pipelines.explaining.sheet import Axis, Mode, Sheet
+
+_MOST_ENTRIES = 32
+_MOST_REGISTERS = 16
+_GAP = 4
+# Light colours of the 256-colour palette, under black text.
+_BACKGROUNDS = (217, 223, 229, 193, 158, 159, 153, 183)
+
+Block = tuple[int, list[str]]  # Its width on the screen, and its lines, padded to that.
+
+
+def grids(tiles: Sequence[Tile], mode: Mode, color: bool, width: int) -> Iterator[str]:
+    """Side by side, as far as they fit. Tiles that look the same share a grid."""
+    alike: dict[tuple[object, ...], list[Tile]] = {}
+    for tile in tiles:
+        body = _grid([tile], mode, False)[1][1:]
+        alike.setdefault(tuple(line.rstrip() for line in body), []).append(tile)
+    shelves: list[list[Block]] = []
+    for block in (_grid(same, mode, color) for same in alike.values()):
+        fitting = (s for s in shelves if sum(w + _GAP for w, _ in s) + block[0] <= width)
+        if (shelf := next(fitting, None)) is None:
+            shelves.append(shelf := [])
+        shelf.append(block)
+    for number, shelf in enumerate(shelves):
+        yield from [""] * bool(number)
+        for lines in itertools.zip_longest(*(lines for _, lines in shelf)):
+            yield (" " * _GAP).join(line or " " * w for line, (w, _) in zip(lines, shelf, strict=True))
+
+
+def _stretches(axis: Axis, mode: Mode) -> list[range]:
+    if mode == "register":
+        return [range(i, i + 1) for i in range(min(axis.size, _MOST_REGISTERS))]
+    shown = axis.places[: axis.period] if mode == "lane" else axis.places
+    runs = itertools.groupby(range(len(shown)), key=lambda index: getattr(shown[index], mode))
+    return [range(run[0], run[-1] + 1) for run in (list(run) for _, run in runs)][:_MOST_ENTRIES]
+
+
+def _grid(tiles: Sequence[Tile], mode: Mode, color: bool) -> Block:
+    sheet = Sheet.of(tiles[0])
+    rows, columns = _stretches(sheet.rows, mode), _stretches(sheet.columns, mode)
+    owners = [[sheet.owner(mode, row[0], column[0]) for column in columns] for row in rows]
+    down, across = (
+        [f"{r[0]}-{r[-1]}" if len(r) > 1 else str(r[0]) for r in axis] for axis in (rows, columns)
+    )
+    margin = max(map(len, down))
+    cell = max(len(str(each)) for each in [*across, *itertools.chain(*owners)] if each is not None) + 1
+
+    def entry(owner: int | None) -> str:
+        text = ("." if owner is None else str(owner)).rjust(cell)
+        return (
+            f"\x1b[38;5;16;48;5;{_BACKGROUNDS[owner % 8]}m{text}\x1b[0m"
+            if color and owner is not None
+            else text
+        )
+
+    heading = [f"{tile.name}{_axes(tile)}" for tile in tiles]
+    heading.append(" " * (margin + 2) + "".join(label.rjust(cell) for label in across))
+    notes = []
+    if (rows[-1].stop, columns[-1].stop) != (sheet.rows.size, sheet.columns.size):
+        repeats = mode == "lane" and (rows[-1].stop, columns[-1].stop) == (
+            sheet.rows.period,
+            sheet.columns.period,
+        )
+        notes.append("and this repeats" if repeats else "and so on")
+    if mode != "register" and (copies := sheet.copies[mode == "lane"]) > 1:
+        notes.append(f"the lowest of {copies} {mode}s")
+    body = margin + 2 + cell * len(columns)
+    width = max(body, *map(len, heading + notes))
+    lines = [
+        f"{label.rjust(margin)} |{''.join(map(entry, row))}{' ' * (width - body)}"
+        for label, row in zip(down, owners, strict=True)
+    ]
+    return width, [*(line.ljust(width) for line in heading), *lines, *(note.ljust(width) for note in notes)]
+
+
+def _axes(tile: Tile) -> str:
+    sheet = Sheet.of(tile)
+    return f": {sheet.rows.name or '-'} down, {sheet.columns.name or '-'} across"

@@ -1,0 +1,101 @@
+"""The tiles that a kernel keeps in shared memory, and what the bank model says of their traffic."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from iree.compiler import ir
+
+from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.pipelines.explaining.model import Buffer, Tile, Transfer
+from layout_passes.planning.bank_conflicts import Cycles
+from layout_passes.planning.global_reads import VECTOR_BYTES
+from layout_passes.planning.shared_access import SharedLayout, Traffic
+from layout_passes.tiling.shared_layouts import shared_layout_of
+from layout_passes.tiling.tile_ops import marked
+
+_IREE_PADDING = 8  # Bytes at the end of each row.
+_SEARCHED_ACCESSES = 16
+
+
+def planned_buffer(
+    allocation: ir.Operation,
+    store: ir.Operation,
+    load: ir.Operation,
+    tiles: tuple[Tile, Tile],
+    hardware: Hardware,
+) -> Buffer:
+    """`tiles` are the anchors that write and read it."""
+    (writer, reader), shared = tiles, shared_layout_of(allocation)
+    threads, copy = (reader.subgroups, reader.lanes), marked(store, "copy", "registers")
+    write = transfer(Traffic(writer.layout, "plain", *threads), shared, hardware, "write")
+    read = transfer(Traffic(reader.layout, marked(load, "read", "plain"), *threads), shared, hardware, "read")
+    copies = math.prod(allocation.result.type.shape[:-2])
+    write = write if copy == "registers" else replace(write, instruction=copy)
+    return Buffer(reader.name, reader.axes, shared, copies, False, (write, read))
+
+
+def iree_buffers(readers: Sequence[Tile], hardware: Hardware, may_pad: bool) -> list[Buffer]:
+    """IREE allocates these after anchoring: row-major, and all padded if the padding fits."""
+    sized = [(tile, size) for tile in readers if tile.type and (size := _element_bytes(tile.type))]
+    padded = sum(
+        math.prod(tile.layout.shape[:-1]) * (tile.layout.shape[-1] * size + _IREE_PADDING)
+        for tile, size in sized
+    )
+    padding = _IREE_PADDING if may_pad and padded <= hardware.shared_bytes_per_workgroup else 0
+    buffers = []
+    for tile, size in sized:
+        shape, last = tile.layout.shape, tile.layout.rank - 1
+        spread = [dim for dim in range(last) if tile.layout.thread_tile[dim] > 1]
+        rows = spread or [dim for dim in range(last) if shape[dim] > 1][-1:]
+        # With other dimensions inside the rows, or lanes along two of them, it is no 2-D tile.
+        if len(rows) != 1 or math.prod(shape[rows[0] + 1 : last]) > 1 or tile.lanes != hardware.subgroup_size:
+            continue
+        layout = tile.layout.project([rows[0], last])
+        shared = SharedLayout(layout.shape, size, 1, shape[last] + padding // size)
+        read = transfer(Traffic(layout, "plain", tile.subgroups, tile.lanes), shared, hardware, "read")
+        buffers.append(Buffer(tile.name, (tile.axes[rows[0]], tile.axes[last]), shared, 1, True, (read,)))
+    return buffers
+
+
+def _element_bytes(element_type: str) -> int:
+    """0 for a type that has no whole number of bytes."""
+    try:
+        return bits_of(element_type) // 8
+    except ValueError:
+        return 0
+
+
+@functools.lru_cache(maxsize=1024)
+def transfer(
+    traffic: Traffic, shared: SharedLayout, hardware: Hardware, direction: Literal["write", "read"]
+) -> Transfer:
+    cycles, accesses = Cycles(traffic, shared, hardware, direction == "write"), traffic.accesses(shared)
+    moved = len(accesses[0].elements) * shared.element_bytes
+    width = VECTOR_BYTES if traffic.kind == "ldmatrix" else moved
+    banking = hardware.banking(width, direction == "write")
+    phases = []
+    for access in accesses[:_SEARCHED_ACCESSES]:
+        addresses = shared.address(traffic.positions(access, shared)) * shared.element_bytes
+        for lanes in banking.phases[: len(access.matrices) or None]:
+            phases.append((lanes, tuple(int(addresses[lane]) for lane in lanes)))
+
+    def depth(phase: tuple[tuple[int, ...], tuple[int, ...]]) -> int:
+        words = np.unique(np.array(phase[1])[:, None] // 4 + np.arange(-(-width // 4)))
+        return int(np.bincount(words % banking.banks).max())
+
+    return Transfer(
+        direction,
+        traffic.kind,
+        cycles.instructions,
+        width,
+        round(cycles(shared), 2),
+        cycles.ideal,
+        banking.banks,
+        *max(phases, key=depth),
+    )

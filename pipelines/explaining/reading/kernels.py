@@ -1,0 +1,193 @@
+"""Reads one function: its launch, anchors, contractions, changes of layout and shared buffers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from iree.compiler import ir
+
+from layout_passes.anchor_tracing import Tracer, defining_op
+from layout_passes.base import walk
+from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.dialect.hardware import HARDWARE, Hardware
+from layout_passes.dialect.launch import Launch
+from layout_passes.dialect.lowering_config import DERIVED_THREAD_CONFIG
+from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
+from layout_passes.kernel import Kernel as Surroundings
+from layout_passes.loop_nest import element_type
+from layout_passes.pipelines.explaining.model import Buffer, Change, Contraction, Kernel, Tile
+from layout_passes.pipelines.explaining.reading.buffers import iree_buffers, planned_buffer
+from layout_passes.pipelines.explaining.reading.contractions import TiledProduct, location_of
+from layout_passes.pipelines.explaining.reading.sources import (
+    READS,
+    Sources,
+    allocation_of,
+    layout_of,
+    price_of,
+    writes_to,
+)
+from layout_passes.tiling.tile_ops import marked
+
+_ATTENTION_NAMES = (("Q", "K", "scores"), ("P", "V", "output"))
+_WIDEST_SUBGROUP = 64
+_NO_PADDING = "no_reduce_shared_memory_bank_conflicts = true"
+
+
+def read_launch(function: ir.Operation, arch: str | None = None) -> Kernel:
+    """A kernel with nothing in it yet. `arch` stands in where the function names no target."""
+    found = Surroundings.of(function)
+    launch = found.launch or Launch(pipeline="")
+    return Kernel(
+        name=function.attributes["sym_name"].value,
+        location=location_of(function),
+        target=found.target.arch if found.target else arch,
+        pipeline=launch.pipeline.removeprefix("#iree_gpu.pipeline<").removesuffix(">") or None,
+        subgroups=launch.subgroup_count,
+        subgroup_size=launch.subgroup_size,
+    )
+
+
+def read_anchored(function: ir.Operation, arch: str | None = None, was_attention: bool = False) -> Kernel:
+    """Of a function on tensors or vectors. Raises LayoutError for an anchor that has no meaning."""
+    return _Reader(function, read_launch(function, arch)).read(was_attention)
+
+
+class _Reader:
+    def __init__(self, function: ir.Operation, kernel: Kernel) -> None:
+        self.kernel, self.surroundings = kernel, Surroundings.of(function)
+        self.hardware = HARDWARE.get(kernel.target or "")
+        self.ops = walk(function)
+        self.anchors = [op for op in self.ops if op.name == TO_LAYOUT]
+        for anchor in self.anchors:
+            try:
+                Anchor.from_op(anchor)
+            except ValueError as problem:
+                message = f"this layout cannot be explained: {problem}"
+                raise LayoutError([Diagnostic.at(anchor.location, message)]) from None
+        layouts = list(map(layout_of, self.anchors))
+        self.subgroups = max([kernel.subgroups or 1, *(layout.subgroup_count for layout in layouts)])
+        widths = [layout.lane_count for layout in layouts if layout.lane_count <= _WIDEST_SUBGROUP]
+        self.lanes = (
+            kernel.subgroup_size or (self.hardware and self.hardware.subgroup_size) or max([1, *widths])
+        )
+        self.sources = Sources()
+        self.tiles: dict[ir.Operation, Tile] = {}
+        self.named: dict[str, Tile] = {}
+
+    def read(self, was_attention: bool) -> Kernel:
+        contractions = self._contractions(was_attention)
+        self._name_the_rest()
+        changes = tuple(dict.fromkeys(self._changes()))
+        buffers = self._buffers(self.hardware, changes) if self.hardware else []
+        flat = ", ".join(tile.name for tile in self.named.values() if tile.lanes > self.lanes)
+        note = f"These layouts span more than a subgroup, so their lane numbers are thread numbers: {flat}."
+        return replace(
+            self.kernel,
+            notes=(note,) * bool(flat),
+            contractions=contractions,
+            anchors=tuple(self.named.values()),
+            changes=changes,
+            buffers=tuple(dict.fromkeys(buffers)),
+        )
+
+    def _name(self, anchor: ir.Operation, name: str, axes: tuple[str, ...] = ()) -> str:
+        """Anchors that repeat one tile, as in a prefetch or a peeled loop, share a name."""
+        if anchor not in self.tiles:
+            layout, kind = layout_of(anchor), str(element_type(anchor.result))
+            axes = axes if len(axes) == layout.rank else tuple(f"dim {dim}" for dim in range(layout.rank))
+            base, number = name, 1
+            while name in self.named and (self.named[name].layout, self.named[name].type) != (layout, kind):
+                name = f"{base} ({(number := number + 1)})"
+            # IREE's copies to shared memory number all threads of the workgroup as lanes.
+            is_flat = layout.lane_count > self.lanes
+            threads = (layout.subgroup_count, layout.lane_count) if is_flat else (self.subgroups, self.lanes)
+            tile = Tile(name, layout, *threads, axes, kind, location_of(anchor))
+            self.tiles[anchor] = self.named.setdefault(name, tile)
+        return self.tiles[anchor].name
+
+    def _products(self) -> Iterator[tuple[int, TiledProduct]]:
+        """Each with its number. A planned kernel may have its loop twice, with and without the mask."""
+        counts: Counter[ir.Operation | None] = Counter()
+        for op in self.ops:
+            if product := TiledProduct.of(op, self.surroundings.planned):
+                loop = op.parent if self.surroundings.planned else None
+                while loop is not None and marked(loop, "role") != "stream":
+                    loop = loop.parent
+                yield counts[loop], product
+                counts[loop] += 1
+
+    def _contractions(self, was_attention: bool) -> tuple[Contraction, ...]:
+        products, tracer = list(self._products()), Tracer()
+        count = len({number for number, _ in products})
+        has_softmax = any(op.name in ("math.exp", "math.exp2") for op in self.ops)
+        is_attention = (count == 2 and has_softmax) or (count <= 2 and was_attention)
+        found: dict[int, Contraction] = {}
+        for number, product in products:
+            suffix = str(number + 1) if count > 1 else ""
+            names = _ATTENTION_NAMES[number] if is_attention else [letter + suffix for letter in "ABC"]
+            op, operands = product.nest.op, list[str | None]()
+            for name, index in zip(names, product.order, strict=True):
+                reaches = [tracer.source(op.operands[index], fused=op.name == "vector.contract")]
+                if index == 2:
+                    reaches = [*(tracer.sinks(op.results[0]) or ()), *reaches]
+                anchors = [reach.anchor for reach in reaches if reach and reach.anchor]
+                given = [self._name(anchor, name, self._axes(product, index, anchor)) for anchor in anchors]
+                operands.append(given[0] if given else None)
+            found.setdefault(number, product.described("{2} = {0}·{1}".format(*names), tuple(operands)))
+        return tuple(found.values())
+
+    @staticmethod
+    def _axes(product: TiledProduct, index: int, anchor: ir.Operation) -> tuple[str, ...]:
+        """Packing keeps the order of an operand's dimensions. Anything else may have transposed them."""
+        op = product.nest.op
+        is_direct = anchor.result == op.operands[index] or anchor.operands[0] == op.results[0]
+        return product.axes(index) if is_direct or op.name != "vector.contract" else ()
+
+    def _name_the_rest(self) -> None:
+        """An anchor that fills or drains a buffer is named after the tile on the other side."""
+        for anchor in self.anchors:
+            for source in self.sources.of(anchor.operands[0]):
+                if (before := source.reach.anchor) is None:
+                    continue
+                if source.through_shared and (tile := self.tiles.get(anchor)):
+                    self._name(before, f"{tile.name} as loaded", tile.axes)
+                elif tile := self.tiles.get(before):
+                    suffix = "as stored" if source.through_shared else "finished"
+                    self._name(anchor, f"{tile.name.removesuffix(' finished')} {suffix}", tile.axes)
+        alike: dict[tuple[object, ...], int] = {}
+        for anchor in (anchor for anchor in self.anchors if anchor not in self.tiles):
+            key = (layout_of(anchor), anchor.result.type)
+            self._name(anchor, f"tile {alike.setdefault(key, len(alike) + 1)}")
+
+    def _changes(self) -> Iterator[Change]:
+        for anchor in self.anchors:
+            tile, sources = self.tiles[anchor], self.sources.of(anchor.operands[0])
+            # A mask or a bias that is loaded on the way does not move the tile.
+            for source in [each for each in sources if each.reach.anchor] or sources:
+                before = self.tiles[source.reach.anchor].name if source.reach.anchor else None
+                price, reason = price_of(source, anchor, tile.axes, self.surroundings.planned)
+                if before != tile.name or price != "free":
+                    yield Change(before, tile.name, price, reason)
+
+    def _buffers(self, hardware: Hardware, changes: tuple[Change, ...]) -> list[Buffer]:
+        if self.surroundings.planned:
+            return list(self._planned_buffers(hardware))
+        kinds = {self.tiles[op].name: Anchor.from_op(op).shared_memory_conversion for op in self.anchors}
+        # Other promotions, such as a DMA, have a swizzle that IREE picks later.
+        if any(kind not in (None, DERIVED_THREAD_CONFIG) for kind in kinds.values()):
+            return []
+        readers = dict.fromkeys(self.named[change.to] for change in changes if change.price == "shared")
+        launch = self.surroundings.launch
+        may_pad = _NO_PADDING not in ((launch and launch.configuration) or "")
+        return iree_buffers([tile for tile in readers if tile.layout.rank > 1], hardware, may_pad)
+
+    def _planned_buffers(self, hardware: Hardware) -> Iterator[Buffer]:
+        for anchor in self.anchors:
+            load = defining_op(anchor.operands[0])
+            allocation = allocation_of(load.operands[0]) if load and load.name in READS else None
+            writers = [s.reach.anchor for s in self.sources.of(anchor.operands[0]) if s.reach.anchor]
+            if allocation is not None and writers:
+                tiles = self.tiles[writers[0]], self.tiles[anchor]
+                yield planned_buffer(allocation, writes_to(allocation)[0], load, tiles, hardware)

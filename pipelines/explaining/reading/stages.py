@@ -1,0 +1,118 @@
+"""Stages that read each kernel on its way through the compile, and send what they read in its record."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from iree.compiler import ir
+
+from layout_passes.base import functions, walk
+from layout_passes.diagnostics import LayoutError
+from layout_passes.dialect.target import Target
+from layout_passes.dialect.to_layout import TO_LAYOUT
+from layout_passes.pipelines.driver.compilation import Compilation
+from layout_passes.pipelines.driver.stages import VECTOR_DISTRIBUTE, Stage
+from layout_passes.pipelines.explaining.model import Contraction, Kernel
+from layout_passes.pipelines.explaining.reading.contractions import SCORES, whole_contractions
+from layout_passes.pipelines.explaining.reading.kernels import read_anchored, read_launch
+from layout_passes.pipelines.explaining.records import ReadRecord
+from layout_passes.pipelines.result import KernelRecord
+from layout_passes.verify_layouts import VerifyLayouts
+
+
+def beside_the_compile(stages: list[Stage]) -> list[Stage]:
+    read: dict[tuple[str, str, str], Kernel] = {}
+
+    def planned(compilation: Compilation) -> None:
+        read.clear()
+        read.update((k.key, read_anchored(k.function)) for k in compilation.kernels() if k.is_planned)
+
+    def configured(compilation: Compilation) -> None:
+        for kernel in compilation.kernels():
+            if not (kernel.is_planned and kernel.key in read):
+                whole = whole_contractions(kernel.function)
+                read[kernel.key] = replace(read_launch(kernel.function), contractions=whole)
+
+    def anchored(compilation: Compilation) -> None:
+        for kernel in compilation.kernels():
+            found = read[kernel.key]
+            if kernel.pipeline == VECTOR_DISTRIBUTE and kernel.count_anchors():
+                found = _anchored(kernel.function, found.contractions)
+            record = compilation.records[kernel.key]
+            compilation.records[kernel.key] = ReadRecord(**vars(record), kernel=found)
+
+    readers = {"planned-tiles": planned, "configs": configured, "tiles": anchored}
+    edited = []
+    for stage in stages:
+        edited.append(stage)
+        if stage.name in readers:
+            edited.append(replace(stage, name=f"read-{stage.name}", run=readers[stage.name]))
+    return edited
+
+
+def _anchored(function: ir.Operation, whole: tuple[Contraction, ...]) -> Kernel:
+    """Joins each tiled contraction to the whole one. Tiling may have made the last one elementwise."""
+    tiled = read_anchored(function, was_attention=bool(whole) and whole[0].name == SCORES)
+    if len(tiled.contractions) > len(whole):
+        return tiled
+    joined, notes = list(whole), dict.fromkeys(tiled.notes)
+    for number, each in enumerate(tiled.contractions):
+        sizes, tile = whole[number].sizes, whole[number].tile
+        if (
+            each.intrinsic is None
+            and tile
+            and each.tile
+            and (each.tile.batch or 0) > (tile.batch or math.inf)
+        ):
+            notes["IREE sums K in parts, which its anchors have as a batch dimension."] = None
+            each = replace(each, tile=tile)
+        joined[number] = replace(each, sizes=sizes)
+    return replace(tiled, contractions=tuple(joined), notes=tuple(notes))
+
+
+def instead_of_the_compile(_: list[Stage], arch: str | None, phase: str) -> list[Stage]:
+    """Reads the functions that have anchors, and leaves IREE an empty module."""
+
+    def read(compilation: Compilation) -> None:
+        for number, function in enumerate(functions(compilation.module)):
+            if any(op.name == TO_LAYOUT for op in walk(function)):
+                kernel = read_anchored(function, arch)
+                _send(
+                    compilation, number, kernel=replace(kernel, notes=(*kernel.notes, *_mistakes(function)))
+                )
+        _empty(compilation.module)
+
+    return [Stage("read-input", phase, read)]
+
+
+def for_the_target(_: list[Stage]) -> list[Stage]:
+    """Reads which intrinsics IREE gives the target of a program's one kernel."""
+
+    def read(compilation: Compilation) -> None:
+        target = Target.of(compilation.kernels()[0].function)
+        _send(compilation, 0, intrinsics=target.intrinsics if target else ())
+        _empty(compilation.module)
+
+    return [Stage("read-target", "executable-sources", read)]
+
+
+def _mistakes(function: ir.Operation) -> tuple[str, ...]:
+    """What the guard rails refuse. A wrong layout is still drawn, as seeing it is how it gets fixed."""
+    try:
+        VerifyLayouts().apply(function)
+    except LayoutError as error:
+        return tuple(str(replace(each, severity="warning", notes=())) for each in error.diagnostics)
+    return ()
+
+
+def _send(compilation: Compilation, number: int, **contents: object) -> None:
+    blank = KernelRecord(str(number), "", None, "user", (), None)
+    compilation.records[("", "", blank.name)] = ReadRecord(**vars(blank), **contents)  # type: ignore[arg-type]
+
+
+def _empty(module: ir.Operation) -> None:
+    for op in reversed(list(module.regions[0].blocks[0].operations)):
+        op.operation.erase()
+    for name in list(module.attributes):
+        del module.attributes[name]

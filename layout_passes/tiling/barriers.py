@@ -24,7 +24,8 @@ class _Access(NamedTuple):
         if self.buffer != other.buffer:
             # Results are staged in the memory that the loop's tiles had.
             return bool(marked(self.buffer, "after_loop") != marked(other.buffer, "after_loop"))
-        return self.writes != other.writes and (None in (self.copy, other.copy) or self.copy == other.copy)
+        # Two writes race too: a loop's last fetch is still in flight when the loop is entered again.
+        return (self.writes or other.writes) and (None in (self.copy, other.copy) or self.copy == other.copy)
 
 
 def buffer_behind(memref: ir.Value) -> ir.Operation | None:

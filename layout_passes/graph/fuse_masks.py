@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -10,6 +10,7 @@ from iree.compiler import ir
 from layout_passes.base import FunctionPass
 from layout_passes.builder import Builder
 from layout_passes.diagnostics import Diagnostic
+from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, Unsupported, dim
 from layout_passes.formula.polynomial import Polynomial
 from layout_passes.formula.structure import extent_of
@@ -18,10 +19,12 @@ from layout_passes.graph.dispatches import (
     attention_dispatches,
     close_regions,
     hardware_of,
+    new_region,
     open_region,
     tabulate,
 )
 from layout_passes.graph.host_trace import HostTracer, Tables
+from layout_passes.tiling.tile_ops import tensor_type
 
 __all__ = ["FuseMasks"]
 
@@ -41,10 +44,13 @@ class FuseMasks(FunctionPass):
         fused = False
         tables: Tables = {}
         for dispatch, attention in attention_dispatches(function) if hardware_of(function) else ():
-            if has_mask(attention) and (found := _cheap_mask(attention, tables)):
+            tracer = HostTracer(tables)
+            if has_mask(attention) and (mask := _traced(attention, tracer)) and mask.is_cheap():
                 with attention.location:
+                    reads = {each: _stored(each, mask.dims, dispatch, tracer) for each in mask.vectors()}
                     open_region(dispatch)
-                    attention.operands[MASK] = tabulate(Builder.before(attention), *found)
+                    formula = mask.formula.substitute(reads)
+                    attention.operands[MASK] = tabulate(Builder.before(attention), formula, mask.dims)
                 fused = True
         if fused:
             close_regions(function)
@@ -55,8 +61,47 @@ def has_mask(attention: ir.Operation) -> bool:
     return len(attention.operands) - len(attention.results) > MASK
 
 
-def _cheap_mask(attention: ir.Operation, tables: Tables) -> tuple[Expr, list[Expr]] | None:
-    mask, tracer = attention.operands[MASK], HostTracer(tables)
+@dataclass(frozen=True)
+class _Mask:
+    formula: Expr
+    dims: list[Expr]
+    plane: list[Expr]
+    """Its longest row dimension and its longest key dimension, where it has them."""
+
+    def varying(self, formula: Expr, opaque: Container[Expr] = ()) -> list[Expr]:
+        """The parts of a formula that a tile must evaluate at more than one point."""
+        nodes = formula.nodes(lambda node: node.op == "extract" or node in opaque)
+        return [node for node in nodes if not node.dims.isdisjoint(self.plane)]
+
+    def is_awkward(self, node: Expr) -> bool:
+        """Whether it is a costly op, or a gather."""
+        indices = node.args if node.op == "extract" else ()
+        is_gather = any(Polynomial.of(index).split(self.plane) is None for index in indices)
+        return is_gather or node.op.startswith(_COSTLY)
+
+    def vectors(self) -> list[Expr]:
+        """The awkward parts that vary along only the rows or only the keys, so are small to store."""
+
+        def is_vector(node: Expr) -> bool:
+            along_one = len(self.plane) == 2 and len(node.dims.intersection(self.plane)) == 1
+            return along_one and node.type != "index" and any(map(self.is_awkward, self.varying(node)))
+
+        return list(
+            filter(is_vector, self.formula.nodes(lambda node: node.op == "extract" or is_vector(node)))
+        )
+
+    def is_cheap(self) -> bool:
+        vectors = self.vectors()
+        varying = [node for node in self.varying(self.formula, vectors) if node not in vectors]
+        if len(varying) > _MOST_OPS or any(map(self.is_awkward, varying)):
+            return False
+        # Reading a mask as large as this one saves nothing, unless a comparison comes with it.
+        reads_whole = any(node.op == "extract" and node.dims.issuperset(self.dims) for node in varying)
+        return not reads_whole or any(node.op == "arith.cmpi" for node in varying)
+
+
+def _traced(attention: ir.Operation, tracer: HostTracer) -> _Mask | None:
+    mask = attention.operands[MASK]
     try:
         query, key, loops = (loops_of(indexing_maps(attention)[i]) for i in (0, 1, MASK))
         dims = [dim(f"mask{i}", size) for i, size in enumerate(tracer.shape(mask))]
@@ -68,17 +113,18 @@ def _cheap_mask(attention: ir.Operation, tables: Tables) -> tuple[Expr, list[Exp
             max(reversed(group), key=lambda d: extent_of(d.size).typical) for group in (rows, keys) if group
         ]
         tracer.plane = (plane[0], plane[1]) if len(plane) == 2 else None
-        formula = tracer.element(mask, tuple(dims))
+        return _Mask(tracer.element(mask, tuple(dims)), dims, plane)
     except (Unsupported, RecursionError):
         return None
-    varying = [node for node in formula.nodes(lambda n: n.op == "extract") if not node.dims.isdisjoint(plane)]
-    reads = [node for node in varying if node.op == "extract"]
-    if len(varying) > _MOST_OPS or any(node.op.startswith(_COSTLY) for node in varying):
-        return None
-    if any(Polynomial.of(index).split(plane) is None for read in reads for index in read.args):
-        return None
-    whole = [read for read in reads if read.dims.issuperset(dims)]
-    # Reading a mask as large as this one saves nothing, unless a comparison comes with it.
-    if whole and not any(node.op == "arith.cmpi" for node in varying):
-        return None
-    return formula, dims
+
+
+def _stored(vector: Expr, dims: list[Expr], dispatch: ir.Operation, tracer: HostTracer) -> Expr:
+    """Computes part of a mask in a dispatch of its own, before `dispatch`, and returns a read of it."""
+    builder, used = Builder.before(dispatch), [each for each in dims if each in vector.dims]
+    dynamic = [emit(builder, each.size, lambda _: None) for each in used if each.size.number is None]
+    region = new_region(builder, [tensor_type([each.size.number for each in used], vector.type)], dynamic)
+    if "stream.affinity" in dispatch.attributes:
+        region.attributes["stream.affinity"] = dispatch.attributes["stream.affinity"]
+    with builder.inside(region.regions[0]):
+        builder.op("flow.return", (), [tabulate(builder, vector, used)])
+    return Expr("extract", vector.type, used, tracer.source(region.result))

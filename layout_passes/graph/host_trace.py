@@ -11,8 +11,8 @@ from iree.compiler import ir
 from layout_passes.base import walk
 from layout_passes.builder import defining_op, segments
 from layout_passes.dialect.hardware import bits_of
-from layout_passes.formula.expr import Expr, Unsupported, constant, predicate
-from layout_passes.formula.polynomial import Polynomial, delinearize, linearize
+from layout_passes.formula.expr import Expr, Unsupported, apply, constant, predicate
+from layout_passes.formula.polynomial import Polynomial, divide, linearize
 from layout_passes.formula.trace import ORDINAL, Indices, Tracer
 from layout_passes.graph.constant_tables import formula_of, read_table
 from layout_passes.graph.dispatches import WORKGROUPS, stored_results
@@ -79,7 +79,7 @@ class HostTracer(Tracer):
         if op.name == "flow.tensor.reshape":
             (source,), before, after = segments(op)
             flat = linearize(indices, self.sizes(value.type.shape, after))
-            traced = self.element(source, delinearize(flat, self.sizes(source.type.shape, before)))
+            traced = self.element(source, _unflattened(flat, self.sizes(source.type.shape, before)))
             return None if traced.op == "extract" and traced.detail.value == source else traced
         if op.name in ("arith.constant", "flow.tensor.constant"):
             return self._constant(op.attributes["value"], indices)
@@ -117,6 +117,26 @@ class HostTracer(Tracer):
         formula = Tracer._arithmetic(op, type, args)
         truth = _evident_truth(formula) if formula.op == "arith.cmpi" else None
         return formula if truth is None else constant(truth, "i1")
+
+
+def _unflattened(flat: Expr, sizes: Indices) -> Indices:
+    indices = []
+    for size in reversed(sizes[1:]):
+        flat, index = divide(flat, size) or _divide_outer_part(flat, size)
+        indices.append(index)
+    return (flat, *reversed(indices)) if sizes else ()
+
+
+def _divide_outer_part(flat: Expr, size: Expr) -> tuple[Expr, Expr]:
+    """Keeps the innermost dim out of the division if it can, as when heads and rows were merged."""
+    inner, step = constant(0), constant(1)
+    for each in sorted(flat.dims, key=hash):
+        parts, rest = divide(flat, each.size), divide(size, each.size)
+        if parts and rest and parts[1] == each and rest[1].number == 0:
+            flat, size, inner, step = parts[0], rest[0], each, each.size
+            break
+    quotient, remainder = (apply(f"arith.{name}", "index", flat, size) for name in ("divui", "remui"))
+    return quotient, remainder * step + inner
 
 
 def _evident_truth(comparison: Expr) -> bool | None:

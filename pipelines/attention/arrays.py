@@ -38,15 +38,15 @@ class ArraySpec:
             size is None or (isinstance(size, int) and size >= 0) for size in self.shape
         ):
             raise AttentionError(
-                f"{name} has shape {tuple(self.shape)}, but sizes must be whole numbers, and only batch sizes "
-                "and lengths may be None"
+                f"{name} has shape {tuple(self.shape)}, but sizes must be whole numbers, and only batch "
+                "sizes and lengths may be None"
             )
         shape = [_SOME_LENGTH if size is None else size for size in self.shape]
         return Operand.dense(shape, _dtype_name(self.dtype))
 
 
 class View(NamedTuple):
-    """On a GPU, `data` is the aligned address and `owner` a DLPack capsule, if any. On the host it is an array."""
+    """`data` is a host array, or an aligned address on a GPU. `owner` is any DLPack capsule behind it."""
 
     operand: Operand
     place: Place

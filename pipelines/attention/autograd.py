@@ -15,7 +15,7 @@ Run = Callable[[Job, dict[str, Any]], list[Any]]
 _NAMES = ("query", "key", "value", "attn_mask")
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, run: Run, *inputs: Any) -> tuple[Any, Any]:
         output, lse = run("forward+lse", dict(zip(_NAMES, inputs, strict=False)))
@@ -32,7 +32,7 @@ class _Attention(torch.autograd.Function):
             raise AttentionError("attention has no second derivative here: drop create_graph=True")
         if (gradient := gradients[0]) is None:
             return (None,) * (1 + len(inputs))
-        # The gradient of a sum is one number, broadcast. A copy is cheaper than a kernel that reads it singly.
+        # The gradient of a sum is one number, broadcast. A copy costs less than a kernel that gathers.
         gradient = gradient if gradient.stride(-1) == 1 else gradient.contiguous()
         saved = {"output": output, "grad_output": gradient, "lse": lse}
         results = ctx.run("backward", dict(zip(_NAMES, inputs, strict=False)) | saved)

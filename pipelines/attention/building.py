@@ -62,7 +62,7 @@ def _check_is_planned(variant: Variant, result: CompileResult) -> None:
     """Left to IREE, the same program would hold every score in memory."""
     chains = sum(bool(kernel.planning and kernel.planning.problem.is_chain) for kernel in result.kernels)
     if chains != (wanted := 2 if variant.job == "backward" else 1):
-        message = f"the planner took {chains} of the {wanted} attention kernels; drop any IREE flags from the options"
+        message = f"the planner took {chains} of the {wanted} attention kernels; drop any IREE flags"
         raise LayoutError([Diagnostic("error", _SOURCE_NAME, 0, 0, message)])
 
 

@@ -51,7 +51,7 @@ def key_of(variant: Variant, engine: str | None, options: CompileOptions) -> str
 
 
 class PlanCache:
-    """Keeps at most `most_bytes` in `folder`, dropping what was used longest ago. With 0 it uses no folder."""
+    """Keeps at most `most_bytes` in `folder`, dropping the least recently used. With 0 it uses no folder."""
 
     def __init__(self, folder: Path, most_bytes: int, most_in_memory: int = _IN_MEMORY) -> None:
         self._folder, self._most_bytes, self._most_in_memory = folder, most_bytes, most_in_memory
@@ -105,8 +105,8 @@ class PlanCache:
             self._trim()
         except OSError as error:
             warn(
-                f"cannot write to the plan cache in '{self._folder}': {error.strerror or error}. The next process "
-                f"will compile again; set {FOLDER_VARIABLE} to a writable folder with room",
+                f"cannot write to the plan cache in '{self._folder}': {error.strerror or error}. The next "
+                f"process will compile again; set {FOLDER_VARIABLE} to a writable folder with room",
                 CacheWarning,
                 stacklevel=2,
             )

@@ -52,10 +52,10 @@ def scaled_dot_product_attention(
     engine: str | None = None,
     options: CompileOptions | None = None,
 ) -> Any:
-    """PyTorch's call of this name, on NumPy arrays or anything with DLPack. The first call of a kind compiles.
+    """PyTorch's call of this name, on NumPy arrays or anything with DLPack. A new kind of call compiles.
 
-    `device` is "hip", "cuda" or "sim:gfx942" and the like. By default it is the arrays' GPU, and the simulator
-    for host arrays. With `return_lse` the result is a pair: the output, and each row's log-sum-exp.
+    `device` is "hip", "cuda" or "sim:gfx942" and the like. By default it is the arrays' GPU, and the
+    simulator for host arrays. With `return_lse` the result is a pair: the output, and each row's log-sum-exp.
     Raises AttentionError for the arguments, and RunError for the device.
     """
     request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
@@ -77,7 +77,7 @@ def attention_support(
     engine: str | None = None,
     options: CompileOptions | None = None,
 ) -> AttentionSupport:
-    """Whether the forward pass, or with `backward` the backward pass, can be computed. It compiles nothing."""
+    """Whether the forward pass, or with `backward` the backward pass, can be computed. Nothing compiles."""
     try:
         request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
         problems, found = request.examine(named_inputs(query, key, value, attn_mask), "forward", backward)
@@ -105,7 +105,7 @@ def plan_attention(
     engine: str | None = None,
     options: CompileOptions | None = None,
 ) -> AttentionPlan:
-    """Compiles for arrays like these, or for ArraySpecs, through the cache. `device="hip:gfx942"` needs no GPU."""
+    """Compiles for arrays or ArraySpecs like these. A device such as "hip:gfx942" needs no GPU here."""
     request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
     job: Job = "forward+lse" if return_lse or backward else "forward"
     problems, found = request.examine(named_inputs(query, key, value, attn_mask), job, backward)
@@ -184,7 +184,8 @@ def _request(
 ) -> _Request:
     if dropout_p != 0:
         raise AttentionError(
-            f"dropout_p is {dropout_p}, and dropout is not supported, as the kernels have no random numbers: pass 0"
+            f"dropout_p is {dropout_p}, and dropout is not supported, "
+            "as the kernels have no random numbers: pass 0"
         )
     settings = Settings(bool(is_causal), None if scale is None else _finite(scale), bool(enable_gqa))
     variable = os.environ.get

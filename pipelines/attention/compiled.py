@@ -79,7 +79,8 @@ def unpack(data: bytes) -> tuple[dict[str, Any], list[Compiled]]:
             header = json.loads(archive.read("plan.json"))
             if header["version"] != FORMAT_VERSION:
                 raise Unreadable(
-                    f"is in version {header['version']} of the format, and this release reads {FORMAT_VERSION}"
+                    f"is in version {header['version']} of the format, "
+                    f"and this release reads {FORMAT_VERSION}"
                 )
             return header, [_program(archive, *numbered) for numbered in enumerate(header.pop("programs"))]
     except (zipfile.BadZipFile, LookupError, TypeError, ValueError):
@@ -87,7 +88,7 @@ def unpack(data: bytes) -> tuple[dict[str, Any], list[Compiled]]:
 
 
 def _program(archive: zipfile.ZipFile, number: int, stored: dict[str, Any]) -> Compiled:
-    parts = {
+    parts: dict[str, Any] = {
         "variant": Variant.from_json(stored["variant"]),
         "schedule": Schedule.from_json(stored["schedule"]),
         "kernels": {name: Kernel(**kernel) for name, kernel in stored["kernels"].items()},

@@ -56,8 +56,8 @@ def find_device(name: str | None, place: Place | None) -> Device:
     kind, _, detail = (name or (on_gpu[0] if on_gpu else SIMULATOR)).partition(":")
     if kind not in (SIMULATOR, *GPU_KINDS) or (kind == SIMULATOR and detail.isdecimal()):
         raise AttentionError(
-            f"device is '{name}', but must be hip, cuda or sim, with a target or a GPU's number after a colon "
-            "if you like, as in 'sim:gfx942' or 'cuda:1'"
+            f"device is '{name}', but must be hip, cuda or sim, with a target or a GPU's number after a "
+            "colon if you like, as in 'sim:gfx942' or 'cuda:1'"
         )
     index = int(detail) if detail.isdecimal() else on_gpu[1] if on_gpu else 0
     if on_gpu and on_gpu != (kind, index):

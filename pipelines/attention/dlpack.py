@@ -59,7 +59,7 @@ def place_of(name: str, array: Any) -> Place:
 
 
 def borrow(name: str, array: Any, stream: int | None) -> tuple[Operand, int, object]:
-    """The layout, the address and what keeps it valid. The array's library makes `stream` wait for the data."""
+    """The layout, the address and what keeps it valid. Its library makes `stream` wait for the data."""
     try:
         capsule = array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The ways to compute a variant, in the order they are tried. A new one is a class and an entry in `ENGINES`."""
+"""The ways to compute a variant, in the order they are tried. A new one is a class listed in `ENGINES`."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class Engine(Protocol):
 class MatrixCoreEngine:
     name = "mma"
     _FEWEST_ROWS = 4
-    # Of a row of the queries or the values. Beyond it, not even the smallest tiles fit on every target.
-    _ROW_BYTES = {"forward": 1024, "forward+lse": 1024, "backward": 512}
 
     def obstacle(self, variant: Variant, hardware: Hardware) -> Obstacle | None:
         if not any(each.lhs_type == variant.type for each in hardware.intrinsics):
             return Obstacle(f"{hardware.arch} has no matrix instruction for {variant.type} operands")
-        if too_wide := _too_wide(variant, self._ROW_BYTES[variant.job] * 8 // bits_of(variant.type)):
+        # Beyond these bytes in a head, not even the smallest tiles fit the registers and shared memory.
+        widest = 1024 if variant.job != "backward" else 256 if hardware.matrix_op == "wmma" else 512
+        if too_wide := _too_wide(variant, widest * 8 // bits_of(variant.type)):
             return too_wide
         if variant.one_row and variant.group < self._FEWEST_ROWS:
             return Obstacle("with so few query rows, a matrix instruction is mostly padding", is_advice=True)
@@ -53,10 +53,9 @@ class MatrixCoreEngine:
 
 class PlainEngine:
     name = "tile"
-    _HEAD_SIZE = {"forward": 1024, "forward+lse": 1024, "backward": 512}
 
     def obstacle(self, variant: Variant, hardware: Hardware) -> Obstacle | None:
-        return _too_wide(variant, self._HEAD_SIZE[variant.job])
+        return _too_wide(variant, 512 if variant.job == "backward" else 1024)
 
     def build(self, variant: Variant, options: CompileOptions) -> Compiled:
         return _compile(variant, self.name, replace(options, kernel="tile"))
@@ -110,7 +109,7 @@ def choose(variant: Variant, target: str, forced: str | None) -> Choice:
 
 
 def build(variant: Variant, choice: Choice, options: CompileOptions) -> Compiled:
-    """Compiles with the first engine that succeeds. The program's warnings say why it was not an earlier one."""
+    """Compiles with the first engine that succeeds. The program's warnings say why no earlier one did."""
     try:
         iree_compile_path()
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""What the attention calls raise and warn with, beside RunError for a device and LayoutError for a compile."""
+"""What the attention calls raise and warn with, beside RunError and LayoutError."""
 
 NO_MASK_GRADIENT = "attn_mask requires a gradient, which would be as large as the scores: detach it"
 

@@ -143,7 +143,7 @@ class _Simulated:
             )
         for launch in launches:
             SimulatedDevice(program).submit(launch)
-        results = []
+        results: list[Any] = []
         for result, (number, offset) in zip(self._problem.results, work.results, strict=False):
             span = Span(buffers[number], offset, nbytes(result.written, result.dtype))
             if not span.written.all():

@@ -192,8 +192,8 @@ class _Cuda(Gpu):
     def _allow_shared_memory(self, function: c_void_p, size: int) -> None:
         if size > (most := self._attribute(self._MOST_SHARED_BYTES)):
             raise RunError(
-                f"the kernel needs {size} bytes of shared memory, and cuda:{self.index} has {most}: plans for "
-                "sm_80 are sized for the A100, H100 and H200; try engine='tile'"
+                f"the kernel needs {size} bytes of shared memory, and cuda:{self.index} has {most}: plans "
+                "for sm_80 are sized for the A100, H100 and H200; try engine='tile'"
             )
         self._call("configure", function, self._DYNAMIC_SHARED_BYTES, size)
 

@@ -58,7 +58,7 @@ class Settings(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A program writes `written`. For the gradient of a broadcast input, that has axes still to be `summed`."""
+    """A program writes `written`. The gradient of a broadcast input has axes still to be `summed`."""
 
     shape: Shape
     dtype: str
@@ -195,7 +195,7 @@ def _check_matrices(query: Operand, key: Operand, value: Operand) -> None:
             raise AttentionError(f"{name} has shape {operand.shape}, but needs a length and a head size")
     if query.shape[-1] != key.shape[-1]:
         raise AttentionError(
-            f"query {query.shape} and key {key.shape} differ in head size: their last dimensions must be equal"
+            f"query {query.shape} and key {key.shape} differ in head size: the last dimensions must be equal"
         )
     if key.shape[-2] != value.shape[-2]:
         raise AttentionError(
@@ -224,10 +224,9 @@ def _leading_sizes(
     distinct = [set(sizes) - {1} for sizes in columns]
     if any(len(sizes) > 1 for sizes in distinct):
         listed = ", ".join(f"{name} {operands[name].shape}" for name in shapes)
-        hint = "; for fewer key heads than query heads, pass enable_gqa=True"
-        raise AttentionError(
-            f"the batch and head dimensions of {listed} do not broadcast{hint * (len(distinct[-1]) > 1 and divides)}"
-        )
+        could_group = len(distinct[-1]) > 1 and divides
+        hint = "; for fewer key heads than query heads, pass enable_gqa=True" if could_group else ""
+        raise AttentionError(f"the batch and head dimensions of {listed} do not broadcast{hint}")
     return [min(sizes, default=1) for sizes in distinct]
 
 
@@ -257,7 +256,7 @@ def _check_reach(
     reach = sum(strides.get(loop, 0) * min(sizes[loop], _TALLEST_TILE) for loop in tiled)
     if reach > min(LONGEST, _TILE_REACH // item):
         raise AttentionError(
-            f"{name} has the strides {operand.strides}, which spread one tile further than 32 bits reach: {remedy}"
+            f"{name}'s strides {operand.strides} spread one tile further than 32 bits reach: {remedy}"
         )
 
 

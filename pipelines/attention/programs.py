@@ -220,8 +220,8 @@ class _Writer:
 
     def filled(self, loops: Loops, value: float) -> _Tensor:
         empty = self.empty(loops, "f32")
-        text = f"linalg.fill ins({self.number(value)} : f32) outs({self._listed([empty])}) -> {self._type(empty)}"
-        return self._results([empty], text)[0]
+        operands = f"ins({self.number(value)} : f32) outs({self._listed([empty])})"
+        return self._results([empty], f"linalg.fill {operands} -> {self._type(empty)}")[0]
 
     def _generic(self, inputs: Sequence[_Tensor], start: _Tensor, body: Callable[..., str]) -> _Tensor:
         operands = [*inputs, start]
@@ -276,8 +276,8 @@ class _Writer:
         types = _commas([self._type(each) if each.loops else "f32" for each in operands])
         natural_log = "decomposition_config = {use_exp2 = false}, " * (len(starts) > 1)
         ins = f"ins({_commas([each.value for each in operands])} : {types})"
-        text = f"iree_linalg_ext.{name} <{{{natural_log}indexing_maps = {maps}}}> {ins} outs({self._listed(starts)})"
-        results = self._results(starts, f"{text} {{")
+        text = f"iree_linalg_ext.{name} <{{{natural_log}indexing_maps = {maps}}}> {ins}"
+        results = self._results(starts, f"{text} outs({self._listed(starts)}) {{")
         self._lines += [
             "^body(%score: f32):",
             "iree_linalg_ext.yield %score : f32",

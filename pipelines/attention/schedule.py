@@ -1,7 +1,7 @@
 """The launches of a compiled program, as integer formulas of its arguments.
 
-IREE's host program decides buffers, grids and push constants. Interpreting all of it takes milliseconds, too long
-for a decoder whose length grows with every call, so only the arithmetic that the launches need is kept.
+IREE's host program decides buffers, grids and push constants. Interpreting all of it is too slow for a decoder
+whose length grows with every call, so only the arithmetic that the launches need is kept.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What one call does: the bytes of each allocation, the launches, and a (buffer, offset) for each result."""
+    """One call: the bytes of each allocation, the launches, and a (buffer, offset) for each result."""
 
     allocations: list[int]
     launches: list[Launch]
@@ -61,7 +61,7 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """`work`, with each number given as its place in a table: the arguments, `literals`, then each step's value."""
+    """Each number in `work` is a place in a table: the arguments, `literals`, then each step's value."""
 
     literals: list[int]
     steps: list[tuple[str, int, int]]

@@ -1,4 +1,4 @@
-"""What a compiled attention program is specialised for. Batch sizes, lengths and strides are not part of it."""
+"""What a compiled attention program is specialised for: not batch sizes, lengths or strides."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Variant:
-    """`inputs` are query, key, value and any mask, and for the backward pass then output, grad_output and lse."""
+    """`inputs` are query, key, value and any mask; a backward pass adds output, grad_output and lse."""
 
     job: Job
     inputs: tuple[Access, ...]
@@ -121,4 +121,5 @@ class Variant:
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> Variant:
-        return Variant(**stored | {"inputs": tuple(Access(**each) for each in stored["inputs"])})
+        fields: dict[str, Any] = {**stored, "inputs": tuple(Access(**each) for each in stored["inputs"])}
+        return Variant(**fields)

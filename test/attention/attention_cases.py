@@ -71,19 +71,57 @@ CASES = {
     case.name: case
     for case in (
         Case("plain", (2, 2, 37, 32), (2, 2, 70, 32)),
-        Case("causal-grouped", (1, 4, 150, 64), (1, 2, 139, 64), None, "bfloat16", layouts=_all("heads inside"), settings=CAUSAL | GROUPED),
-        Case("bool-mask", (2, 2, 19, 32), (2, 2, 45, 32), (2, 2, 45, 16), mask=(2, 1, 19, 45), layouts=_all("sliced")),
+        Case(
+            "causal-grouped",
+            (1, 4, 150, 64),
+            (1, 2, 139, 64),
+            None,
+            "bfloat16",
+            layouts=_all("heads inside"),
+            settings=CAUSAL | GROUPED,
+        ),
+        Case(
+            "bool-mask",
+            (2, 2, 19, 32),
+            (2, 2, 45, 32),
+            (2, 2, 45, 16),
+            mask=(2, 1, 19, 45),
+            layouts=_all("sliced"),
+        ),
         Case("decode", (2, 8, 1, 64), (2, 2, 300, 64), mask=(2, 1, 1, 300), settings=GROUPED),
-        Case("float-mask-broadcast", (2, 3, 1, 21, 20), (3, 2, 40, 20), (1, 1, 40, 24), "float32", (21, 40), "float32", settings={"scale": -0.3}),
-        Case("strided", (3, 17, 16), (3, 33, 16), mask=(17, 33), mask_type="float16", layouts=("misaligned", "transposed", "stepped", "transposed")),
+        Case(
+            "float-mask-broadcast",
+            (2, 3, 1, 21, 20),
+            (3, 2, 40, 20),
+            (1, 1, 40, 24),
+            "float32",
+            (21, 40),
+            "float32",
+            settings={"scale": -0.3},
+        ),
+        Case(
+            "strided",
+            (3, 17, 16),
+            (3, 33, 16),
+            mask=(17, 33),
+            mask_type="float16",
+            layouts=("misaligned", "transposed", "stepped", "transposed"),
+        ),
         Case("matrices", (5, 8), (9, 8), (9, 1), settings=CAUSAL | {"scale": 1.0}),
         Case("padding-mask", (2, 2, 40, 128), (2, 2, 48, 128), None, "bfloat16", (2, 1, 1, 48)),
         Case("decode-one-head", (3, 2, 1, 64), (3, 2, 130, 64), layouts=_all("sliced")),
-        Case("unequal-groups", (1, 6, 18, 40), (1, 2, 35, 40), (1, 3, 35, 40), mask=(6, 18, 1), settings=GROUPED),
+        Case(
+            "unequal-groups",
+            (1, 6, 18, 40),
+            (1, 2, 35, 40),
+            (1, 3, 35, 40),
+            mask=(6, 18, 1),
+            settings=GROUPED,
+        ),
         Case("one-key-head", (2, 3, 33, 80), (1, 1, 64, 80), None, "bfloat16", (1, 3, 33, 64), "float32"),
         Case("wide-heads", (1, 1, 20, 256), (1, 1, 50, 256), settings=CAUSAL),
     )
-}  # fmt: skip
+}
 
 
 def _sum_to(gradient, array):

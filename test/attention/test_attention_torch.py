@@ -1,7 +1,7 @@
 """The call and its gradients against PyTorch's, in the simulator or on the GPU that LAYOUT_TEST_DEVICE names.
 
-With LAYOUT_TEST_SAVE the tests only fill that folder as a plan cache, for LAYOUT_TEST_LOAD to use on a machine
-that has the GPU but no compiler.
+With LAYOUT_TEST_SAVE the tests only fill that folder as a plan cache, for LAYOUT_TEST_LOAD to use on a
+machine that has the GPU but no compiler.
 """
 
 import os
@@ -131,7 +131,7 @@ class TestAutograd:
 
     def test_a_sparse_tensor_is_refused(self, torch):
         query, key, value = tensors(torch, CASES["plain"])
-        with pytest.raises(AttentionError, match="key is a tensor that is .*must be dense"):
+        with pytest.raises(AttentionError, match=r"key is a tensor that is .*must be dense"):
             attention(query, key.to_sparse(), value)
 
 

@@ -1,0 +1,57 @@
+// Stands in for libcuda.so.1 and libamdhip64.so. Device memory is the host's, and a launch goes to a hook.
+#include <stdlib.h>
+#include <string.h>
+
+typedef int (*Hook)(const char *name, const unsigned *sizes, void *stream, void *parameters, size_t bytes);
+
+Hook hook;
+int start_status, current, major = 9, shared_limit = 232448, allocations, copies, waits;
+char architecture[64] = "gfx942:sramecc+:xnack-";
+static int pushed[16], depth;
+
+static int launch(char *name, unsigned *sizes, void *stream, void **parameters, void **extra, size_t end) {
+  if (parameters || (size_t)extra[0] != 1 || (size_t)extra[2] != 2 || (size_t)extra[4] != end) return 1;
+  return hook(name, sizes, stream, extra[1], *(size_t *)extra[3]);
+}
+
+#define BOTH(cuda, hip, parameters, body) int cuda parameters body int hip parameters body
+#define LAUNCH(name, end)                                                                          \
+  int name(char *function, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz, \
+           unsigned shared, void *stream, void **parameters, void **extra) {                       \
+    return launch(function, (unsigned[]){x, y, z, bx, by, bz, shared}, stream, parameters, extra, end); \
+  }
+
+LAUNCH(cuLaunchKernel, 0)
+LAUNCH(hipModuleLaunchKernel, 3)
+BOTH(cuInit, hipInit, (unsigned flags), { return start_status; })
+BOTH(cuDeviceGetCount, hipGetDeviceCount, (int *count), { *count = 2; return 0; })
+BOTH(cuModuleGetFunction, hipModuleGetFunction, (char **function, void *module, char *name),
+     { *function = strdup(name); return 0; })
+BOTH(cuMemAlloc_v2, hipMalloc, (void **pointer, size_t size), { allocations++; return posix_memalign(pointer, 256, size); })
+BOTH(cuMemFree_v2, hipFree, (void *pointer), { allocations--; free(pointer); return 0; })
+BOTH(cuMemcpyHtoD_v2, hipMemcpyHtoD, (void *to, void *from, size_t size), { copies++; memcpy(to, from, size); return 0; })
+BOTH(cuMemcpyDtoH_v2, hipMemcpyDtoH, (void *to, void *from, size_t size), { copies++; memcpy(to, from, size); return 0; })
+BOTH(cuStreamSynchronize, hipStreamSynchronize, (void *stream), { waits++; return 0; })
+BOTH(cuCtxSynchronize, hipDeviceSynchronize, (void), { return 0; })
+
+int cuModuleLoadData(void **module, char *image) { *module = image; return strstr(image, ".target sm_80") ? 0 : 218; }
+int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) {
+  *value = which == 75 ? major : which == 97 ? shared_limit : 0;
+  return 0;
+}
+int cuDevicePrimaryCtxRetain(size_t *context, int device) { *context = 100 + device; return 0; }
+int cuCtxPushCurrent_v2(size_t context) { pushed[depth++] = current; current = context - 100; return 0; }
+int cuCtxPopCurrent_v2(void **context) { current = pushed[--depth]; return 0; }
+int cuFuncSetAttribute(void *function, int which, int value) { return 0; }
+int cuGetErrorString(int status, const char **text) { *text = "the mock says no"; return 0; }
+
+int hipModuleLoadData(void **module, char *image) { *module = image; return memcmp(image, "\177ELF", 4) ? 200 : 0; }
+int hipGetDevice(int *device) { *device = current; return 0; }
+int hipSetDevice(int device) { current = device; return 0; }
+int hipGetDevicePropertiesR0600(char *properties, int device) {
+  strcpy(properties, "AMD Radeon Graphics");
+  strcpy(properties + 1160, architecture);
+  return 0;
+}
+const char *hipGetErrorString(int status) { return "the mock says no"; }

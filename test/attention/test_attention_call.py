@@ -1,0 +1,214 @@
+"""The call, plans and gradients on NumPy arrays, in the simulator."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from attention_cases import CASES, TOLERANCES, assert_close, reference
+
+from layout_passes.pipelines import (
+    ArraySpec,
+    AttentionError,
+    AttentionPlan,
+    CompileWarning,
+    Diagnostic,
+    LayoutError,
+    RunError,
+    plan_attention,
+)
+from layout_passes.pipelines import scaled_dot_product_attention as attention
+from layout_passes.pipelines.attention import engines
+from layout_passes.pipelines.attention.arrays import library_of
+from layout_passes.pipelines.attention.execution import _flat
+from layout_passes.pipelines.versions import iree_versions
+
+PLAIN = CASES["plain"]
+
+
+def forbid_compiling(monkeypatch):
+    monkeypatch.setattr(engines, "build", lambda variant, *_: pytest.fail(f"it compiled {variant}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("plain", "gfx942"), ("decode", "gfx950"), ("strided", "gfx1201"), ("unequal-groups", "gfx1100")],
+)
+def test_output_is_right(name, target):
+    case = CASES[name]
+    inputs = case.arrays()
+    output = attention(*inputs, **case.settings, device=f"sim:{target}")
+    assert output.dtype == inputs[0].dtype
+    assert_close(output, reference(*inputs, **case.settings)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("causal-grouped", "gfx950"), ("float-mask-broadcast", "gfx942")]
+)
+def test_lse_and_gradients_are_right(name, target):
+    case = CASES[name]
+    inputs = case.arrays()
+    plan = plan_attention(*inputs, **case.settings, device=f"sim:{target}", backward=True)
+    wanted, wanted_lse, gradients = reference(*inputs, **case.settings)
+    output, lse = plan.execute(*inputs, return_lse=True)
+    assert_close(output, wanted)
+    assert_close(lse, wanted_lse)
+    np.testing.assert_array_equal(plan.execute(*inputs), output)
+    given = np.random.default_rng(1).standard_normal(output.shape).astype(output.dtype)
+    ours = plan.backward(*inputs, output=output, lse=lse, grad_output=given)
+    for got, exact in zip(ours, gradients(given), strict=True):
+        assert_close(got, exact, 2 * TOLERANCES[case.dtype])
+
+
+def test_the_backward_pass_is_on_the_matrix_cores_and_its_memory_is_linear():
+    case = CASES["causal-grouped"]
+    backward = plan_attention(*case.arrays(), **case.settings, device="sim:gfx950", backward=True)._programs[
+        1
+    ]
+    (assembly,) = (text.decode() for name, text in backward.files.items() if name.endswith(".rocmasm"))
+    assert sum("v_mfma" in kernel for kernel in assembly.split(".amdhsa_kernel ")) == 2
+    inputs = backward.variant.inputs
+    offsets_and_strides = [8] * sum(1 + len(backward.variant.strided_loops(each)) for each in inputs)
+
+    def allocated(length):
+        arguments = [*[0] * len(inputs), 1, length, length, *offsets_and_strides, 0]
+        return sum(backward.schedule.evaluate(arguments).allocations)
+
+    assert allocated(1 << 17) == 128 * allocated(1 << 10) > 0
+
+
+def test_lengths_batch_sizes_and_strides_share_one_program(monkeypatch):
+    attention(*PLAIN.arrays())
+    forbid_compiling(monkeypatch)
+    rng = np.random.default_rng(0)
+    for batch, rows, keys in [(1, 2, 1), (3, 16, 64), (1, 129, 65), (2, 5, 200)]:
+        query, key, value = (rng.standard_normal((batch, n, 2, 32)).astype("f2") for n in (rows, keys, keys))
+        inputs = [query.swapaxes(1, 2), key.swapaxes(1, 2)[:1], value.swapaxes(1, 2)[:, :, ::-1]]
+        assert_close(attention(*inputs), reference(*inputs)[0])
+
+
+def test_anything_with_dlpack_is_taken():
+    class Wrapped:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    inputs = PLAIN.arrays()
+    np.testing.assert_array_equal(attention(*map(Wrapped, inputs)), attention(*inputs))
+
+
+def test_a_boolean_mask_reaches_the_kernel_as_it_is():
+    case = CASES["decode"]
+    *inputs, mask = case.arrays()
+    (program,) = plan_attention(*inputs, mask, **case.settings, device="sim:gfx950")._programs
+    passed = _flat(library_of(mask).view("attn_mask", np.broadcast_to(mask, (2, 8, 1, 300))))
+    assert program.variant.mask.type == "i8"
+    assert (passed.ctypes.data, passed.nbytes) == (mask.ctypes.data, mask.nbytes)
+
+
+def test_empty_arrays_need_no_kernel(monkeypatch):
+    forbid_compiling(monkeypatch)
+    query, key, value = PLAIN.arrays()
+    assert attention(query[:, :, :0], key, value).shape == (2, 2, 0, 32)
+    assert attention(query[:0], key[:0], value[:0]).shape == (0, 2, 37, 32)
+    output, lse = attention(query, key[:, :, :0], value[:, :, :0], return_lse=True)
+    assert output.shape == query.shape and not output.any() and (lse == -np.inf).all()
+
+
+def test_the_plain_engine_takes_over_with_a_warning():
+    inputs = [each.astype(np.float32) for each in CASES["matrices"].arrays()]
+    with pytest.warns(CompileWarning, match="slower tile engine, because gfx1100 has no matrix") as caught:
+        output = attention(*inputs, scale=0.0, device="sim:gfx1100")
+    assert caught[0].filename == __file__
+    assert_close(output, np.broadcast_to(inputs[2].mean(dtype=np.float64), (5, 1)))
+
+
+def test_an_added_engine_is_tried_in_its_turn(monkeypatch, tmp_path):
+    (program,) = plan_attention(*PLAIN.arrays())._programs
+
+    class Broken:
+        name, obstacle = "broken", lambda *_: None
+
+        def build(self, variant, options):
+            raise LayoutError([Diagnostic("error", None, 0, 0, "no room")])
+
+    class Borrowing(Broken):
+        name, build = "borrowing", lambda *_: program
+
+    monkeypatch.setattr(engines, "ENGINES", [Broken(), Borrowing(), *engines.ENGINES])
+    monkeypatch.setenv("LAYOUT_CACHE_DIR", str(tmp_path))
+    with pytest.warns(CompileWarning, match="the broken engine failed: no room"):
+        assert_close(attention(*PLAIN.arrays()), reference(*PLAIN.arrays())[0])
+
+
+def test_a_simulation_that_would_take_too_long_is_refused():
+    huge = np.broadcast_to(np.zeros(32, np.float16), (8, 2, 1 << 16, 32))
+    with pytest.raises(RunError, match="simulating this attention would take about"):
+        attention(huge, huge, huge)
+
+
+class TestPlans:
+    @pytest.fixture
+    def plan(self):
+        return plan_attention(*[ArraySpec((None, 2, None, 32), np.float16)] * 3, device="hip:gfx942")
+
+    def test_a_saved_plan_and_a_filled_cache_work_without_the_compiler(self, plan, tmp_path):
+        plan.save(tmp_path / "plan")
+        np.savez(tmp_path / "inputs", *PLAIN.arrays())
+        script = """if True:
+            import sys
+            sys.modules["iree.compiler"] = None
+            import numpy as np
+            from layout_passes.pipelines import AttentionPlan, scaled_dot_product_attention
+            inputs = list(np.load("inputs.npz").values())
+            output = AttentionPlan.load("plan").execute(*inputs, device="sim")
+            np.savez("outputs", output, scaled_dot_product_attention(*inputs))
+            scaled_dot_product_attention(*inputs, is_causal=True)
+        """
+        run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+        assert "the plan cache has no forward program for these arguments, and compiling needs" in run.stderr
+        for output in np.load(tmp_path / "outputs.npz").values():
+            assert_close(output, reference(*PLAIN.arrays())[0])
+        loaded = AttentionPlan.load(tmp_path / "plan")
+        assert (loaded.target, loaded.engine) == ("gfx942", "mma")
+        assert loaded.compiler_version == iree_versions()["iree-base-compiler"]
+
+    def test_a_plan_for_any_length_decodes_too(self, plan):
+        query, key, value = PLAIN.arrays()
+        inputs = [query[:, :, :1], key, value]
+        assert_close(plan.execute(*inputs, device="sim"), reference(*inputs)[0])
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda x: x.astype(np.float32), "it is for type f16, not f32"),
+            (lambda x: x[..., :16], r"head sizes \(32, 32\), not \(16, 16\)"),
+            (lambda x: x[:, :1], "query heads 2, not 1"),
+            (lambda x: np.asfortranarray(x), "the last dimension of query to be contiguous"),
+            (
+                lambda x: np.pad(x, [(0, 0)] * 3 + [(0, 1)])[..., :32],
+                "rows of query to start and end at multiples of 8",
+            ),
+        ],
+    )
+    def test_arrays_that_do_not_fit_are_refused(self, plan, change, message):
+        with pytest.raises(AttentionError, match=message):
+            plan.execute(*map(change, PLAIN.arrays()), device="sim")
+
+    def test_what_was_not_planned_is_refused(self, plan):
+        with pytest.raises(AttentionError, match="build it with return_lse=True"):
+            plan.execute(*PLAIN.arrays(), return_lse=True, device="sim")
+        with pytest.raises(AttentionError, match="the plan is for gfx942, so it cannot run on sim:gfx950"):
+            plan.execute(*PLAIN.arrays(), device="sim:gfx950")
+
+    def test_unreadable_files_are_refused(self, plan, tmp_path, monkeypatch):
+        with pytest.raises(AttentionError, match=r"cannot read .*No such file"):
+            AttentionPlan.load(tmp_path / "plan")
+        with pytest.raises(AttentionError, match=r"cannot write .*No such file"):
+            plan.save(tmp_path / "absent" / "plan")
+        plan.save(tmp_path / "plan")
+        (tmp_path / "cut").write_bytes((tmp_path / "plan").read_bytes()[:-1])
+        with pytest.raises(AttentionError, match="is damaged"):
+            AttentionPlan.load(tmp_path / "cut")
+        monkeypatch.setattr("layout_passes.pipelines.attention.compiled.FORMAT_VERSION", 2)
+        with pytest.raises(AttentionError, match="is in version 1 of the format, and this release reads 2"):
+            AttentionPlan.load(tmp_path / "plan")

@@ -17,3 +17,11 @@ config.test_source_root = str(root)
 config.test_exec_root = str(root / "build" / "lit")
 config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 config.substitutions.append((r"\bFileCheck\b", "filecheck"))
+
+# One kernel with fixed plans, so that the tests of later passes do not depend on the cost model.
+inputs = root / "test" / "lit" / "Inputs"
+config.substitutions += [
+    ("%causal", f"layout-compile --quiet --compile-to=executable-sources '{inputs / 'causal.mlir'}'"),
+    ("%planned", f"layout-opt --mlir-print-local-scope '--plan-kernels=plan=\"{inputs / 'plans.json'}\"'"),
+    ("%promoted", "--anchor-layouts --anchor-global-reads --promote-to-shared"),
+]

@@ -14,17 +14,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from warnings import warn
 
+from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.pipelines.driver import dumps
 from layout_passes.pipelines.driver.messages import Request, StageEditor
 from layout_passes.pipelines.driver.second_tries import run_until_settled
 from layout_passes.pipelines.driver.supervisor import Listener
 from layout_passes.pipelines.errors import CompileWarning
+from layout_passes.pipelines.files import write_atomically
 from layout_passes.pipelines.iree_flags import TUNING_SPEC, iree_compile_path
 from layout_passes.pipelines.options import CompileOptions
-from layout_passes.pipelines.plan_files import read_plans, write_plans
-from layout_passes.pipelines.result import CompileResult
+from layout_passes.pipelines.result import CompileResult, KernelRecord
 from layout_passes.pipelines.source import Source, make_source, read_source
 from layout_passes.pipelines.versions import version_warnings
+from layout_passes.planning.plan_file import format_plans, read_plans
 
 if TYPE_CHECKING:
     from iree.compiler import ir
@@ -85,7 +87,7 @@ def compile_source(
             dumps.deliver_phase_dumps(request)
             intermediates = dumps.collect_intermediates(flags, scratch)
         if options.emit_plan is not None:
-            write_plans(options.emit_plan, finished.kernels)
+            _write_plans(options.emit_plan, finished.kernels)
         return CompileResult(
             output=request.output.read_bytes(),
             kernels=finished.kernels,
@@ -93,6 +95,15 @@ def compile_source(
             snapshots=finished.snapshots,
             intermediates=intermediates,
         )
+
+
+def _write_plans(path: str | os.PathLike[str], kernels: Iterable[KernelRecord]) -> None:
+    plans = [(k.name, k.planning.arch, k.planning.decision.chosen.plan) for k in kernels if k.planning]
+    try:
+        write_atomically(path, format_plans(plans).encode())
+    except OSError as error:
+        message = f"cannot write the plan file: {error.strerror}"
+        raise LayoutError([Diagnostic("error", os.fspath(path), 0, 0, message)]) from None
 
 
 def _write_inputs(parts: list[Source], folder: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, get_args
@@ -12,10 +13,11 @@ from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.planning.plan import Lanes, Plan, Residence, Step
 
-__all__ = ["format_plans", "parse_plans", "plan_to_json"]
+__all__ = ["format_plans", "plan_to_json", "read_plans"]
 
 FORMAT, VERSION = "layout-passes-plan", 1
 _LARGEST = 1 << 16
+_MOST_BYTES = 64 << 20
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
@@ -31,19 +33,24 @@ def format_plans(plans: Iterable[tuple[str, str, Plan]]) -> str:
     return json.dumps({"format": FORMAT, "version": VERSION, "kernels": kernels}, indent=2) + "\n"
 
 
-def parse_plans(text: str, name: str) -> dict[tuple[str, str], Plan]:
-    """The plans in the file `name`, by kernel name and target. Raises LayoutError, with every mistake of form."""
+def read_plans(path: str | os.PathLike[str]) -> dict[tuple[str, str], Plan]:
+    """The plans in a file, by kernel name and target. Raises LayoutError, with every mistake of form."""
+    name, reader = os.fspath(path), _Reader()
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        with open(name, "rb") as stream:
+            data = stream.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise ValueError(f"it has more than {_MOST_BYTES >> 20} MiB")
+        plans = reader.document(json.loads(data, object_pairs_hook=_without_repeats))
     except json.JSONDecodeError as error:
-        message = f"a plan file is JSON, but this is not: {error.msg}"
+        message = f"a plan file is JSON, but this is not: {error.msg}; --emit-plan writes one"
         raise LayoutError([Diagnostic("error", name, error.lineno, error.colno, message)]) from None
-    except (ValueError, RecursionError) as error:
-        raise LayoutError(
-            [Diagnostic("error", name, 0, 0, f"this plan file cannot be read: {error}")]
-        ) from None
-    reader = _Reader()
-    plans = reader.document(document)
+    except OSError as error:
+        reader.mistakes.append(f"cannot read the plan file: {error.strerror}")
+    except (UnicodeDecodeError, RecursionError):
+        reader.mistakes.append("a plan file is a little JSON text, and this is not; --emit-plan writes one")
+    except ValueError as error:
+        reader.mistakes.append(f"cannot read the plan file: {error}")
     if reader.mistakes:
         raise LayoutError(Diagnostic("error", name, 0, 0, mistake) for mistake in reader.mistakes)
     return plans

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from iree.compiler import ir
 
@@ -19,7 +20,8 @@ from layout_passes.formula.trace import indexing_maps
 from layout_passes.planning.cost import estimate
 from layout_passes.planning.legality import plan_mistakes
 from layout_passes.planning.plan import Plan
-from layout_passes.planning.planner import Candidate, Decision, NoPlan, Preferences, choose_plan
+from layout_passes.planning.plan_file import read_plans
+from layout_passes.planning.planner import Candidate, Decision, Kernel, NoPlan, Preferences, choose_plan
 from layout_passes.tiling.tile_kernel import tile_kernel
 
 __all__ = ["PlanKernels", "Tileable", "main_op"]
@@ -108,16 +110,26 @@ class PlanKernels(FunctionPass):
 
     kernel: str = "auto"
     intrinsic: str = ""
+    plan: str = ""  # A plan file, for the kernels that it names.
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         op = main_op(function)
         if op is None or "translation_info" in function.attributes:
             return
         try:
-            if self.kernel not in ("auto", "mma", "tile"):
-                raise ValueError(f"kernel is '{self.kernel}', but must be auto, mma or tile")
-            forced = Intrinsic.named(self.intrinsic) if self.intrinsic else None
             tileable = Tileable.of(function)
-            tileable.tile(tileable.decide(Preferences(self.kernel, forced)).chosen.plan)  # type: ignore[arg-type]
-        except (Unsupported, NoPlan, ValueError) as reason:
+            tileable.tile(self._decide(tileable).chosen.plan)
+        except (Unsupported, NoPlan) as reason:
             yield Diagnostic.at(op.location, f"this kernel cannot be planned: {reason}")
+
+    def _decide(self, tileable: Tileable) -> Decision:
+        plans = read_plans(self.plan) if self.plan else {}
+        if given := plans.get((tileable.function.attributes["sym_name"].value, tileable.hardware.arch)):
+            return tileable.accept(given, self.plan)
+        if self.kernel not in ("auto", "mma", "tile"):
+            raise NoPlan(f"kernel is '{self.kernel}', but must be auto, mma or tile")
+        try:
+            forced = Intrinsic.named(self.intrinsic) if self.intrinsic else None
+        except ValueError as reason:
+            raise NoPlan(reason) from None
+        return tileable.decide(Preferences(cast(Kernel, self.kernel), forced))

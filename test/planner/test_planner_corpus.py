@@ -1,0 +1,103 @@
+"""The planner's guarantees on the full-size workloads in ../shared, counted in the simulator.
+
+The files take turns on the targets. LAYOUT_TEST_TARGET=all runs each on every target.
+"""
+
+import math
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from layout_passes.pipelines import CompileOptions
+from layout_passes.pipelines.running.runnable import compile_runnable
+from layout_passes.pipelines.source import read_source
+
+FOLDER = Path(__file__).resolve().parents[3] / "shared" / "workloads"
+TARGETS = ("gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80")
+DYNAMIC_SIZE = 1024
+
+
+def cases():
+    for turn, path in enumerate(sorted(FOLDER.rglob("*.mlir"))):
+        text = path.read_text()
+        targets = ("gfx942",) if "FNUZ" in text else ("gfx950", "gfx1201") if "f8E" in text else TARGETS
+        if os.environ.get("LAYOUT_TEST_TARGET") != "all":
+            # A report says which target it is about.
+            targets = re.findall(r"Should .*(gfx\d+)", text) or [targets[turn % len(targets)]]
+        yield from (pytest.param(path, target, id=f"{path.stem}-{target}") for target in targets)
+
+
+def compiled(path, target, **options):
+    runnable, result = compile_runnable(read_source(path), CompileOptions(target=target, **options))
+    sizes = DYNAMIC_SIZE if "?x" in path.read_text() else ()
+    return result, [] if target == "sm_80" else runnable.count(dynamic_sizes=sizes)
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize(("path", "target"), list(cases()))
+def test_guarantees(path, target):
+    result, launches = compiled(path, target)
+    plannings = [kernel.planning for kernel in result.kernels if kernel.planning]
+    lacks_type = (
+        bool(re.search(r"x\d+xf32>,", path.read_text().partition("->")[0][:600]))
+        and target not in TARGETS[:2]
+    )
+    assert [
+        w for w in result.warnings if not (lacks_type and "no matrix instruction for f32" in w.message)
+    ] == []
+    assert all(launch.resources.vector_spills == 0 for launch in launches)
+    if "attention" not in path.read_text().partition("func.func")[2]:
+        assert lacks_type or all(launch.mma_flops for launch in launches)
+        return
+    (planning,) = plannings
+    problem, is_decode = planning.problem, "decode" in path.name
+    assert len(result.kernels) == 1 + is_decode
+    rows, keys, head, columns = (extent.size or DYNAMIC_SIZE for _, extent in problem.extents)
+    if is_decode or lacks_type or head < 16:
+        return
+    assert planning.decision.chosen.plan.kernel == "mma"
+    for launch in launches:
+        sizes = [math.ceil(size / 16) * 16 for size in (rows, keys, head, columns)]
+        needed = 2 * problem.batch * sizes[0] * sizes[1] * (sizes[2] + sizes[3])
+        limit = 1.1 if rows % 128 == keys % 128 == head % 16 == 0 else 1.25
+        if head > 256 and target in ("gfx1100", "gfx1201"):
+            limit = 1.5
+        assert 0 < launch.mma_flops <= limit * needed
+
+
+@pytest.mark.shared
+def test_a_run_time_scale_costs_no_matrix_instructions(tmp_path):
+    given = FOLDER / "reports" / "attention_f32_scale.mlir"
+    constant = tmp_path / "constant.mlir"
+    constant.write_text(
+        given.read_text().replace("tensor.extract %scale_in[] : tensor<f32>", "arith.constant 0.1 : f32")
+    )
+    found = [compiled(path, "gfx942") for path in (given, constant)]
+    steps = [result.kernels[0].planning.decision.chosen.plan.steps for result, _ in found]
+    assert steps[0] == steps[1]
+    assert found[0][1][0].mma_instructions == found[1][1][0].mma_instructions > 0
+
+
+@pytest.mark.shared
+def test_a_long_head_is_loaded_straight_into_lds():
+    _, (launch,) = compiled(FOLDER / "reports" / "attention_long_single_head.mlir", "gfx950")
+    assert launch.direct_loads > 0
+    assert launch.shared_writes.total == 0
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize(
+    ("name", "target", "why"),
+    [
+        ("matmul_dynamic_m", "gfx942", "no matrix instructions"),
+        ("matmul_skinny_m7", "gfx950", "IREE fails"),
+        ("matmul_batch", "gfx1100", "spills"),
+        ("matmul_4096", "gfx942", None),
+    ],
+)
+def test_matmuls_are_taken_over_only_where_iree_falls_short(name, target, why):
+    result, _ = compiled(FOLDER / f"{name}.mlir", target)
+    (kernel,) = result.kernels
+    assert why in kernel.planning.why if why else kernel.planning is None

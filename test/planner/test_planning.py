@@ -1,0 +1,237 @@
+"""The planner and its layouts, as pure functions."""
+
+import itertools
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layout_passes.diagnostics import LayoutError
+from layout_passes.dialect.hardware import HARDWARE
+from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.planning.bank_conflicts import Cycles, choose_shared_layout, plain_shared_layout
+from layout_passes.planning.global_reads import global_layout, read_kind, transposing_depth
+from layout_passes.planning.legality import plan_mistakes
+from layout_passes.planning.plan import Lanes, layouts_of
+from layout_passes.planning.plan_file import format_plans, read_plans
+from layout_passes.planning.planner import NoPlan, Preferences, choose_plan, wasted_work
+from layout_passes.planning.problem import Extent, Problem, Product, Tile
+from layout_passes.planning.shared_access import Traffic
+
+seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
+targets = st.sampled_from(sorted(HARDWARE))
+
+
+def attention(rows=4096, keys=4096, head=64, element="f16", batch=20):
+    def tile(dims, minor=1):
+        return Tile(dims, element, minor, min(head & -head, 8 if element == "f16" else 4))
+
+    extents = (("rows", rows), ("stream", keys), ("head", head), ("columns", head))
+    products = (
+        Product("head", "stream", tile(("rows", "head")), tile(("head", "stream"), 0)),
+        Product("stream", "columns", None, tile(("stream", "columns"))),
+    )
+    results = (tile(("rows", "columns")),)
+    return Problem(
+        tuple((name, Extent(size)) for name, size in extents), products, results, batch, softmax=True
+    )
+
+
+def test_planning_needs_no_compiler():
+    code = "import sys, layout_passes.planning.planner; assert 'iree.compiler' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@seeded
+@given(targets, st.integers(65, 5000), st.integers(65, 5000), st.integers(16, 256), st.integers(1, 64))
+def test_every_plan_is_legal_and_wastes_little(target, rows, keys, head, batch):
+    problem, hardware = attention(rows, keys, head, batch=batch), HARDWARE[target]
+    decision = choose_plan(problem, hardware)
+    assert wasted_work(problem, decision.chosen.plan) <= 1.25
+    for candidate in (decision.chosen, *decision.runners_up):
+        assert candidate.plan.kernel == "mma"
+        assert plan_mistakes(problem, candidate.plan, hardware) == []
+        assert candidate.estimate.registers <= hardware.max_registers
+        assert bool(candidate.reason) == (candidate is not decision.chosen)
+
+
+@pytest.mark.parametrize("target", sorted(HARDWARE))
+@pytest.mark.parametrize("head", [16, 48, 80, 112, 256])
+def test_aligned_problems_waste_at_most_a_tenth(target, head):
+    problem = attention(1152, 640, head)
+    assert wasted_work(problem, choose_plan(problem, HARDWARE[target]).chosen.plan) <= 1.1
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1201", "sm_80"])
+def test_scores_feed_the_second_product_in_place(target):
+    problem, hardware = attention(), HARDWARE[target]
+    plan = choose_plan(problem, hardware).chosen.plan
+    scores, weights = layouts_of(problem, plan, 0)[2], layouts_of(problem, plan, 1)[0]
+    for place in itertools.product(range(plan.subgroups), range(hardware.subgroup_size)):
+        assert scores.elements(*place) == weights.elements(*place)
+
+
+def test_a_small_grid_gets_smaller_tiles():
+    few, many = (
+        choose_plan(attention(256, batch=batch), HARDWARE["gfx942"]).chosen.plan for batch in (1, 2000)
+    )
+    assert few.tile("rows") < many.tile("rows")
+
+
+def test_a_type_without_an_intrinsic_is_explained_or_refused():
+    problem, hardware = attention(element="f32"), HARDWARE["gfx1100"]
+    decision = choose_plan(problem, hardware)
+    assert decision.chosen.plan.kernel == "tile"
+    assert "no matrix instruction for f32 operands, only for f16, bf16, i8" in decision.obstacle
+    with pytest.raises(NoPlan, match="no matrix instruction for f32"):
+        choose_plan(problem, hardware, Preferences("mma"))
+
+
+def test_spare_registers_rule_a_plan_out():
+    problem, hardware = attention(head=128), HARDWARE["gfx1201"]
+    first = choose_plan(problem, hardware)
+    second = choose_plan(problem, hardware, Preferences(spare_registers=first.headroom + 16))
+    assert second.chosen.plan != first.chosen.plan
+
+
+@seeded
+@given(st.integers(1, 16), st.integers(1, 40), st.integers(0, 1), st.integers(1, 8), st.sampled_from([1, 4]))
+def test_a_global_read_covers_its_tile_in_wide_runs(rows, runs, minor, subgroups, depth):
+    shape = (8 * rows, 8 * runs)[:: 1 if minor else -1]
+    layout = global_layout(shape, minor, 8, 2, subgroups, 32, depth)
+    held = {
+        each for place in itertools.product(range(subgroups), range(32)) for each in layout.elements(*place)
+    }
+    assert held >= set(itertools.product(*map(range, shape)))
+    assert layout.element_tile[minor] >= (4 if depth == 1 else 2)
+    assert layout.thread_tile[minor] == 1 or layout.thread_strides[minor] == 1
+
+
+@pytest.mark.parametrize("target", sorted(HARDWARE))
+@pytest.mark.parametrize(("head", "may_pad"), [(64, True), (128, False), (80, True)])
+def test_shared_layouts_keep_every_element_and_remove_conflicts(target, head, may_pad):
+    problem, hardware = attention(head=head), HARDWARE[target]
+    plan = choose_plan(problem, hardware).chosen.plan
+    threads = plan.subgroups, hardware.subgroup_size
+    for index, product in enumerate(problem.products):
+        layout, minor = layouts_of(problem, plan, index)[1], product.other.minor
+        depth, kind = transposing_depth(layout, 2, minor, hardware), read_kind(layout, 2, minor, hardware)
+        writer = Traffic(global_layout(layout.shape, minor, 8, 2, *threads, depth), "plain", *threads)
+        reader = Traffic(layout, kind, *threads)
+        chosen = choose_shared_layout(
+            layout.shape, 2, minor, writer, reader, hardware, may_pad, kind == "plain"
+        )
+        addresses = chosen.address(tuple(np.indices(layout.shape)))
+        assert len(np.unique(addresses)) == addresses.size
+        assert addresses.max() < chosen.size
+        reads, plain = (
+            Cycles(reader, chosen, hardware, write=False),
+            plain_shared_layout(layout.shape, 2, minor),
+        )
+        assert reads(chosen) <= Cycles(reader, plain, hardware, write=False)(plain)
+        assert head == 80 or reads(chosen) == reads.ideal
+
+
+def plan_file(tmp_path, plan, edit=lambda text: text):
+    path = tmp_path / "plan.json"
+    path.write_text(edit(format_plans([("kernel", "gfx942", plan)])))
+    return path
+
+
+@pytest.fixture
+def plan():
+    preferences = Preferences(intrinsic=Intrinsic("MFMA_F32_32x32x8_F16"))
+    return choose_plan(attention(), HARDWARE["gfx942"], preferences).chosen.plan
+
+
+@pytest.mark.parametrize("kernel", ["mma", "tile"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_plans_survive_their_file(tmp_path, kernel, encoding):
+    plan = choose_plan(attention(), HARDWARE["gfx942"], Preferences(kernel)).chosen.plan
+    path = plan_file(tmp_path, plan)
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert read_plans(path) == {("kernel", "gfx942"): plan}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "has version 2, but this release reads version 1"),
+        ('"format"', '"shape"', "this is no plan file"),
+        ('"buffers"', '"bufers"', "unknown key 'bufers'; did you mean 'buffers'"),
+        ('"head": 64', '"head": "64"', 'tiles.head is "64", but must be an integer'),
+        ('"head": 64', '"head": 0', "tiles.head is 0, but must be from 1 to"),
+        ('"head": 64', '"head": 64, "head": 32', "'head' is given twice"),
+        ('"head": 64,', '"head": 64,,', r"plan.json:\d+:\d+: error: a plan file is JSON"),
+        ('"direct"', '"near"', "must be one of direct, staged, shared"),
+        ("32x32x8_F16", "32x32x8_F61", "did you mean MFMA_F32_32x32x8_F16"),
+    ],
+)
+def test_a_malformed_plan_file_is_explained(tmp_path, plan, old, new, message):
+    with pytest.raises(LayoutError, match=message):
+        read_plans(
+            plan_file(tmp_path, replace(plan, residence="direct"), lambda text: text.replace(old, new))
+        )
+
+
+@seeded
+@given(
+    st.recursive(
+        st.none() | st.integers() | st.text(),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    )
+)
+def test_any_json_in_a_plan_is_refused_cleanly(tmp_path_factory, value):
+    path = tmp_path_factory.mktemp("plans") / "plan.json"
+    plan = {"tiles": value, "row_subgroups": 1, "steps": [value], "lanes": value}
+    kernels = [value, {"name": "a", "target": "b", "plan": plan}]
+    path.write_text(json.dumps({"format": "layout-passes-plan", "version": 1, "kernels": kernels}))
+    with pytest.raises(LayoutError):
+        read_plans(path)
+
+
+def with_tiles(plan, **sizes):
+    return replace(plan, tiles=tuple((dict(plan.tiles) | sizes).items()))
+
+
+def with_second_step(plan, **changes):
+    return replace(plan, steps=(plan.steps[0], replace(plan.steps[1], **changes)))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda plan: with_tiles(plan, depth=4), "the kernel's dimensions are rows, stream, head, columns"),
+        (
+            lambda plan: with_tiles(plan, rows=100),
+            "the rows tile is 100, which the subgroups and lanes do not",
+        ),
+        (lambda plan: with_tiles(plan, head=32), "must cover the whole head of 64"),
+        (lambda plan: with_tiles(plan, stream=1024), "bytes of shared memory, but gfx942 has 65536"),
+        (
+            lambda plan: replace(with_tiles(plan, rows=8192), residence="direct"),
+            "registers, but a lane has 512",
+        ),
+        (lambda plan: replace(plan, row_subgroups=32), "exceed a workgroup's 1024 threads"),
+        (lambda plan: replace(plan, column_subgroups=2), "a row of scores must stay in one subgroup"),
+        (lambda plan: replace(plan, buffers=3), "use 0, 1 or 2"),
+        (lambda plan: replace(plan, steps=plan.steps[:1]), "1 steps, but the kernel has 2 contractions"),
+        (lambda plan: replace(plan, lanes=Lanes(8, 1, 8, 4)), "either steps"),
+        (lambda plan: replace(plan, steps=(), lanes=Lanes(4, 1, 8, 4)), "multiply to 32, but a subgroup"),
+        (lambda plan: with_second_step(plan, k_run=8), "the scores come in runs of 4"),
+        (lambda plan: with_second_step(plan, k_run=3), "choose a divisor or a multiple of 4"),
+        (lambda plan: with_second_step(plan, transposed=False), "only if transposed is true"),
+        (lambda plan: with_second_step(plan, intrinsic=Intrinsic("MFMA_F32_16x16x16_F16")), "of one shape"),
+        (
+            lambda plan: with_second_step(plan, intrinsic=Intrinsic("MFMA_F32_32x32x16_F16")),
+            "on target gfx942",
+        ),
+    ],
+)
+def test_a_wrong_plan_is_explained(plan, edit, message):
+    assert message in "\n".join(plan_mistakes(attention(), edit(plan), HARDWARE["gfx942"]))

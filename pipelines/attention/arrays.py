@@ -77,16 +77,34 @@ def _on_gpu(operand: Operand, place: Place, pointer: int, owner: object = None) 
     return View(Operand(*operand[:3], skew), place, pointer - skew, owner)
 
 
-def _on_host(array: Array) -> View:
-    """Keeps the array's strides if a kernel can follow them, and they do not skip most of the memory."""
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+def _distinct(array: Array) -> Array:
+    """The array without the repetitions of a broadcast."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def _own_layout(array: Array) -> Operand | None:
+    """None if a kernel cannot follow a host array's strides, or they skip most of the memory."""
     strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
     operand = Operand(array.shape, strides, array.dtype.name)
     is_regular = array.flags.aligned and array.dtype.isnative and min(strides, default=0) >= 0
-    if array.size and not (is_regular and operand.span <= 4 * distinct.size):
-        copy = np.array(distinct, array.dtype.newbyteorder("="), order="C")
-        return _on_host(np.broadcast_to(copy, array.shape))
+    return operand if is_regular and operand.span <= 4 * _distinct(array).size else None
+
+
+def _on_host(array: Array) -> View:
+    if (operand := _own_layout(array)) is None:
+        packed = Operand.dense(_distinct(array).shape, array.dtype.name)
+        strides = tuple(new * (old != 0) for new, old in zip(packed.strides, array.strides, strict=True))
+        operand = Operand(array.shape, strides, packed.dtype)
     return View(operand, HOST, array)
+
+
+def host_memory(view: View) -> Array:
+    """The elements that a host view's strides index, as a flat array. It is a copy only where it must be."""
+    array = view.data
+    if _own_layout(array) is None:
+        array = np.array(_distinct(array), array.dtype.newbyteorder("="), order="C")
+    raw = array.view(f"u{array.itemsize}")
+    return np.lib.stride_tricks.as_strided(raw, (view.operand.span,), (raw.itemsize,), writeable=False)
 
 
 class Library:

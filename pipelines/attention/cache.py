@@ -65,7 +65,7 @@ class PlanCache:
             turn = self._building.setdefault(key, threading.Lock())
         try:
             with turn:
-                found = self._memory.get(key) or self._read(key)
+                found = self.find(key)
                 compiled = found or build()
                 self._remember(key, compiled)
                 if found is None:
@@ -74,6 +74,9 @@ class PlanCache:
         finally:
             with self._lock:
                 self._building.pop(key, None)
+
+    def find(self, key: str) -> Compiled | None:
+        return self._memory.get(key) or self._read(key)
 
     def _remember(self, key: str, compiled: Compiled) -> None:
         with self._lock:

@@ -164,7 +164,16 @@ class _Request:
         choice = engines.choose(variant, device.target, self.engine)
         options = replace(self._options, target=device.target)
         key = key_of(variant, self.engine, options)
-        compiled = self._cache.get(key, lambda: engines.build(variant, choice, options))
+        try:
+            compiled = self._cache.get(key, lambda: engines.build(variant, choice, options))
+        except ModuleNotFoundError as missing:
+            wider = (self._cache.find(key_of(each, self.engine, options)) for each in variant.widenings())
+            if (found := next(filter(None, wider), None)) is None:
+                raise AttentionError(
+                    f"the plan cache has no {variant.job} program for these arguments, and {missing}, "
+                    "or fill the cache elsewhere with plan_attention"
+                ) from None
+            compiled = found
         for message in compiled.warnings:
             warn(message, CompileWarning, stacklevel=_frames_to_user())
         return compiled

@@ -110,13 +110,7 @@ def choose(variant: Variant, target: str, forced: str | None) -> Choice:
 
 def build(variant: Variant, choice: Choice, options: CompileOptions) -> Compiled:
     """Compiles with the first engine that succeeds. The program's warnings say why no earlier one did."""
-    try:
-        iree_compile_path()
-    except ModuleNotFoundError as error:
-        raise AttentionError(
-            f"the plan cache has no {variant.job} program for these arguments, and {error}, "
-            "or build it elsewhere with plan_attention"
-        ) from None
+    iree_compile_path()  # Fails in plain words on a machine without the compiler.
     causes = [why.reason for _, why in choice.passed_over if not why.is_advice]
     for engine in choice.engines[:-1]:
         try:

@@ -9,14 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from layout_passes.pipelines.attention.arrays import Library, View, nbytes, numpy_type
+from layout_passes.pipelines.attention.arrays import Library, View, host_memory, nbytes, numpy_type
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.devices import SIMULATOR, Device
 from layout_passes.pipelines.attention.dlpack import HOST
 from layout_passes.pipelines.attention.problem import ITEM_BYTES, Problem, Result
 from layout_passes.pipelines.attention.schedule import Work
 from layout_passes.simulator.errors import KernelFault, TooLargeError
-from layout_passes.simulator.llvm.types import Array
 
 _SIMULATED_SECONDS = 120
 
@@ -42,12 +41,6 @@ def without_kernels(problem: Problem) -> Execution:
     """With no rows there is nothing to compute, and with no keys every row is fully masked."""
     values = (0, 0, 0) if problem.variant.job == "backward" else (0, -math.inf)
     return lambda library, _: [library.full(*pair) for pair in zip(problem.results, values, strict=False)]
-
-
-def _flat(view: View) -> Array:
-    """The memory from a host array's first element to its last."""
-    raw = view.data.view(f"u{view.data.itemsize}")
-    return np.lib.stride_tricks.as_strided(raw, (view.operand.span,), (raw.itemsize,), writeable=False)
 
 
 def _finished(library: Library, array: Any, result: Result) -> Any:
@@ -96,7 +89,7 @@ class _OnGpu:
 
     def _through_copies(self, library: Library, views: Sequence[View]) -> list[Any]:
         gpu, inputs, results = self._gpu, [], []
-        for array in map(_flat, views):
+        for array in map(host_memory, views):
             inputs.append(gpu.allocate(array.nbytes))
             gpu.upload(inputs[-1].pointer, array.ctypes.data, array.nbytes)
         blocks = self._launch(Library((gpu.kind, gpu.index)), [each.pointer for each in inputs])
@@ -120,7 +113,7 @@ class _Simulated:
         from layout_passes.simulator.simulation import SimulatedDevice
 
         program, work = self._compiled.simulated, self._work
-        inputs = zip(self._problem.operands, map(_flat, views), strict=True)
+        inputs = zip(self._problem.operands, map(host_memory, views), strict=True)
         buffers = [Buffer(array.nbytes, name, array) for name, array in inputs]
         buffers += [Buffer(size, "a result or temporary") for size in work.allocations]
         launches = [

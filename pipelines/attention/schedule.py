@@ -1,6 +1,6 @@
 """The launches of a compiled program, as integer formulas of its arguments.
 
-IREE's host program decides buffers, grids and push constants. Interpreting all of it is too slow for a decoder
+IREE's host program decides buffers, grids and push constants. Interpreting it all is too slow for a decoder
 whose length grows with every call, so only the arithmetic that the launches need is kept.
 """
 

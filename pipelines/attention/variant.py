@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Job = Literal["forward", "forward+lse", "backward"]
@@ -87,6 +89,17 @@ class Variant:
         """The loops whose strides the program takes as scalars, after the input's offset."""
         loops, sizes = self.loops_of(access), self.sizes
         return tuple(loop for loop in (loops[:-1] if access.run else loops) if sizes[loop] != 1)
+
+    def widenings(self) -> Iterator[Variant]:
+        """Those that a plan for any length, or for training, has in this variant's place."""
+        jobs: list[Job] = [self.job, "forward+lse"] if self.job == "forward" else [self.job]
+        masks = [self.mask]
+        if mask := self.mask:
+            runs = (mask.run, min(mask.run, 1))
+            masks += [replace(mask, run=run, has_rows=rows) for run in runs for rows in (mask.has_rows, True)]
+        for job, one_row, wider in itertools.product(jobs, (self.one_row, False), masks):
+            inputs = tuple(wider if wider and each is mask else each for each in self.inputs)
+            yield replace(self, job=job, one_row=one_row, inputs=inputs)
 
     def misfit(self, wanted: Variant) -> str | None:
         """Why this variant's program cannot compute a problem of the variant `wanted`, or None if it can."""

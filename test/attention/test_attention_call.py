@@ -19,8 +19,7 @@ from layout_passes.pipelines import (
 )
 from layout_passes.pipelines import scaled_dot_product_attention as attention
 from layout_passes.pipelines.attention import engines
-from layout_passes.pipelines.attention.arrays import library_of
-from layout_passes.pipelines.attention.execution import _flat
+from layout_passes.pipelines.attention.arrays import host_memory, library_of
 from layout_passes.pipelines.versions import iree_versions
 
 PLAIN = CASES["plain"]
@@ -100,7 +99,7 @@ def test_a_boolean_mask_reaches_the_kernel_as_it_is():
     case = CASES["decode"]
     *inputs, mask = case.arrays()
     (program,) = plan_attention(*inputs, mask, **case.settings, device="sim:gfx950")._programs
-    passed = _flat(library_of(mask).view("attn_mask", np.broadcast_to(mask, (2, 8, 1, 300))))
+    passed = host_memory(library_of(mask).view("attn_mask", np.broadcast_to(mask, (2, 8, 1, 300))))
     assert program.variant.mask.type == "i8"
     assert (passed.ctypes.data, passed.nbytes) == (mask.ctypes.data, mask.nbytes)
 
@@ -162,12 +161,14 @@ class TestPlans:
             inputs = list(np.load("inputs.npz").values())
             output = AttentionPlan.load("plan").execute(*inputs, device="sim")
             np.savez("outputs", output, scaled_dot_product_attention(*inputs))
+            np.save("row", scaled_dot_product_attention(inputs[0][:, :, :1], *inputs[1:]))
             scaled_dot_product_attention(*inputs, is_causal=True)
         """
         run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
         assert "the plan cache has no forward program for these arguments, and compiling needs" in run.stderr
         for output in np.load(tmp_path / "outputs.npz").values():
             assert_close(output, reference(*PLAIN.arrays())[0])
+        assert_close(np.load(tmp_path / "row.npy"), reference(*PLAIN.arrays())[0][:, :, :1])
         loaded = AttentionPlan.load(tmp_path / "plan")
         assert (loaded.target, loaded.engine) == ("gfx942", "mma")
         assert loaded.compiler_version == iree_versions()["iree-base-compiler"]

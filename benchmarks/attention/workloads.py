@@ -55,7 +55,8 @@ func.func @main(%q: {query}, %k: {cache}, %v: {cache}) -> {query} {{
   %scale = arith.constant {self.scale:.9e} : f16
   %empty = tensor.empty() : {query}
   %result = iree_linalg_ext.attention <{{indexing_maps = [{maps}]}}>
-      ins(%q, %k, %v, %scale{", %mask" * self.causal} : {query}, {cache}, {cache}, f16{f", {mask}" * self.causal})
+      ins(%q, %k, %v, %scale{", %mask" * self.causal}
+          : {query}, {cache}, {cache}, f16{f", {mask}" * self.causal})
       outs(%empty : {query}) {{
   ^bb0(%score: f32):
     iree_linalg_ext.yield %score : f32

@@ -40,7 +40,7 @@ class Source:
 
 
 class Expr:
-    """An MLIR scalar op on other formulas, or a `dim`, `constant`, `scalar`, `load`, `extract` or reduction."""
+    """An MLIR scalar op on formulas, or a `dim`, `constant`, `scalar`, `load`, `extract` or reduction."""
 
     __slots__ = ("args", "detail", "dims", "key", "op", "type")
 

@@ -254,5 +254,5 @@ def _masked(scores: Expr, mask: Expr) -> Expr:
 
 def _max_unit(op: ir.Operation) -> float:
     """IREE keeps the running maximum in units of log2 unless `use_exp2` is false."""
-    config = op.attributes["decomposition_config"] if "decomposition_config" in op.attributes else {}  # noqa: SIM401
+    config = op.attributes["decomposition_config"] if "decomposition_config" in op.attributes else {}
     return 1.0 if "use_exp2" in config and not config["use_exp2"].value else math.log2(math.e)

@@ -227,7 +227,7 @@ def _tile(formula: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:
 
 
 def _merge_dims(stores: list[Store]) -> list[Store]:
-    """Joins pairs of dimensions that every load and store walks as one, such as grouped heads and their rows."""
+    """Joins pairs of dimensions that every load and store walks as one, like grouped heads and rows."""
     while True:
         nodes = list(dict.fromkeys(n for s in stores for root in (s.target, s.value) for n in root.nodes()))
         offsets = [Polynomial.of(node.args[0]) for node in nodes if node.op == "load"]

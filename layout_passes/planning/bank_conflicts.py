@@ -73,7 +73,7 @@ def choose_shared_layout(
     may_pad: bool,
     may_reorder: bool,
 ) -> SharedLayout:
-    """The layout with the fewest cycles. Rows run along `minor`, or with `may_reorder` along either dimension."""
+    """The layout with the fewest cycles. Rows run along `minor`, unless `may_reorder` finds better."""
     best = []
     for order in dict.fromkeys([minor, 1 - minor] if may_reorder else [minor]):
         start = plain_shared_layout(shape, element_bytes, order)

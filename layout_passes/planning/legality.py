@@ -20,7 +20,7 @@ _MOST_OVERFLOW = 4
 
 
 def plan_mistakes(problem: Problem, plan: Plan, hardware: Hardware) -> list[str]:
-    """Each mistake, with its remedy. Later checks rely on earlier ones, so the first kind found is returned."""
+    """Mistakes with their remedies. Later checks rely on earlier ones, so only the first kind is given."""
     checks = (_form, _steps, _coverage, _chaining, _resources)
     return next(
         (found for check in checks if (found := list(dict.fromkeys(check(problem, plan, hardware))))), []
@@ -36,9 +36,15 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
     elif plan.steps and len(plan.steps) != len(problem.products):
         yield f"there are {len(plan.steps)} steps, but the kernel has {len(problem.products)} contractions"
     if plan.subgroups * hardware.subgroup_size > _MOST_THREADS:
-        yield f"{plan.subgroups} subgroups of {hardware.subgroup_size} exceed a workgroup's {_MOST_THREADS} threads; use fewer"
+        yield (
+            f"{plan.subgroups} subgroups of {hardware.subgroup_size} exceed a workgroup's {_MOST_THREADS} "
+            "threads; use fewer"
+        )
     if problem.is_chain and plan.column_subgroups > 1:
-        yield f"column_subgroups is {plan.column_subgroups}, but a row of scores must stay in one subgroup; use 1"
+        yield (
+            f"column_subgroups is {plan.column_subgroups}, but a row of scores must stay in one subgroup; "
+            "use 1"
+        )
     if plan.buffers > 2:
         yield f"buffers is {plan.buffers}; use 0, 1 or 2"
     if (
@@ -53,9 +59,15 @@ def _steps(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
         usable, name = intrinsics_for(product, hardware), step.intrinsic.name
         if step.intrinsic not in usable:
             names = ", ".join(intrinsic.name for intrinsic in usable) or "none; use lanes"
-            yield f"intrinsic {name} does not take {product.type} operands on target {hardware.arch}; those that do: {names}"
+            yield (
+                f"intrinsic {name} does not take {product.type} operands on target {hardware.arch}; those "
+                f"that do: {names}"
+            )
         elif problem.is_chain and step.transposed != is_transposed(step.intrinsic):
-            yield f"with {name}, scores reach the next contraction in registers only if transposed is {str(not step.transposed).lower()}"
+            yield (
+                f"with {name}, scores reach the next contraction in registers only if transposed is "
+                f"{str(not step.transposed).lower()}"
+            )
 
 
 def _coverage(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
@@ -75,7 +87,10 @@ def _coverage(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
             (ROWS, product.produced, product.reduced), (*result.shape, depth), strict=True
         ):
             if covered != plan.tile(name):
-                yield f"the {name} tile is {plan.tile(name)}, which the subgroups and lanes do not divide; the next size that they do is {covered}"
+                yield (
+                    f"the {name} tile is {plan.tile(name)}, which the subgroups and lanes do not divide; "
+                    f"the next size that they do is {covered}"
+                )
 
 
 def _chaining(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
@@ -86,9 +101,15 @@ def _chaining(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
             if product.own is not None or plan.lanes:
                 continue
             if scores.thread_tile[0] != own.thread_tile[0]:
-                yield f"step {number} spreads rows over {own.thread_tile[0]} lanes, but the scores over {scores.thread_tile[0]}; use intrinsics of one shape"
+                yield (
+                    f"step {number} spreads rows over {own.thread_tile[0]} lanes, but the scores over "
+                    f"{scores.thread_tile[0]}; use intrinsics of one shape"
+                )
             elif own.thread_tile[1] > 1 and scores.element_tile[1] != own.element_tile[1]:
-                yield f"step {number} has k_run {own.element_tile[1]}, but the scores come in runs of {scores.element_tile[1]}; use that"
+                yield (
+                    f"step {number} has k_run {own.element_tile[1]}, but the scores come in runs of "
+                    f"{scores.element_tile[1]}; use that"
+                )
 
 
 def _resources(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
@@ -97,7 +118,11 @@ def _resources(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str
     if shared > hardware.shared_bytes_per_workgroup:
         yield (
             f"the tiles take up to {shared} bytes of shared memory, but {hardware.arch} has "
-            f"{hardware.shared_bytes_per_workgroup}; use smaller tiles or fewer buffers, or set padded to false"
+            f"{hardware.shared_bytes_per_workgroup}; use smaller tiles or fewer buffers, or set padded "
+            "to false"
         )
     if registers > _MOST_OVERFLOW * hardware.max_registers:
-        yield f"the tiles take about {registers} registers, but a lane has {hardware.max_registers}; use smaller tiles or more subgroups"
+        yield (
+            f"the tiles take about {registers} registers, but a lane has {hardware.max_registers}; use "
+            "smaller tiles or more subgroups"
+        )

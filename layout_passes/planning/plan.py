@@ -36,7 +36,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Lanes:
-    """The plain kernel's grid of lanes. `inner` lanes share a head or the columns, `run` elements at a time."""
+    """The plain kernel's lanes. `inner` of them share a head or the columns, `run` elements at a time."""
 
     rows: int
     stream: int

@@ -119,7 +119,8 @@ class _Reader:
             )
         elif document.get("version") != VERSION:
             self.mistakes.append(
-                f"the plan file has version {document.get('version')}, but this release reads version {VERSION}; "
+                f"the plan file has version {document.get('version')}, but this release reads version "
+                f"{VERSION}; "
                 "upgrade layout-passes, or write the plan again with --emit-plan"
             )
         elif self.fields(document, "the file", {"format": str, "version": int, "kernels": list}):
@@ -142,7 +143,8 @@ class _Reader:
         self.fields(value["tiles"], f"{path}.tiles", dict.fromkeys(value["tiles"], int))
         if value.get("residence", "direct") not in get_args(Residence):
             self.mistakes.append(
-                f"{path}.residence is '{value['residence']}', but must be one of {', '.join(get_args(Residence))}"
+                f"{path}.residence is '{value['residence']}', but must be one of "
+                f"{', '.join(get_args(Residence))}"
             )
         made = {"tiles": tuple(value["tiles"].items())}
         made["steps"] = tuple(

@@ -73,7 +73,10 @@ def mma_obstacle(problem: Problem, hardware: Hardware, forced: Intrinsic | None 
             return f"{hardware.arch} has no matrix instruction for {product.type} operands, only for {types}"
         if forced is not None and forced not in usable:
             names = ", ".join(intrinsic.name for intrinsic in usable)
-            return f"{forced.name} is not among the intrinsics for {product.type} operands on {hardware.arch}: {names}"
+            return (
+                f"{forced.name} is not among the intrinsics for {product.type} operands on {hardware.arch}: "
+                f"{names}"
+            )
     return None
 
 
@@ -187,7 +190,10 @@ class _Ranking:
         if theirs.fill < 0.8 * ours.fill:
             return f"{slower}: its grid fills {theirs.fill:.0%} of the GPU, against {ours.fill:.0%}"
         if theirs.subgroups_per_simd < ours.subgroups_per_simd:
-            return f"{slower}: {theirs.subgroups_per_simd} subgroups fit on a SIMD, against {ours.subgroups_per_simd}"
+            return (
+                f"{slower}: {theirs.subgroups_per_simd} subgroups fit on a SIMD, against "
+                f"{ours.subgroups_per_simd}"
+            )
         return f"{slower}, limited by {theirs.bottleneck}"
 
 

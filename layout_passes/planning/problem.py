@@ -1,7 +1,7 @@
 """What a kernel computes, reduced to what matters for tiling it.
 
 A workgroup owns a tile of `rows` and walks along `stream`. A product either sums over a head dimension and
-gives a rows x stream tile (attention's Q.K), or sums over the stream and gives rows x columns (P.V, a matmul).
+gives a rows x stream tile (Q.K), or sums over the stream and gives rows x columns (P.V, or a matmul).
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Problem:
-    """`products` are in the order they run. Attention has two, a matmul one, a backward pass three or four."""
+    """`products` are in running order. Attention has two, a matmul one, a backward pass three or four."""
 
     extents: tuple[tuple[str, Extent], ...]
     products: tuple[Product, ...]

@@ -157,7 +157,7 @@ class Traffic:
 def inside(
     layout: NestedLayout, elements: tuple[Coordinates, ...], shape: tuple[int, ...], subgroup: Any, lane: Any
 ) -> tuple[Any, ...]:
-    """Where a lane's `elements[0]` is. A lane that would overhang `shape` repeats the last block that fits."""
+    """Where a lane's `elements[0]` is. A lane that would overhang `shape` repeats the last block."""
     position = []
     for dim, origin in enumerate(layout.origin(subgroup, lane)):
         run, offset = layout.element_tile[dim], elements[0][dim]

@@ -51,7 +51,7 @@ def _swap(thread: Thread, word: ir.Value, mask: int) -> ir.Value:
 
 
 def converted(held: Registers, layout: NestedLayout) -> Registers:
-    """`held` in `layout`: for nothing if the owners are the same, or by pairs of lanes pooling what they have."""
+    """`held` in `layout`: free if the owners are the same, or by pairs of lanes pooling what they have."""
     differing = [dim for dim in range(layout.rank) if ownership(held.layout, dim) != ownership(layout, dim)]
     if not differing:
         return held

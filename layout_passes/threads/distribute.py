@@ -112,7 +112,10 @@ class _Distribution:
             ends[phase] += round_up(length * layout.element_bytes, BUFFER_ALIGNMENT)
         size, room = max(ends.values()), kernel.hardware.shared_bytes_per_workgroup
         if size > room:
-            message = f"the tiles take {size} bytes of shared memory, but {kernel.hardware.arch} has {room}; shrink them"
+            message = (
+                f"the tiles take {size} bytes of shared memory, but {kernel.hardware.arch} has {room}; "
+                "shrink them"
+            )
             raise LayoutError([Diagnostic.at(kernel.function.location, message)])
         if not places:
             return {}
@@ -153,7 +156,7 @@ class _Distribution:
         return None if None in axes else _joined([axis for axis in axes if axis])
 
     def registers(self, tile: ir.Value, layout: NestedLayout | None = None) -> Registers:
-        """A thread's share of a tile. One that no anchor decides is loaded or computed in the layout asked for."""
+        """A thread's share of a tile. One that no anchor decides is made in the layout asked for."""
         layout = layout or self.layout_of(tile)
         if layout is None:
             raise LayoutMismatch("no anchor decides the layout of a tile")

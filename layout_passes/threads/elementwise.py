@@ -20,7 +20,7 @@ Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 class Body:
-    """A generic's body over an iteration space in `layout`. `operand` gives a scalar or the registers of each."""
+    """A generic's body over an iteration space in `layout`. `operand` gives scalars or registers."""
 
     def __init__(
         self,

@@ -91,7 +91,7 @@ class GlobalTile:
         return Place(self.view.buffer, start.value, valid)
 
     def _resource(self) -> ir.Value:
-        """A buffer resource that starts at the tile, so that offsets fit in 32 bits whatever the binding's size."""
+        """A buffer resource that starts at the tile, so that offsets fit in 32 bits in any binding."""
         builder, view = self.thread.builder, self.view
 
         def make() -> ir.Value:

@@ -40,7 +40,7 @@ class LazyRescale(PlannedPass):
 
 
 def _guard(maximum: ir.Operation, shrink: ir.Operation, rescales: list[ir.Operation]) -> None:
-    """Any reference point gives the same softmax. One within `slack` of the maximum keeps weights in range."""
+    """Any reference point gives the same softmax. One near the maximum keeps the weights in range."""
     builder, (old, peak, _) = Builder.before(maximum), maximum.operands
     slack = builder.constant(marked(maximum, "slack", 0), "f32")
 

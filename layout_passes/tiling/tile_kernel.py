@@ -1,4 +1,4 @@
-"""Replaces a kernel's body with the loops and tiles of a plan. Each contraction gets its `lowering_config`."""
+"""Replaces a kernel's body with the loops and tiles of a plan, and a config on each contraction."""
 
 from __future__ import annotations
 

@@ -81,7 +81,8 @@ class PlannedPass(FunctionPass):
         if target is None or target.arch not in HARDWARE or launch is None or not launch.subgroup_count:
             yield Diagnostic.at(
                 function.location,
-                f"{self.name} needs a planned kernel to have a workgroup_size, a subgroup_size and one of the "
+                f"{self.name} needs a planned kernel to have a workgroup_size, a subgroup_size and one "
+                "of the "
                 f"targets {', '.join(HARDWARE)}; tile it with plan-kernels",
             )
             return

@@ -153,7 +153,7 @@ class Tiles:
         fill: float,
         decisive: Sequence[Bound] = (),
     ) -> ir.Value:
-        """`tile` with `fill` outside the bounds. A step that breaks one of `decisive` everywhere adds nothing."""
+        """`tile` with `fill` outside the bounds. A step wholly outside a `decisive` one adds nothing."""
         if not bounds:
             return tile
         builder, element = self.builder, tile_ops.element_type(tile)

@@ -121,11 +121,11 @@ class Compilation:
         self._reporter.report(diagnostic)
 
     def offer(self, kernels: Sequence[Kernel]) -> None:
-        """Says that the planner could take these kernels over, should IREE fail on them or make them spill."""
+        """Says that the planner could take these kernels over, should IREE fail on them or spill."""
         self._reporter.offer([kernel.name for kernel in kernels])
 
     def spec_mentions(self, word: str) -> bool:
-        """Whether the user's tuning spec or transform library contains `word`, as it must to match such an op."""
+        """Whether the user's tuning spec contains `word`, as it must to match an op of that name."""
         paths = (self.flags.value(flag) for flag in (TUNING_SPEC, "iree-codegen-transform-dialect-library"))
         files = [Path(path.partition("@")[0]) for path in paths if path]
         return any(file.is_file() and word.encode() in file.read_bytes() for file in files)

@@ -44,7 +44,8 @@ def rewrite_graph(compilation: Compilation) -> None:
     attention = [op for op in walk(compilation.module) if op.name in (ATTENTION, ONLINE_ATTENTION)]
     if attention and compilation.spec_mentions("attention"):
         message = (
-            "the tuning spec names attention ops, so their dispatches stay as IREE formed them, for it to match: "
+            "the tuning spec names attention ops, so their dispatches stay as IREE formed them, for it "
+            "to match: "
             "masks are built in memory, and no cache is split"
         )
         compilation.report(Diagnostic.at(attention[0].location, message, severity="remark"))
@@ -186,7 +187,10 @@ def _check_plans_were_used(compilation: Compilation) -> None:
     }
     for name, arch in compilation.given_plans.keys() - present:
         names = ", ".join(f"'{each}' on {target}" for each, target in sorted(present)[:8]) or "none"
-        message = f"there is a plan for kernel '{name}' on {arch}, but the program's kernels with a contraction are: {names}; write the file again with --emit-plan"
+        message = (
+            f"there is a plan for kernel '{name}' on {arch}, but the program's kernels with a contraction "
+            f"are: {names}; write the file again with --emit-plan"
+        )
         compilation.report(Diagnostic("error", str(compilation.options.plan), 0, 0, message))
 
 

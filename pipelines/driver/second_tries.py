@@ -1,4 +1,4 @@
-"""Compiles again where the first try shows what no estimate can: that a kernel spills, or that IREE fails on it."""
+"""Compiles again where a try shows what no estimate can: that a kernel spills, or IREE fails on it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def spilled_registers(output: bytes) -> dict[str, int]:
 
 
 def run_until_settled(request: Request, listener: Listener) -> tuple[Finished, tuple[Diagnostic, ...]]:
-    """`run_worker`, repeated with what each try taught. A try that fails leaves the one before it standing."""
+    """`run_worker`, repeated with what each try taught. A failed try leaves the one before standing."""
     if request.options.configs != "auto":
         return run_worker(request, listener)
     request, finished, warnings = _run_past_failures(request, listener)

@@ -79,8 +79,9 @@ func.func @main(%q: tensor<40x24xf16>, %k8: tensor<24x90xi8>, %big: tensor<100x4
   %scale = tensor.extract %s[] : tensor<f32>
   %empty = tensor.empty() : tensor<40x24xf16>
   %o = iree_linalg_ext.attention <{{indexing_maps = [
-      affine_map<(s, k, n, m) -> (m, k)>, affine_map<(s, k, n, m) -> (k, s)>, affine_map<(s, k, n, m) -> (s, n)>,
-      affine_map<(s, k, n, m) -> ()>, affine_map<(s, k, n, m) -> (m, n)>]}}>
+      affine_map<(s, k, n, m) -> (m, k)>, affine_map<(s, k, n, m) -> (k, s)>,
+      affine_map<(s, k, n, m) -> (s, n)>, affine_map<(s, k, n, m) -> ()>,
+      affine_map<(s, k, n, m) -> (m, n)>]}}>
       ins(%q, %k, %v, %scale : tensor<40x24xf16>, tensor<24x90xf16>, tensor<90x24xf16>, f32)
       outs(%empty : tensor<40x24xf16>) {{
   ^bb0(%score: f32):

@@ -33,7 +33,8 @@ def attention(batch=2, length=256, head=64, element="f16", causal=False):
   %empty = tensor.empty() : {tensor}
   %scale = arith.constant 0.125 : {element}
   %result = iree_linalg_ext.attention <{{indexing_maps = [{maps}]}}>
-      ins(%q, %k, %v, %scale{", %mask" * causal} : {tensor}, {tensor}, {tensor}, {element}{f", {mask}" * causal})
+      ins(%q, %k, %v, %scale{", %mask" * causal}
+          : {tensor}, {tensor}, {tensor}, {element}{f", {mask}" * causal})
       outs(%empty : {tensor}) {{
   ^bb0(%score: f32):
     iree_linalg_ext.yield %score : f32
@@ -66,7 +67,7 @@ def test_an_emitted_plan_gives_the_same_program_and_an_edited_one_is_obeyed(tmp_
         LayoutError, match=r"model.mlir:13:\d+: error: in the plan for .* the rows tile is 100"
     ):
         planned(attention(), plan=path)
-    with pytest.raises(LayoutError, match="there is a plan for kernel .* but the program's kernels"):
+    with pytest.raises(LayoutError, match=r"there is a plan for kernel .* but the program's kernels"):
         planned(attention(length=128), plan=path)
 
 

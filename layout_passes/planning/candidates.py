@@ -102,12 +102,18 @@ def _chain_tilings(
     stream_unit = math.lcm(side, *(k_step(step) for product, step in pairs if not product.gives_scores))
     streams = _worth_trying(problem.extent(STREAM), range(stream_unit, 129, stream_unit), (16, 32, 64, 128))
     widths = {name: round_up(problem.extent(name).typical, side) for name in problem.columns}
-    for parts in (1, 2, 4):
-        if parts > 1 and sum(widths.values()) * unit / hardware.subgroup_size / (parts // 2) < 100:
+    summed = [product.produced for product in problem.products if not product.gives_scores]
+
+    def sum_registers(columns: dict[str, int], rows: int) -> float:
+        return sum(columns[name] for name in summed) * rows / hardware.subgroup_size
+
+    # Each further part of the columns computes the scores again, so it is only for sums that crowd a lane.
+    for parts in (1, 2, 4, 8):
+        if parts > 1 and sum_registers(widths, unit) / (parts // 2) < 0.35 * hardware.max_registers:
             break
         columns = {name: round_up(-(-width // parts), side) for name, width in widths.items()}
         for repeat in (1, 2, 4) if unit == 16 else (1, 2):
-            if sum(columns.values()) * unit * repeat / hardware.subgroup_size > 0.7 * hardware.max_registers:
+            if sum_registers(columns, unit * repeat) > 0.7 * hardware.max_registers:
                 break
             sizes = [unit * repeat * count for count in range(1, 9)]
             for rows in _worth_trying(problem.extent(ROWS), sizes, [sizes[0], sizes[1], sizes[3], sizes[7]]):

@@ -165,9 +165,25 @@ function build(figure) {
 
 function buildOpen() {
   for (const figure of document.querySelectorAll("figure[data-picture]")) {
-    if (!figure.querySelector(".canvas") && !figure.closest("details:not([open])")) build(figure);
+    if (!figure.querySelector(".canvas") && !figure.closest("details:not([open]), [hidden]")) build(figure);
   }
 }
 
+function makeTabs(holder) {
+  const tabs = [...holder.children], bar = document.createElement("nav");
+  holder.prepend(bar);
+  const choose = name => {
+    tabs.forEach(tab => tab.hidden = name !== null && tab.dataset.tab !== name);
+    buttons.forEach((button, index) => button.setAttribute("aria-pressed", names[index] === name));
+    holder.classList.toggle("all", name === null);
+  };
+  const names = tabs.length > 1 ? [...tabs.map(tab => tab.dataset.tab), null] : [];
+  const buttons = names.map(name => make("button", bar, {
+    textContent: name ?? "all", onclick: () => { choose(name); buildOpen(); },
+  }));
+  choose(tabs[0].dataset.tab);
+}
+
+document.querySelectorAll(".tabs").forEach(makeTabs);
 document.addEventListener("toggle", buildOpen, true);
 buildOpen();

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import resources
 
@@ -17,7 +17,7 @@ from layout_passes.pipelines.explaining.pictures.banks import bank_picture
 from layout_passes.pipelines.explaining.pictures.flow import flow_picture, has_flow
 from layout_passes.pipelines.explaining.pictures.svg import escape
 from layout_passes.pipelines.explaining.pictures.tile import tile_picture
-from layout_passes.pipelines.explaining.questions import drawn_tiles, operand_tiles
+from layout_passes.pipelines.explaining.questions import drawn_tiles
 from layout_passes.pipelines.explaining.sheet import MODES, Mode, Sheet
 
 _MOST_OPEN = 2
@@ -64,7 +64,8 @@ class Page:
             yield f'<section class="card">{_table(outline.intrinsics(report.intrinsics))}'
             yield from map(_table, outline.answers(report, None))
             yield _table(outline.anchors(report.tiles, "Layouts"))
-            yield self._tiles(report.tiles, None, whole=True)
+            figures = "".join(self._tile(tile, None, whole=True) for tile in report.tiles)
+            yield f'<div class="gallery">{figures}</div>'
             yield "</section>"
         for group in found:
             yield from self._group(group, is_open=len(found) <= _MOST_OPEN)
@@ -85,44 +86,49 @@ class Page:
         yield f'<span class="soft headline">{escape(outline.headline(kernel))}</span></summary>'
         if group.other and comparison:
             yield _table(outline.side_by_side(kernel, group.other, comparison.label), "versus")
-        yield from self._kernel(kernel, is_main=True)
+        yield from self._kernel(kernel, group.other, outline.answers(self._report, kernel.name))
         title = f"{outline.count(len(group.repeats), 'more kernel')} with the same tiles and layouts"
         yield _folded(outline.one_line_each(title, group.repeats))
         if group.other and comparison:
             yield f'<details class="other"><summary>{escape(comparison.label)}, in full</summary>'
-            yield from self._kernel(group.other, is_main=False)
+            yield from self._kernel(group.other, None, [])
             yield "</details>"
         yield "</details>"
 
-    def _kernel(self, kernel: Kernel, is_main: bool) -> Iterator[str]:
+    def _kernel(self, kernel: Kernel, other: Kernel | None, answers: list[Table]) -> Iterator[str]:
         yield from (f'<p class="note">{escape(note)}</p>' for note in kernel.notes)
         yield _table(outline.contractions(kernel))
         if has_flow(kernel):
             yield self._flow(kernel)
-        yield _table(outline.changes(kernel))
-        yield f'<div class="pair"><div>{_table(outline.measured(kernel))}</div>'
-        yield f"<div>{_table(outline.estimated(kernel))}</div></div>"
-        if is_main:
-            yield from map(_table, outline.answers(self._report, kernel.name))
-        tiles, owner = drawn_tiles(kernel), kernel.name if is_main else ""
-        operands = operand_tiles(kernel)
-        yield _table(outline.anchors(tiles, "Layouts"))
-        yield self._tiles(operands, owner)
-        if others := [tile for tile in tiles if tile not in operands]:
-            summary = f"<summary>{outline.count(len(others), 'other anchor')}</summary>"
-            yield f'<details class="more">{summary}{self._tiles(others, owner)}</details>'
+        yield from map(_table, answers)
+        tiles = {t.name: self._tile(t, kernel.name if answers else "") for t in drawn_tiles(kernel)}
+        if tiles:
+            theirs = {t.name: self._tile(t, "") for t in (drawn_tiles(other) if other else ())}
+            yield f"<h3>Which lane holds what</h3>{self._tabs(tiles, theirs)}"
+        yield _pair(outline.anchors(kernel.anchors), outline.changes(kernel))
         yield _table(outline.buffers(kernel))
-        yield _gallery(map(self._buffer, kernel.buffers))
+        buffers = [{b.name: self._buffer(b) for b in (k.buffers if k else ())} for k in (kernel, other)]
+        yield self._tabs(*buffers)
+        yield _pair(outline.measured(kernel), outline.estimated(kernel))
         yield "<h3>Why</h3>"
         for words in (*outline.why(kernel), *outline.plan_words(kernel)):
             yield f"<p>{escape(words)}</p>"
         yield _table(outline.ranking(kernel))
 
-    def _tiles(self, tiles: Sequence[Tile], kernel: str | None, whole: bool = False) -> str:
-        asked = {a.tile: f"{a.subgroup},{a.lane}" for a in self._report.lane_answers if a.kernel == kernel}
-        return _gallery(self._tile(tile, whole, asked.get(tile.name, "")) for tile in tiles)
+    def _tabs(self, figures: dict[str, str], theirs: dict[str, str]) -> str:
+        """A tab for each figure. The comparison's figure of the same name stands beside it."""
+        label = self._report.comparison.label if self._report.comparison else ""
+        tabs = []
+        for name, figure in figures.items():
+            if name in theirs:
+                sides = (("this compile", figure), (label, theirs[name]))
+                figure = "".join(f'<div><p class="soft">{escape(who)}</p>{each}</div>' for who, each in sides)
+            tabs.append(f'<div class="gallery" data-tab="{escape(name)}">{figure}</div>')
+        return f'<div class="tabs">{"".join(tabs)}</div>' if tabs else ""
 
-    def _tile(self, tile: Tile, whole: bool, lit: str) -> str:
+    def _tile(self, tile: Tile, kernel: str | None, whole: bool = False) -> str:
+        asked = (a for a in self._report.lane_answers if (a.kernel, a.tile) == (kernel, tile.name))
+        lit = next((f"{answer.subgroup},{answer.lane}" for answer in asked), "")
         key = replace(tile, location=None)
         if key not in self._numbers:
             sheet = Sheet.of(tile)
@@ -169,8 +175,8 @@ class Page:
         )
 
 
-def _gallery(figures: Iterable[str]) -> str:
-    return f'<div class="gallery">{"".join(figures)}</div>'
+def _pair(*tables: Table) -> str:
+    return '<div class="pair">' + "".join(f"<div>{_table(table)}</div>" for table in tables) + "</div>"
 
 
 def _cell(words: str) -> str:

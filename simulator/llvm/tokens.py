@@ -197,13 +197,22 @@ class Cursor:
         if token in ("<", "[", "{"):
             if token == "<":
                 self.expect("{")
-            members = tuple(self.until("]" if token == "[" else "}", self._constant))
+            members = self.until("]" if token == "[" else "}", self.operand)
             if token == "<":
                 self.expect(">")
-            return Operand(type, constant=members)
+            return self._aggregate(type, members)
         if token == "getelementptr" or token in CASTS or token in BINARY:
             return Operand(type, expression=self._expression(token, type))
         return Operand(type, constant=self._number(token, type).reshape(1, 1, 1))
+
+    def _aggregate(self, type: Type, members: list[Operand]) -> Operand:
+        """A member that is an address is inserted later, once the kernel has placed its variables."""
+        whole = Operand(type, constant=tuple(member.constant for member in members))
+        for index, member in enumerate(members):
+            if member.constant is None:
+                insert = Instruction("insertvalue", self.line, None, type, [whole, member], indices=(index,))
+                whole = Operand(type, expression=insert)
+        return whole
 
     def _constant(self) -> Any:
         constant = self.operand().constant

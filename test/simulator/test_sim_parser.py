@@ -88,3 +88,11 @@ def test_the_error_quotes_the_line():
         UnsupportedError, match=r"cannot read this line of LLVM IR .*: %l = select i1 %j, i64 1$"
     ):
         Module(TEXT.replace("i64 1, i64 2", "i64 1")).function("kernel")
+
+
+def test_an_address_inside_a_struct_is_inserted_into_it():
+    # IREE's pipelined matmuls on gfx950 carry a shared buffer's descriptor through a phi.
+    operand = Cursor("{ i64, ptr addrspace(3) } { i64 7, ptr addrspace(3) @lds }", {}).operand()
+    whole, address = operand.expression.operands
+    assert (operand.expression.opcode, operand.expression.indices) == ("insertvalue", (1,))
+    assert (whole.constant[0].item(), address.name) == (7, "@lds")

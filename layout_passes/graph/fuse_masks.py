@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from iree.compiler import ir
 
@@ -24,7 +25,7 @@ from layout_passes.graph.dispatches import (
     tabulate,
 )
 from layout_passes.graph.host_trace import HostTracer, Tables
-from layout_passes.tiling.tile_ops import tensor_type
+from layout_passes.tiling.tile_ops import body_of, children, tensor_type
 
 __all__ = ["FuseMasks"]
 
@@ -41,20 +42,48 @@ class FuseMasks(FunctionPass):
     name = "fuse-masks"
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
-        fused = False
-        tables: Tables = {}
-        for dispatch, attention in attention_dispatches(function) if hardware_of(function) else ():
-            tracer = HostTracer(tables)
-            if has_mask(attention) and (mask := _traced(attention, tracer)) and mask.is_cheap():
-                with attention.location:
-                    reads = {each: _stored(each, mask.dims, dispatch, tracer) for each in mask.vectors()}
-                    open_region(dispatch)
-                    formula = mask.formula.substitute(reads)
-                    attention.operands[MASK] = tabulate(Builder.before(attention), formula, mask.dims)
-                fused = True
-        if fused:
-            close_regions(function)
+        for rewrite in (partial(_fuse, tables={}), _move_tables_out) if hardware_of(function) else ():
+            opened = [rewrite(dispatch, attention) for dispatch, attention in attention_dispatches(function)]
+            if any(opened):
+                close_regions(function)
         yield from ()
+
+
+def _fuse(dispatch: ir.Operation, attention: ir.Operation, tables: Tables) -> bool:
+    tracer = HostTracer(tables)
+    mask = _traced(attention, tracer) if has_mask(attention) else None
+    if mask is None or not mask.is_cheap():
+        return False
+    with attention.location:
+        reads = {each: _stored(each, mask.dims, dispatch, tracer) for each in mask.vectors()}
+        open_region(dispatch)
+        attention.operands[MASK] = tabulate(
+            Builder.before(attention), mask.formula.substitute(reads), mask.dims
+        )
+    return True
+
+
+def _move_tables_out(dispatch: ir.Operation, attention: ir.Operation) -> bool:
+    """IREE copies small constants into a dispatch, but a planned kernel reads tensors only from buffers."""
+    tables = [op for op in children(body_of(dispatch)) if _is_table(op)]
+    if not tables:
+        return False
+    with attention.location:
+        region = open_region(dispatch)
+        for table in tables:
+            table.move_before(region)
+            opaque = Builder.before(region).op(
+                "util.optimization_barrier", [table.result.type], [table.result]
+            )
+            table.result.replace_all_uses_except(opaque.result, opaque)
+    return True
+
+
+def _is_table(op: ir.Operation) -> bool:
+    if op.name != "arith.constant" or not isinstance(op.result.type, ir.RankedTensorType):
+        return False
+    value = op.attributes["value"]
+    return not (isinstance(value, ir.DenseElementsAttr) and value.is_splat)
 
 
 def has_mask(attention: ir.Operation) -> bool:

@@ -57,11 +57,10 @@ class HostTracer(Tracer):
     def outside_element(self, value: ir.Value, indices: Indices) -> Expr:
         op = defining_op(value)
         if _is_inside_dispatch(value):
-            return (
-                self.element(_passed_in(value), indices)
-                if op is None
-                else super().outside_element(value, indices)
-            )
+            if op is None:
+                return self.element(_passed_in(value), indices)
+            table = self._constant(op.attributes["value"], indices) if op.name == "arith.constant" else None
+            return table or super().outside_element(value, indices)
         try:
             if op is not None and (traced := self._through(op, value, indices)) is not None:
                 return traced

@@ -22,7 +22,7 @@ _HEADS, _LENGTH = 1, 2  # Dimensions of a batch x heads x length x head size ten
 
 @dataclass(frozen=True)
 class ConvertOnnxAttention(FunctionPass):
-    """Turn ONNX's Attention and MultiHeadAttention into torch's scaled_dot_product_attention."""
+    """Turn ONNX's Attention, MultiHeadAttention and RMSNormalization into torch ops that IREE lowers."""
 
     name = "convert-onnx-attention"
 
@@ -222,4 +222,27 @@ def _multi_head_attention(node: _Node) -> None:
     node.finish(query, key, value, node.attribute("scale") or None, joined=True)
 
 
-_CONVERSIONS = {"onnx.Attention": _attention, "onnx.MultiHeadAttention": _multi_head_attention}
+def _rms_normalization(node: _Node) -> None:
+    """It comes with opset 23 as Attention does, so a model that is exported for the one has the other."""
+    torch, source, scale = node.torch, node.input(0), node.input(1)
+    if source is None or scale is None or not source.rank:
+        raise Unsupported("it needs an input with an axis, and a scale")
+    axes = range(node.attribute("axis", -1) % source.rank, source.rank)
+    wide = torch.converted(source, "f64" if source.dtype == "f64" else "f32")
+    kept = (*source.shape[: axes.start], *[1] * len(axes))
+    mean = torch.aten(
+        "mean.dim", kept, torch.elementwise("mul.Tensor", wide, wide), torch.integers(axes), True, None
+    )
+    factor = torch.elementwise(
+        "rsqrt", torch.elementwise("add.Scalar", mean, node.attribute("epsilon", 1e-5), 1)
+    )
+    normalized = torch.converted(torch.elementwise("mul.Tensor", wide, factor), scale.dtype)
+    torch.replace(node.op.result, torch.elementwise("mul.Tensor", normalized, scale))
+    node.op.erase()
+
+
+_CONVERSIONS = {
+    "onnx.Attention": _attention,
+    "onnx.MultiHeadAttention": _multi_head_attention,
+    "onnx.RMSNormalization": _rms_normalization,
+}

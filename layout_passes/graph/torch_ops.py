@@ -15,7 +15,7 @@ __all__ = ["SDPA", "Tensor", "TorchBuilder", "broadcast", "operator_name"]
 
 SDPA = "torch.aten.scaled_dot_product_attention"
 _PREFIX = "!torch.vtensor<["
-_INT64 = 4  # PyTorch's number for that dtype.
+_DTYPE_NUMBERS = {"si64": 4, "f16": 5, "f32": 6, "f64": 7, "bf16": 15}  # Those of c10::ScalarType.
 
 Shape = tuple[int | None, ...]
 
@@ -111,8 +111,13 @@ class TorchBuilder:
 
     def positions(self, tensor: Tensor, dim: int) -> Tensor:
         """0, 1, 2 and so on, as many as `tensor` has along `dim`."""
-        size = self.size(tensor, dim)
-        return self.tensor("torch.aten.arange", (tensor.shape[dim],), "si64", size, _INT64, None, None, None)
+        size, dtype = self.size(tensor, dim), _DTYPE_NUMBERS["si64"]
+        return self.tensor("torch.aten.arange", (tensor.shape[dim],), "si64", size, dtype, None, None, None)
+
+    def converted(self, tensor: Tensor, dtype: str) -> Tensor:
+        if dtype not in _DTYPE_NUMBERS:
+            raise Unsupported(f"it works on {dtype}")
+        return self.elementwise("to.dtype", tensor, _DTYPE_NUMBERS[dtype], False, False, None, dtype=dtype)
 
     def unsqueeze(self, tensor: Tensor, *dims: int) -> Tensor:
         for dim in dims:

@@ -71,7 +71,8 @@ _REMEDIES = {
     '"sdpa") and keep that op out of the decompositions when you export',
     "onnx": "call torch.nn.functional.scaled_dot_product_attention (in transformers, attn_implementation="
     '"sdpa") and export with opset_version=23 or later, which has an Attention op',
-    "linalg": "write it as iree_linalg_ext.attention, or export torch's scaled_dot_product_attention undecomposed",
+    "linalg": "write it as iree_linalg_ext.attention, or keep torch's scaled_dot_product_attention out of "
+    "the decompositions when you export",
 }
 
 

@@ -1,0 +1,187 @@
+"""Checks the sample models against PyTorch on a GPU, and times them end to end against IREE's own compile.
+
+    python benchmarks/models.py prepare build/models --target=sm_80    # needs the compiler and the extras
+    python benchmarks/models.py run build/models                       # needs IREE's runtime, torch and a GPU
+
+The two steps can be on different machines. `--generated-weights` keeps the folder under 10 MB.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT_VERSION = 1
+# Batch, and tokens or image patches.
+SIZES = {"text-encoder": (8, 512), "causal-decoder": (4, 1024), "vision-transformer": (8, 256)}
+COMPILERS = ("ours", "iree")
+TOLERANCE = 1e-2
+# PyTorch's result is stored for one token in this many.
+_TOKEN_STEP = 13
+_TIME_LIMIT = 1200
+
+
+def generated(name: str, shape: list[int], mean: float, deviation: float) -> np.ndarray:
+    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+    return (noise * deviation + mean).astype(np.float16)
+
+
+def prepare(model: str, args: argparse.Namespace) -> None:
+    """Writes both programs, the arrays or how to generate them, and PyTorch's result in f32."""
+    import torch
+    from harness import SAMPLES, iree_compile, layout_compile, measure
+
+    sys.path.append(str(SAMPLES / "models"))
+    sample = import_module("catalogue").SAMPLES[model]
+    module = sample.load(args.layers)
+    batch, length = args.batch or SIZES[model][0], args.length or SIZES[model][1]
+    is_dynamic = args.dynamic and sample.longest is not None
+    inputs = sample.inputs(module, batch, length)
+    weights = {f"model::{name}": tensor for name, tensor in module.named_parameters()}
+    stored, recipes = {}, {}
+    for name, tensor in {**weights, **{f"input{i}": each for i, each in enumerate(inputs)}}.items():
+        if tensor.is_floating_point() and (args.generated_weights or name not in weights):
+            recipes[name] = (list(tensor.shape), float(tensor.float().mean()), float(tensor.float().std()))
+            tensor.copy_(torch.from_numpy(generated(name, *recipes[name])))
+        else:
+            stored[name] = tensor.numpy()
+    if not inputs[0].is_floating_point():  # Rows of the vocabulary that are never read compress to nothing.
+        vocabulary = module.model.get_input_embeddings().weight
+        vocabulary[~torch.isin(torch.arange(len(vocabulary)), inputs[0])] = 0
+    wide = [each.float() if each.is_floating_point() else each for each in inputs]
+    stored["expected"] = copy.deepcopy(module).float()(*wide)[:, ::_TOKEN_STEP].half().numpy()
+    np.savez_compressed(args.folder / f"{model}.npz", **stored)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source, legal = Path(scratch, "model.mlirbc"), Path(scratch, "legal.mlirbc")
+        exporters = import_module("exporters")
+        shapes = exporters.dynamic_length(inputs, sample.longest) if is_dynamic else None
+        exporters.with_turbine(module, inputs, source, shapes, Path(scratch, "model.irpa"))
+        # IREE alone cannot convert the ops that transformers builds its masks with.
+        opt = [str(Path(sys.executable).with_name("layout-opt")), "--legalize-torch-masks", "--emit-bytecode"]
+        subprocess.run([*opt, source, "-o", legal], check=True)
+        commands = layout_compile(source, args.target), iree_compile(legal, args.target)
+        for compiler, command in zip(COMPILERS, commands, strict=True):
+            output = args.folder / f"{model}.{compiler}.vmfb"
+            output.unlink(missing_ok=True)
+            done = measure([*command, "-o", str(output)], _TIME_LIMIT)
+            outcome = "compiled" if done.status == 0 else f"FAILED: {done.stderr[:400]}"
+            print(f"{model}, {compiler}: {outcome} in {done.cpu_seconds:.0f} CPU seconds", flush=True)
+    layers = module.model.config.num_hidden_layers
+    kind = "generated" if args.generated_weights else "real"
+    label = f"{model}, {batch}x{length}{' (dynamic)' * is_dynamic}, {layers} layers, {kind} weights"
+    manifest = {"version": FORMAT_VERSION, "label": label, "inputs": len(inputs), "recipes": recipes}
+    (args.folder / f"{model}.json").write_text(json.dumps(manifest))
+
+
+def run(path: Path, args: argparse.Namespace) -> bool:
+    """Prints one model's errors and times. Returns whether ours is right, and no slower."""
+    from iree import runtime
+
+    from layout_passes.pipelines.running.runtime import LoadedModule
+
+    manifest = json.loads(path.read_text())
+    if manifest["version"] != FORMAT_VERSION:
+        raise SystemExit(f"{path} is from another release; run `prepare` again")
+    arrays = {name: generated(name, *recipe) for name, recipe in manifest["recipes"].items()}
+    arrays.update(np.load(path.with_suffix(".npz")))
+    expected = arrays["expected"].astype(np.float64)
+    weights = {name: array for name, array in arrays.items() if "::" in name}
+    calls: dict[str, Callable[[], Any]] = {}
+    errors = {}
+    for compiler in COMPILERS:
+        if (vmfb := path.with_suffix(f".{compiler}.vmfb")).exists():
+            loaded = LoadedModule(vmfb.read_bytes(), args.device, weights)
+            main = runtime.FunctionInvoker(
+                loaded.context, loaded.device, loaded.module.lookup_function("main")
+            )
+            inputs = [
+                runtime.asdevicearray(loaded.device, arrays[f"input{i}"]) for i in range(manifest["inputs"])
+            ]
+            calls[compiler] = partial(main, *inputs)
+            got = calls[compiler]().to_host()[:, ::_TOKEN_STEP]
+            errors[compiler] = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+    times = wall_times(calls, args.rounds)
+    print(manifest["label"])
+    for compiler, call in calls.items():
+        kernels = kernel_times(call)
+        attention = sum(spent for name, spent in kernels.items() if "attention" in name)
+        print(
+            f"  {compiler}: {times[compiler]:.3f} ms end to end, {sum(kernels.values()):.3f} in kernels, "
+            f"{attention:.3f} in attention; relative error {errors[compiler]:.1e}"
+        )
+        for name, spent in sorted(kernels.items(), key=lambda pair: -pair[1])[: args.kernels]:
+            print(f"    {spent:8.3f} ms  {name}")
+    return errors.get("ours", np.inf) < TOLERANCE and times["ours"] <= times.get("iree", np.inf)
+
+
+def wall_times(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Median milliseconds until the result is ready on the device. Calls take turns."""
+    spans: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            spans[name].append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(each) for name, each in spans.items()}
+
+
+def kernel_times(call: Callable[[], Any]) -> dict[str, float]:
+    """Milliseconds in each kernel during one call."""
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        call()
+    totals: dict[str, float] = defaultdict(float)
+    for event in trace.events():
+        if event.device_type.name == "CUDA":
+            totals[event.name] += event.time_range.elapsed_us() / 1e3
+    return totals
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    steps = parser.add_subparsers(dest="step", required=True)
+    first, second = steps.add_parser("prepare"), steps.add_parser("run")
+    for step in (first, second):
+        step.add_argument("folder", type=Path)
+    first.add_argument("--target", default="sm_80")
+    first.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
+    first.add_argument("--generated-weights", action="store_true", help="seeded, with the real ones' spread")
+    first.add_argument("--dynamic", action="store_true", help="compile the text models for any length")
+    for size in ("--layers", "--batch", "--length"):
+        first.add_argument(size, type=int)
+    second.add_argument("--device", default="cuda", help="IREE's driver: cuda or hip")
+    second.add_argument("--rounds", type=int, default=30)
+    second.add_argument("--kernels", type=int, default=0, metavar="N", help="list the N costliest kernels")
+    args = parser.parse_args()
+    if args.step == "prepare":
+        args.folder.mkdir(parents=True, exist_ok=True)
+        for model in args.models:
+            prepare(model, args)
+        return
+    if not (manifests := sorted(args.folder.glob("*.json"))):
+        parser.error(f"there are no models in '{args.folder}'; run `prepare` first")
+    if failed := [path.stem for path in manifests if not run(path, args)]:
+        raise SystemExit(f"wrong, missing or slower than IREE's: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from layout_passes.simulator.control_flow import schedule
 from layout_passes.simulator.errors import UnsupportedError
-from layout_passes.simulator.llvm.types import round_up
 from layout_passes.simulator.targets import Target
 
 _SHARED_ACCESS = re.compile(
@@ -82,7 +81,7 @@ def read_resources(assembly: str, target: Target) -> dict[str, Resources]:
 def occupancy(target: Target, wave_size: int, waves: int, registers: int, shared_bytes: int) -> float:
     # A wave of 64 on RDNA takes two of the 32-lane registers for each of its own.
     doubling = 2 if target.matrix_unit != "cdna" and wave_size == 64 else 1
-    allocated = round_up(max(registers, 1) * doubling, target.register_granule)
+    allocated = -(-max(registers, 1) * doubling // target.register_granule) * target.register_granule
     workgroups = 4 * min(target.max_waves_per_simd, target.registers_per_simd // allocated) // waves
     if shared_bytes:
         workgroups = min(workgroups, target.shared_bytes_per_unit // shared_bytes)

@@ -105,7 +105,7 @@ class Page:
         if tiles:
             theirs = {t.name: self._tile(t, "") for t in (drawn_tiles(other) if other else ())}
             yield f"<h3>Which lane holds what</h3>{self._tabs(tiles, theirs)}"
-        yield _pair(outline.anchors(kernel.anchors), outline.changes(kernel))
+        yield from map(_table, (outline.anchors(kernel.anchors), outline.changes(kernel)))
         yield _table(outline.buffers(kernel))
         buffers = [{b.name: self._buffer(b) for b in (k.buffers if k else ())} for k in (kernel, other)]
         yield self._tabs(*buffers)

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.hardware import HARDWARE, Hardware, bits_of
-from layout_passes.pipelines.explaining.model import Candidate, Estimated, Kernel, Measured, Sizes
+from layout_passes.pipelines.explaining.model import Candidate, Estimated, Kernel, Measured
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import KernelRecord, Planning
 from layout_passes.planning import planner
-from layout_passes.planning.problem import ROWS, STREAM, Problem
+from layout_passes.planning.problem import ROWS
 
 _OFF_THE_CORES = "does not use the matrix cores: "
 
@@ -53,13 +53,6 @@ def _notes(kernel: Kernel, measured: Measured | None) -> list[str]:
 
 def _planned(kernel: Kernel, planning: Planning, options: CompileOptions) -> Kernel:
     problem, decision, plan = planning.problem, planning.decision, planning.decision.chosen.plan
-    contractions = kernel.contractions
-    if len(contractions) == len(problem.products):
-        contractions = tuple(
-            replace(each, sizes=Sizes(problem.batch, *(_size(problem, name) for name in names)))
-            for each, product in zip(contractions, problem.products, strict=True)
-            for names in [(ROWS, product.produced, product.reduced)]
-        )
     obstacle = decision.obstacle
     if plan.lanes and obstacle is None:
         if planning.is_given:
@@ -79,17 +72,11 @@ def _planned(kernel: Kernel, planning: Planning, options: CompileOptions) -> Ker
     runners_up = tuple(_candidate(other, decision.chosen) for other in decision.runners_up)
     return replace(
         kernel,
-        contractions=contractions,
         chosen_by="plan file" if planning.is_given else "planner",
         why=f"The planner has this kernel because {planning.why}. {how}",
         obstacle=obstacle,
         estimated=Estimated(chosen.bottleneck, "the planner's cost model", chosen, runners_up),
     )
-
-
-def _size(problem: Problem, name: str) -> int | None:
-    size = problem.extent(name).size
-    return size * problem.repeats if size is not None and name == STREAM else size
 
 
 def _candidate(candidate: planner.Candidate, best: planner.Candidate) -> Candidate:

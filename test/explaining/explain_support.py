@@ -65,14 +65,18 @@ def drawn_cells(picture):
     surface = [rect for rect in root.iter(f"{SVG}rect") if "surface" in rect.get("class", "")][-1]
     x, y, width, height = (float(surface.get(name)) for name in ("x", "y", "width", "height"))
     rows, columns = int(surface.get("data-rows")), int(surface.get("data-columns"))
-    (labels,) = (group for group in root.iter(f"{SVG}g") if group.get("class") == "cells")
     return {
-        (
-            int((float(label.get("y")) - y) / height * rows),
-            int((float(label.get("x")) - x) / width * columns),
-        ): label.text
-        for label in labels
+        (int((down - y) / height * rows), int((across - x) / width * columns)): text
+        for across, down, text in labels_of(picture)
     }
+
+
+def labels_of(picture):
+    """The x, y and text of each cell's label."""
+    (cells,) = with_class(picture, "cells")
+    for row in cells:
+        y = float(row.get("transform").removeprefix("translate(0 ").removesuffix(")"))
+        yield from ((float(label.get("x")), y, label.text) for label in row)
 
 
 def with_class(picture, name):

@@ -5,7 +5,7 @@ import xml.etree.ElementTree as ElementTree
 from dataclasses import replace
 
 import pytest
-from explain_support import LARGE, RESULTS, SVG, drawn_cells
+from explain_support import LARGE, RESULTS, SVG, drawn_cells, labels_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -80,8 +80,7 @@ def test_cells_share_a_colour_exactly_when_they_share_a_label(by):
     picture = Explanation.from_layout(replace(RESULTS, thread_tile=(4, 4), thread_strides=(4, 1))).to_svg(
         by=by
     )
-    (labels,) = (g for g in ElementTree.fromstring(picture).iter(f"{SVG}g") if g.get("class") == "cells")
-    pairs = {(t.text, _paint_at(picture, float(t.get("x")), float(t.get("y")))) for t in labels}
+    pairs = {(text, _paint_at(picture, x, y)) for x, y, text in labels_of(picture)}
     assert len(pairs) == len({label for label, _ in pairs}) == len({paint for _, paint in pairs}) > 1
 
 

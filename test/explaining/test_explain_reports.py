@@ -91,8 +91,12 @@ def test_the_planners_ranking_is_reported_and_rdna3_exchanges_between_lanes():
 
 
 def test_nvidia_has_estimates_only_and_says_what_keeps_f32_off_the_matrix_cores():
-    explanation = Explanation.from_string(ATTENTION.read_text().replace("f16", "f32"), target="sm_80")
+    text = ATTENTION.read_text().replace("f16", "f32").replace("<2x", "<?x")
+    heads = "%c0 = arith.constant 0 : index\n%heads = tensor.dim %query, %c0 : !heads\n"
+    text = text.replace("%empty = tensor.empty()", heads + "%empty = tensor.empty(%heads)")
+    explanation = Explanation.from_string(text, target="sm_80")
     (kernel,) = checked(explanation)["kernels"]
+    assert kernel["contractions"][0]["sizes"] == {"batch": None, "m": 256, "n": 256, "k": 64}
     assert kernel["measured"] is None and kernel["estimated"]["chosen"]["registers"] > 0
     assert "no matrix instruction for f32" in kernel["obstacle"]
     assert "Nothing is measured for sm_80" in str(explanation) and "Measured," not in str(explanation)

@@ -44,13 +44,12 @@ def bank_picture(buffer: Buffer, transfer: Transfer) -> str:
     depths = Counter(word % transfer.banks for word in touched)
 
     fills: dict[tuple[int, bool], list[str]] = {}
-    labels, marks = [], []
+    marks = []
     for i, row in enumerate(rows):
         for j, column in enumerate(columns):
             word, x, y = int(words[row, column]), _LEFT + j * CELL, _TOP + i * CELL
             bank = word % transfer.banks
             fills.setdefault((bank, word in touched), []).append(svg.block(x, y, CELL, CELL))
-            labels.append(svg.text(x + CELL / 2, y + 12, str(bank)))
             if word in touched:
                 tip = f"lane {ranges(touched[word])}: bank {bank}, which serves {count(depths[bank], 'word')}"
                 look = 'class="conflict" stroke="#c40f1f" stroke-width="2.5"'
@@ -69,7 +68,7 @@ def bank_picture(buffer: Buffer, transfer: Transfer) -> str:
     )
     axes = f"{buffer.axes[1 - shared.minor]} ↓, {buffer.axes[shared.minor]} → · each cell shows its bank"
     parts += [
-        svg.group("cells", labels),
+        svg.cells(_LEFT, _TOP, CELL, (words[np.ix_(rows, columns)] % transfer.banks).tolist()),
         *marks,
         svg.group("ticks", ticks),
         svg.text(_LEFT, _TOP - 21, axes, "soft"),

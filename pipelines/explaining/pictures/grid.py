@@ -21,10 +21,10 @@ def grids(tiles: Sequence[Tile], mode: Mode, color: bool, width: int) -> Iterato
     """Side by side, as far as they fit. Tiles that look the same share a grid."""
     alike: dict[tuple[object, ...], list[Tile]] = {}
     for tile in tiles:
-        body = _grid([tile], mode, False)[1][1:]
+        body = _grid([tile], mode, False, width)[1][1:]
         alike.setdefault(tuple(line.rstrip() for line in body), []).append(tile)
     shelves: list[list[Block]] = []
-    for block in (_grid(same, mode, color) for same in alike.values()):
+    for block in (_grid(same, mode, color, width) for same in alike.values()):
         fitting = (s for s in shelves if sum(w + _GAP for w, _ in s) + block[0] <= width)
         if (shelf := next(fitting, None)) is None:
             shelves.append(shelf := [])
@@ -43,7 +43,7 @@ def _stretches(axis: Axis, mode: Mode) -> list[range]:
     return [range(run[0], run[-1] + 1) for run in (list(run) for _, run in runs)][:_MOST_ENTRIES]
 
 
-def _grid(tiles: Sequence[Tile], mode: Mode, color: bool) -> Block:
+def _grid(tiles: Sequence[Tile], mode: Mode, color: bool, room: int) -> Block:
     sheet = Sheet.of(tiles[0])
     rows, columns = _stretches(sheet.rows, mode), _stretches(sheet.columns, mode)
     owners = [[sheet.owner(mode, row[0], column[0]) for column in columns] for row in rows]
@@ -52,6 +52,9 @@ def _grid(tiles: Sequence[Tile], mode: Mode, color: bool) -> Block:
     )
     margin = max(map(len, down))
     cell = max(len(str(each)) for each in [*across, *itertools.chain(*owners)] if each is not None) + 1
+
+    fitting = max(1, (room - margin - 2) // cell)
+    columns, across, owners = columns[:fitting], across[:fitting], [row[:fitting] for row in owners]
 
     def entry(owner: int | None) -> str:
         text = ("." if owner is None else str(owner)).rjust(cell)
@@ -83,4 +86,7 @@ def _grid(tiles: Sequence[Tile], mode: Mode, color: bool) -> Block:
 
 def _axes(tile: Tile) -> str:
     sheet = Sheet.of(tile)
-    return f": {sheet.rows.name or '-'} down, {sheet.columns.name or '-'} across"
+    named = [
+        f"{axis.name} {way}" for axis, way in ((sheet.rows, "down"), (sheet.columns, "across")) if axis.name
+    ]
+    return f": {', '.join(named)}" if named else ""

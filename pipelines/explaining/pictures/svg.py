@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+import functools
 import html
 from collections.abc import Iterable
 
@@ -25,12 +26,16 @@ _STYLE = (
 )
 
 
+@functools.lru_cache(maxsize=4096)
 def escape(text: str) -> str:
     """Safe as text or as an attribute. XML cannot hold control characters, so they are spelt out."""
+    if text.isprintable():
+        return html.escape(text)
     plain = (c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
     return html.escape("".join(plain))
 
 
+@functools.lru_cache(maxsize=4096)
 def number(value: float) -> str:
     return f"{value:.2f}".rstrip("0").rstrip(".")
 
@@ -57,6 +62,20 @@ def path(parts: Iterable[str], attributes: str) -> str:
 
 def group(style: str, parts: Iterable[str]) -> str:
     return f'<g class="{style}">{"".join(parts)}</g>'
+
+
+def cells(x: float, y: float, width: float, rows: Iterable[Iterable[int | None]]) -> str:
+    """A number in each cell of a grid. These are most of a page, so a row gives its height only once."""
+    lines = (
+        f'<g transform="translate(0 {round(y + row * CELL) + 12})">'
+        + "".join(
+            f'<text x="{int(x + (column + 0.5) * width)}">{"·" if value is None else value}</text>'
+            for column, value in enumerate(values)
+        )
+        + "</g>"
+        for row, values in enumerate(rows)
+    )
+    return group("cells", lines)
 
 
 def hue(index: int, total: int) -> str:

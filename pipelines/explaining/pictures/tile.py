@@ -85,8 +85,11 @@ class _View:
 
     def labels(self) -> str:
         """Every cell's owner."""
-        cells = itertools.product(range(self.rows), range(self.columns))
-        return svg.group("cells", (self._label(row, column, 1, 1) for row, column in cells))
+        columns = range(self.columns)
+        owners = (
+            [self.sheet.owner(self.mode, row, column) for column in columns] for row in range(self.rows)
+        )
+        return svg.cells(self.x, _TOP, self.width, owners)
 
     def subgroup_labels(self) -> str:
         blocks = itertools.product(self._runs(True, "subgroup"), self._runs(False, "subgroup"))

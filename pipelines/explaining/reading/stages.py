@@ -13,20 +13,29 @@ from layout_passes.dialect.target import Target
 from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.stages import VECTOR_DISTRIBUTE, Stage
-from layout_passes.pipelines.explaining.model import Contraction, Kernel
+from layout_passes.pipelines.explaining.model import Contraction, Kernel, Sizes
 from layout_passes.pipelines.explaining.reading.contractions import SCORES, whole_contractions
 from layout_passes.pipelines.explaining.reading.kernels import read_anchored, read_launch
 from layout_passes.pipelines.explaining.records import ReadRecord
 from layout_passes.pipelines.result import KernelRecord
+from layout_passes.planning.problem import ROWS, STREAM, Problem
 from layout_passes.verify_layouts import VerifyLayouts
 
 
 def beside_the_compile(stages: list[Stage]) -> list[Stage]:
     read: dict[tuple[str, str, str], Kernel] = {}
+    written: dict[tuple[str, str, str], tuple[Contraction, ...]] = {}
+
+    def sources(compilation: Compilation) -> None:
+        read.clear()
+        written.update((kernel.key, whole_contractions(kernel.function)) for kernel in compilation.kernels())
 
     def planned(compilation: Compilation) -> None:
-        read.clear()
-        read.update((k.key, read_anchored(k.function)) for k in compilation.kernels() if k.is_planned)
+        for kernel in (kernel for kernel in compilation.kernels() if kernel.is_planned):
+            found = read_anchored(kernel.function)
+            if (record := compilation.records.get(kernel.key)) and (planning := record.planning):
+                found = _with_sizes(found, planning.problem, written[kernel.key])
+            read[kernel.key] = found
 
     def configured(compilation: Compilation) -> None:
         for kernel in compilation.kernels():
@@ -42,13 +51,30 @@ def beside_the_compile(stages: list[Stage]) -> list[Stage]:
             record = compilation.records[kernel.key]
             compilation.records[kernel.key] = ReadRecord(**vars(record), kernel=found)
 
-    readers = {"planned-tiles": planned, "configs": configured, "tiles": anchored}
+    readers = {"kernels": sources, "planned-tiles": planned, "configs": configured, "tiles": anchored}
     edited = []
     for stage in stages:
         edited.append(stage)
         if stage.name in readers:
             edited.append(replace(stage, name=f"read-{stage.name}", run=readers[stage.name]))
     return edited
+
+
+def _with_sizes(kernel: Kernel, problem: Problem, written: tuple[Contraction, ...]) -> Kernel:
+    """The planner's sizes, except that it has only a typical value for a dynamic batch."""
+    if len(kernel.contractions) != len(problem.products):
+        return kernel
+    rows, first = problem.extent(ROWS).size, written[0].sizes if written else None
+    is_dynamic = first is not None and (first.batch is None or (first.m is None and rows is not None))
+    batch = None if is_dynamic else problem.batch
+
+    def size(name: str) -> int | None:
+        known = problem.extent(name).size
+        return known * problem.repeats if known is not None and name == STREAM else known
+
+    pairs = zip(kernel.contractions, problem.products, strict=True)
+    sized = (replace(each, sizes=Sizes(batch, rows, size(p.produced), size(p.reduced))) for each, p in pairs)
+    return replace(kernel, contractions=tuple(sized))
 
 
 def _anchored(function: ir.Operation, whole: tuple[Contraction, ...]) -> Kernel:

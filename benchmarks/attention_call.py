@@ -9,6 +9,7 @@ import argparse
 import itertools
 import statistics
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -90,26 +91,36 @@ def latency(calls: Iterable[Call]) -> float:
     return statistics.median(times) * 1e6
 
 
-def report_overhead(shape: Shape) -> None:
+def short_calls(shape: Shape) -> dict[str, list[Call]]:
     query, key, value = inputs = shape.tensors("cuda")
     ours = partial(scaled_dot_product_attention, **shape.settings)
-    calls = {
-        "repeated call": [partial(ours, *inputs)] * _CALLS,
+    theirs = partial(torch.nn.functional.scaled_dot_product_attention, **shape.settings)
+    shorter = [(query, key[:, :, :-cut], value[:, :, :-cut]) for cut in range(1, 64)]
+    return {
+        "repeated": [partial(ours, *inputs)] * _CALLS,
         "plan.execute": [partial(plan_attention(*inputs, **shape.settings).execute, *inputs)] * _CALLS,
-        "a new length each call": [
-            partial(ours, query, key[:, :, :-cut], value[:, :, :-cut]) for cut in range(1, 64)
-        ],
-        "PyTorch's call": [
-            partial(torch.nn.functional.scaled_dot_product_attention, *inputs, **shape.settings)
-        ]
-        * _CALLS,
+        "a new length each time": [partial(ours, *each) for each in shorter],
+        "PyTorch's own": [partial(theirs, *inputs)] * _CALLS,
+        "attention_support": [partial(attention_support, *inputs, **shape.settings)] * _CALLS,
     }
-    for name, each in calls.items():
+
+
+def report_overhead() -> None:
+    calls = {(shape, name): each for shape in SHORT for name, each in short_calls(shape).items()}
+    # Once the profiler has run, every call to the driver stays slower.
+    latencies = {case: latency(each) for case, each in calls.items()}
+    for (shape, name), each in calls.items():
         work = device_times(each[0])
         copies, kernels = sum(event.startswith("Memcpy") for event in work), sum(work.values())
-        print(f"| {shape} | {name} | {kernels:.1f} | {latency(each) - kernels:.1f} | {copies} |")
-    asking = latency([partial(attention_support, *inputs, **shape.settings)] * _CALLS)
-    print(f"| {shape} | attention_support | 0 | {asking:.1f} | 0 |")
+        print(f"| {shape} | {name} | {kernels:.1f} | {latencies[shape, name] - kernels:.0f} | {copies} |")
+
+
+def report_forward(shape: Shape) -> None:
+    inputs = shape.tensors("cuda")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        calls = (scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention)
+        ours, peer = (sum(device_times(partial(call, *inputs, **shape.settings)).values()) for call in calls)
+    print(f"| {shape} | {ours:.0f} | {peer:.0f} | {peer / ours:.2f} |")
 
 
 def report_backward(shape: Shape) -> None:
@@ -132,15 +143,19 @@ def main() -> None:
     parser.add_argument("--compile-for", metavar="DEVICE", help="such as cuda:sm_80 or hip:gfx942")
     if device := parser.parse_args().compile_for:
         for shape in (*SHORT, *LONG):
-            plan_attention(*shape.tensors("meta"), **shape.settings, device=device, backward=shape in LONG)
+            for backward in {False, shape in LONG}:
+                plan_attention(*shape.tensors("meta"), **shape.settings, device=device, backward=backward)
         return
     if not torch.cuda.is_available():
         raise SystemExit("torch sees no GPU; use --compile-for to fill a cache for a machine that has one")
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, f16; times in microseconds\n")
     print("| Problem | Call | Kernels | Added | Copies |\n| --- | --- | --- | --- | --- |")
-    for shape in SHORT:
-        report_overhead(shape)
+    report_overhead()
+    print("\n| Problem | Forward | FlashAttention-2 | Speed ratio |\n| --- | --- | --- | --- |")
+    for shape in LONG:
+        report_forward(shape)
     print("\n| Problem | Backward (delta + dQ + dK, dV) | FlashAttention-2 | Speed ratio | Difference |")
     print("| --- | --- | --- | --- | --- |")
     for shape in LONG:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -54,6 +55,7 @@ class View(NamedTuple):
     owner: object = None
 
 
+@functools.cache
 def _dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
@@ -137,6 +139,11 @@ class Library:
     def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
         return DeviceArray(shape, dtype, self.place, block.pointer + offset, block)
 
+    def empty(self, shape: Shape, dtype: str) -> tuple[Any, int]:
+        """An array with a block to itself, and its address."""
+        block, pointer = self.allocate(nbytes(shape, dtype))
+        return self.array(block, 0, shape, dtype), pointer
+
     def full(self, result: Result, value: float) -> Any:
         values = np.full(result.shape, value, numpy_type(result.dtype))
         if self.place == HOST:
@@ -165,7 +172,8 @@ class _Torch(Library):
         self._kind = "hip" if self._torch.version.hip else "cuda"
         super().__init__((self._kind, self._device.index) if query.is_cuda else HOST)
         if query.is_cuda:
-            self.stream = self._torch.cuda.current_stream(self._device.index).cuda_stream
+            # The private call is what torch's own generated code uses: it builds no Stream object.
+            self.stream = self._torch._C._cuda_getCurrentRawStream(self.place[1])
 
     def view(self, name: str, array: Any) -> View:
         if not isinstance(array, self._torch.Tensor):
@@ -178,7 +186,7 @@ class _Torch(Library):
         if not array.is_cuda:
             return super().view(name, array)
         pointer = array.data_ptr()
-        operand = Operand(tuple(array.shape), array.stride(), str(array.dtype)[6:], pointer % ALIGNMENT)
+        operand = Operand(tuple(array.shape), array.stride(), _dtype_name(array.dtype), pointer % ALIGNMENT)
         return View(operand, (self._kind, array.get_device()), pointer - operand.skew)
 
     def from_host(self, array: Array) -> Any:
@@ -189,6 +197,10 @@ class _Torch(Library):
     def allocate(self, size: int) -> tuple[Any, int]:
         block = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
         return block, block.data_ptr()
+
+    def empty(self, shape: Shape, dtype: str) -> tuple[Any, int]:
+        tensor = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+        return tensor, tensor.data_ptr()
 
     def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
         # Not a view of the block, or autograd would forbid changing the result in place.

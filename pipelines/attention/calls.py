@@ -24,6 +24,8 @@ from layout_passes.pipelines.errors import CompileWarning, OptionError
 from layout_passes.pipelines.options import KERNEL_VARIABLE, CompileOptions
 from layout_passes.simulator.errors import RunError
 
+_LARGEST_SCALE = 1e38
+
 
 @dataclass(frozen=True)
 class AttentionSupport:
@@ -204,11 +206,11 @@ def _request(
 
 def _finite(scale: Any) -> float:
     try:
-        if math.isfinite(scale):
+        if math.fabs(scale) < _LARGEST_SCALE:
             return float(scale)
     except (TypeError, ValueError, RuntimeError):
         pass
-    raise AttentionError(f"scale is {scale!r}, but must be a finite number or None")
+    raise AttentionError(f"scale is {scale!r}, but must be a finite number in float32's range, or None")
 
 
 def _frames_to_user() -> int:

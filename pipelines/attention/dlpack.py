@@ -95,7 +95,7 @@ class DeviceArray:
     shape: Shape
     dtype: str
     _place: Place
-    _pointer: int = field(repr=False)
+    pointer: int = field(repr=False)
     _owner: object = field(repr=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -108,7 +108,7 @@ class DeviceArray:
             raise BufferError("this array can be shared where it is, but not copied")
         # NumPy's capsule, relabelled: its deleter is C code, and so is safe on any thread and at exit.
         operand = Operand.dense(self.shape, self.dtype)
-        capsule = as_numpy(operand, self._pointer, self._owner, f"f{ITEM_BYTES[self.dtype]}").__dlpack__()
+        capsule = as_numpy(operand, self.pointer, self._owner, f"f{ITEM_BYTES[self.dtype]}").__dlpack__()
         tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         if self.dtype == "bfloat16":

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from layout_passes.pipelines.attention.arrays import Library, View, host_memory, nbytes, numpy_type
+from layout_passes.pipelines.attention.arrays import ALIGNMENT, Library, View, host_memory, nbytes, numpy_type
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.devices import SIMULATOR, Device
 from layout_passes.pipelines.attention.dlpack import HOST
@@ -27,8 +27,7 @@ class Execution(Protocol):
 
 def bind(problem: Problem, compiled: Compiled, device: Device) -> Execution:
     lengths = [each.span + each.skew // ITEM_BYTES[each.dtype] for each in problem.operands.values()]
-    with np.errstate(over="ignore"):
-        scale = int(np.float32(problem.scale).view(np.uint32))
+    (scale,) = struct.unpack("I", struct.pack("f", problem.scale))
     work = compiled.schedule.evaluate([*lengths, *problem.integers(compiled.variant), scale])
     return (
         _Simulated(problem, compiled, work)
@@ -49,55 +48,64 @@ def _finished(library: Library, array: Any, result: Result) -> Any:
 
 class _OnGpu:
     def __init__(self, problem: Problem, compiled: Compiled, work: Work, device: Device) -> None:
-        self._gpu, self._allocations = device.open(), work.allocations
+        self._gpu = device.open()
         self._results = list(zip(problem.results, work.results, strict=False))
+        # A result that fills its buffer is allocated as an array, which is quicker than cutting one out.
+        self._allocations = dict(enumerate(work.allocations, len(problem.operands)))
+        self._whole = {
+            buffer: result
+            for result, (buffer, offset) in self._results
+            if not offset and self._allocations[buffer] - nbytes(result.written, result.dtype) < ALIGNMENT
+        }
         self._launches = []
-        with self._gpu:
-            for name, grid, constants, bindings in work.launches:
-                kernel = compiled.kernels[name]
-                function = self._gpu.function(compiled.files[kernel.image], name, kernel.shared_bytes)
-                sizes = (*grid, *kernel.block, kernel.shared_bytes)
-                words = struct.pack(f"{len(constants)}I", *constants)
-                self._launches.append(
-                    (function, sizes, struct.Struct(f"{len(bindings)}Q").pack, bindings, words)
-                )
+        for name, grid, constants, bindings in work.launches:
+            kernel = compiled.kernels[name]
+            function = self._gpu.function(compiled.files[kernel.image], name, kernel.shared_bytes)
+            sizes = (*grid, *kernel.block, kernel.shared_bytes)
+            self._launches.append((self._gpu.launcher(function, sizes, len(bindings), constants), bindings))
 
     def __call__(self, library: Library, views: Sequence[View]) -> list[Any]:
         with self._gpu:
             if library.place == HOST:
                 return self._through_copies(library, views)
-            blocks = self._launch(library, [view.data for view in views])
+            arrays, _temporaries = self._launch(library, [view.data for view in views])
             # Another library may free or overwrite its array on a stream that we cannot see.
             if any(view.owner for view in views):
                 self._gpu.wait(library.stream)
         return [
-            _finished(library, library.array(blocks[buffer], offset, result.written, result.dtype), result)
-            for result, (buffer, offset) in self._results
+            _finished(library, array, result)
+            for array, (result, _) in zip(arrays, self._results, strict=True)
         ]
 
-    def _launch(self, library: Library, pointers: list[int]) -> list[Any]:
-        """Returns the block of each buffer that is not an input."""
-        blocks: list[Any] = [None] * len(pointers)
-        for size in self._allocations:
-            block, pointer = library.allocate(size)
-            blocks.append(block)
+    def _launch(self, library: Library, pointers: list[int]) -> tuple[list[Any], object]:
+        """Returns the results, and what keeps the temporaries alive."""
+        blocks = {}
+        for buffer, size in self._allocations.items():
+            whole = self._whole.get(buffer)
+            blocks[buffer], pointer = (
+                library.empty(whole.written, whole.dtype) if whole else library.allocate(size)
+            )
             pointers.append(pointer)
-        for function, sizes, pack, bindings, words in self._launches:
-            addresses = pack(*[pointers[buffer] + offset for buffer, offset in bindings])
-            self._gpu.launch(function, sizes, library.stream, addresses + words)
-        return blocks
+        for launch, bindings in self._launches:
+            launch(library.stream, [pointers[buffer] + offset for buffer, offset in bindings])
+        return [
+            blocks[buffer]
+            if buffer in self._whole
+            else library.array(blocks[buffer], offset, result.written, result.dtype)
+            for result, (buffer, offset) in self._results
+        ], blocks
 
     def _through_copies(self, library: Library, views: Sequence[View]) -> list[Any]:
         gpu, inputs, results = self._gpu, [], []
-        for array in map(host_memory, views):
-            inputs.append(gpu.allocate(array.nbytes))
-            gpu.upload(inputs[-1].pointer, array.ctypes.data, array.nbytes)
-        blocks = self._launch(Library((gpu.kind, gpu.index)), [each.pointer for each in inputs])
+        for memory in map(host_memory, views):
+            inputs.append(gpu.allocate(memory.nbytes))
+            gpu.upload(inputs[-1].pointer, memory.ctypes.data, memory.nbytes)
+        arrays, _temporaries = self._launch(Library((gpu.kind, gpu.index)), [each.pointer for each in inputs])
         gpu.wait(gpu.default_stream)
-        for result, (buffer, offset) in self._results:
-            array = np.empty(result.written, numpy_type(result.dtype))
-            gpu.download(array.ctypes.data, blocks[buffer].pointer + offset, array.nbytes)
-            results.append(_finished(library, library.from_host(array), result))
+        for array, (result, _) in zip(arrays, self._results, strict=True):
+            copy = np.empty(result.written, numpy_type(result.dtype))
+            gpu.download(copy.ctypes.data, array.pointer, copy.nbytes)
+            results.append(_finished(library, library.from_host(copy), result))
         return results
 
 

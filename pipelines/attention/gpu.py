@@ -12,7 +12,7 @@ import re
 import struct
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any, ClassVar
@@ -37,6 +37,7 @@ class Gpu:
         self.index = index
         self._library = self._open()
         self._modules: dict[bytes, c_void_p] = {}
+        self._functions: dict[tuple[bytes, str], c_void_p] = {}
         self._loading = threading.Lock()
         self._launch = getattr(self._library, self._names["launch"])
         self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
@@ -90,23 +91,34 @@ class Gpu:
 
     def function(self, image: bytes, name: str, shared_bytes: int) -> c_void_p:
         """A kernel. Its module is never unloaded, as a stream or a captured graph may still refer to it."""
-        function = c_void_p()
-        with self._loading:
-            if image not in self._modules:
-                module = c_void_p()
-                self._call("load", byref(module), image)
-                self._modules[image] = module
-        self._call("function", byref(function), self._modules[image], name.encode())
-        self._allow_shared_memory(function, shared_bytes)
-        return function
+        if (image, name) not in self._functions:
+            module, function = c_void_p(), c_void_p()
+            with self._loading, self:
+                if image not in self._modules:
+                    self._call("load", byref(module), image)
+                    self._modules[image] = module
+                self._call("function", byref(function), self._modules[image], name.encode())
+                self._allow_shared_memory(function, shared_bytes)
+            self._functions[image, name] = function
+        return self._functions[image, name]
 
-    def launch(self, function: c_void_p, sizes: Sequence[int], stream: int, parameters: bytes) -> None:
-        """`sizes` are the grid, the workgroup, and the bytes of dynamic shared memory."""
-        block = ctypes.create_string_buffer(struct.pack("48xQ", len(parameters)) + parameters)
-        start = ctypes.addressof(block)
-        extras = (_PARAMETERS, start + 56, _PARAMETER_BYTES, start + 48, self._end_of_extras)
-        struct.pack_into("5Q", block, 0, *extras)
-        self._check("launch", self._launch(function, *sizes, stream, None, start))
+    def launcher(
+        self, function: c_void_p, sizes: Sequence[int], buffers: int, constants: Sequence[int]
+    ) -> Callable[[int, Sequence[int]], None]:
+        """A function of a stream and the buffers' addresses. `sizes` are grid, workgroup and shared bytes."""
+        words = struct.pack(f"{len(constants)}I", *constants)
+        # The driver's list of extras, then the two things that it points at: a size, and the parameters.
+        layout, size = struct.Struct(f"5QQ{buffers}Q{len(words)}s"), 8 * buffers + len(words)
+        new_block = ctypes.c_uint64 * (layout.size // 8 + 1)
+
+        def launch(stream: int, addresses: Sequence[int]) -> None:
+            block = new_block()
+            start = ctypes.addressof(block)
+            extras = (_PARAMETERS, start + 48, _PARAMETER_BYTES, start + 40, self._end_of_extras)
+            layout.pack_into(block, 0, *extras, size, *addresses, words)
+            self._check("launch", self._launch(function, *sizes, stream, None, start))
+
+        return launch
 
     def allocate(self, size: int) -> Allocation:
         pointer = c_void_p()

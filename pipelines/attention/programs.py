@@ -27,6 +27,8 @@ from layout_passes.pipelines.attention.variant import (
 
 _LOG2_E = math.log2(math.e)
 _LOWEST = float(np.finfo(np.float32).min)
+# The row sums are left to IREE, whose code for a row that ends inside a subgroup crashes LLVM on RDNA.
+_PADDED, _PADDING = "padded", 64
 
 Loops = Sequence[str]
 
@@ -76,7 +78,7 @@ def _backward(w: _Writer) -> list[_Tensor]:
     variant = w.variant
     heads = (*variant.batch, HEAD)
     rows, plane = (*heads, GROUP, ROW), (*heads, GROUP, ROW, KEY)
-    (delta,) = w.dispatch(lambda: [w.contract(rows, w.read("output"), w.read("grad_output"))])
+    (delta,) = w.dispatch(lambda: [w.contract(rows, w.read_padded("output"), w.read_padded("grad_output"))])
 
     def weight(score: str, lse: str, mask: str | None = None) -> str:
         if variant.mask and variant.mask.type != "i8" and mask:
@@ -138,6 +140,7 @@ class _Writer:
                 is_outer = loop in (*variant.batch, HEAD, GROUP)
                 self._integer(f"{access.name}_{loop}", access.run, most=1 << 48 if is_outer else LONGEST)
         self._arguments.append("%scale: f32")
+        self.sizes[_PADDED] = -(-variant.columns // _PADDING) * _PADDING
         self.scale = self.number(variant.depth**-0.5) if variant.default_scale else "%scale"
 
     def _integer(self, name: str, divisor: int, least: int = 0, most: int = LONGEST) -> None:
@@ -250,14 +253,34 @@ class _Writer:
 
         return self._generic([lhs, rhs], self.filled(loops, 0), body)
 
-    def read(self, name: str) -> _Tensor:
-        access = next(each for each in self.variant.inputs if each.name == name)
-        return self.map(self.variant.loops_of(access), access.type, [], lambda: self._element(access))
+    def _access(self, name: str) -> Access:
+        return next(each for each in self.variant.inputs if each.name == name)
 
-    def _element(self, access: Access) -> str:
+    def read(self, name: str) -> _Tensor:
+        access = self._access(name)
+        return self.map(
+            self.variant.loops_of(access), access.type, [], lambda: self._element(access, self._index)
+        )
+
+    def read_padded(self, name: str) -> _Tensor:
+        """An input with zeros after its last column."""
+        access, columns = self._access(name), self.variant.columns
+        if columns == self.sizes[_PADDED]:
+            return self.read(name)
+
+        def body() -> str:
+            column, last = self._index(_PADDED), self.op(f"arith.constant {columns - 1} : index")
+            inside = self.op(f"arith.minui {column}, {last} : index")
+            value = self._element(access, lambda loop: inside if loop == COLUMN else self._index(loop))
+            keep = self.op(f"arith.cmpi ule, {column}, {last} : index")
+            return self.select(keep, self.widen(value, access.type), self.number(0))
+
+        return self.map((*self.variant.loops_of(access)[:-1], _PADDED), "f32", [], body)
+
+    def _element(self, access: Access, index_of: Callable[[str], str]) -> str:
         name, offset = access.name, f"%size_{access.name}_offset"
         for loop in self.variant.strided_loops(access):
-            index = self._index(loop)
+            index = index_of(loop)
             if loop == HEAD and access.repeat > 1:
                 index = self.op(
                     f"arith.divui {index}, {self.op(f'arith.constant {access.repeat} : index')} : index"
@@ -265,14 +288,14 @@ class _Writer:
             step = self.op(f"arith.muli {index}, %size_{name}_{loop} : index")
             offset = self.op(f"arith.addi {offset}, {step} : index")
         if access.run:
-            offset = self.op(f"arith.addi {offset}, {self._index(self.variant.loops_of(access)[-1])} : index")
+            offset = self.op(f"arith.addi {offset}, {index_of(self.variant.loops_of(access)[-1])} : index")
         return self.op(f"tensor.extract %{name}[{offset}] : tensor<?x{access.type}>")
 
     def attention(
         self, name: str, inputs: Sequence[_Tensor], mask: Sequence[_Tensor], starts: Sequence[_Tensor]
     ) -> list[_Tensor]:
         operands = [*inputs, _Tensor(self.scale, (), "f32"), *mask]
-        maps = self._maps(self._kept(list(self.sizes)), [each.loops for each in (*operands, *starts)])
+        maps = self._maps(self._kept(list(self.variant.sizes)), [each.loops for each in (*operands, *starts)])
         types = _commas([self._type(each) if each.loops else "f32" for each in operands])
         natural_log = "decomposition_config = {use_exp2 = false}, " * (len(starts) > 1)
         ins = f"ins({_commas([each.value for each in operands])} : {types})"

@@ -118,6 +118,7 @@ CASES = {
             mask=(6, 18, 1),
             settings=GROUPED,
         ),
+        Case("odd-heads", (2, 3, 7, 3), (2, 3, 9, 3), (2, 3, 9, 5), mask=(9,)),
         Case("one-key-head", (2, 3, 33, 80), (1, 1, 64, 80), None, "bfloat16", (1, 3, 33, 64), "float32"),
         Case("wide-heads", (1, 1, 20, 256), (1, 1, 50, 256), settings=CAUSAL),
     )

@@ -15,8 +15,9 @@ from layout_passes.planning.problem import ROWS, Problem
 __all__ = ["plan_mistakes"]
 
 _MOST_THREADS = 1024
-# Beyond this many times the register file, a plan is a slip of the hand and would take minutes to compile.
-_MOST_OVERFLOW = 4
+# Beyond these, a plan is a slip of the hand and would take minutes to compile.
+_MOST_OVERFLOW = 2  # Times the registers of a lane.
+_MOST_INSTRUCTIONS = 4000  # In one step, which is unrolled.
 
 
 def plan_mistakes(problem: Problem, plan: Plan, hardware: Hardware) -> list[str]:
@@ -45,6 +46,8 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
             f"column_subgroups is {plan.column_subgroups}, but a row of scores must stay in one subgroup; "
             "use 1"
         )
+    if plan.lanes and plan.lanes.run & (plan.lanes.run - 1):
+        yield f"the lanes' run is {plan.lanes.run}; use a power of two"
     if plan.buffers > 2:
         yield f"buffers is {plan.buffers}; use 0, 1 or 2"
     if (
@@ -125,4 +128,9 @@ def _resources(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str
         yield (
             f"the tiles take about {registers} registers, but a lane has {hardware.max_registers}; use "
             "smaller tiles or more subgroups"
+        )
+    if needs.alu > _MOST_INSTRUCTIONS:
+        yield (
+            f"a step takes about {needs.alu:.0f} instructions in each lane, but at most {_MOST_INSTRUCTIONS} "
+            "are unrolled; use smaller tiles or more subgroups"
         )

@@ -13,6 +13,7 @@ from iree.compiler import ir
 from layout_passes.base import Pass, functions
 from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.pipelines.driver.compiler import Compiler
+from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import (
     Kernel,
     by_executable,
@@ -23,7 +24,7 @@ from layout_passes.pipelines.driver.kernels import (
 from layout_passes.pipelines.driver.messages import Request
 from layout_passes.pipelines.driver.reporter import Reporter
 from layout_passes.pipelines.iree_flags import TUNING_SPEC
-from layout_passes.pipelines.result import KernelRecord, Planning
+from layout_passes.pipelines.result import ConfigOrigin, KernelRecord
 
 
 class Compilation:
@@ -41,8 +42,6 @@ class Compilation:
         """Keys of the kernels that have a config from the user. The kernels stage fills it."""
         self.lessons = request.lessons
         self.given_plans = request.plans
-        self.plannings: dict[tuple[str, str, str], Planning] = {}
-        self.planned_anchors: dict[tuple[str, str, str], int] = {}
         self._one_by_one = request.one_by_one
         self._reporter = reporter
         self._refused: set[tuple[str, str, str]] = set()
@@ -130,6 +129,22 @@ class Compilation:
         files = [Path(path.partition("@")[0]) for path in paths if path]
         return any(file.is_file() and word.encode() in file.read_bytes() for file in files)
 
+    def describe(self, kernel: Kernel) -> None:
+        """Starts the record of a configured kernel, unless it has one."""
+        executable, variant, name = kernel.key
+        by_user = (key for key in self.user_configured if key[:2] == (executable, variant))
+        origin: ConfigOrigin = "user" if any(is_version_of(name, key[2]) for key in by_user) else "iree"
+        info = kernel.translation_info
+        record = KernelRecord(
+            name=name,
+            executable=executable,
+            pipeline=kernel.pipeline,
+            config_origin="planner" if kernel.is_planned else origin,
+            workgroup_size=tuple(info.workgroup_size) if info is not None else (),
+            subgroup_size=(info.subgroup_size or None) if info is not None else None,
+        )
+        self.records[kernel.key] = self.records.pop(kernel.key, record)  # Keeps them in the program's order.
+
     def record(self, kernel: Kernel, **changes: Any) -> None:
-        """Sets fields of the kernel's record. Records exist from the configs stage on."""
+        """Sets fields of the kernel's record. `describe` must have started it."""
         self.records[kernel.key] = replace(self.records[kernel.key], **changes)

@@ -163,10 +163,11 @@ def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str
             raise LayoutError([Diagnostic.at(tileable.location, message)]) from None
     if decision.obstacle:
         _warn_off_matrix_cores(compilation, kernel, tileable, decision.obstacle)
-    compilation.plannings[kernel.key] = Planning(
-        arch, tileable.structure.problem, decision, why, given is not None
-    )
     tileable.tile(decision.chosen.plan)
+    compilation.describe(kernel)
+    compilation.record(
+        kernel, planning=Planning(arch, tileable.structure.problem, decision, why, given is not None)
+    )
 
 
 def _warn_off_matrix_cores(
@@ -204,7 +205,9 @@ def anchor_planned(compilation: Compilation) -> None:
 def distribute_planned(compilation: Compilation) -> None:
     """Verifies again, as the passes in between may have detached an anchor, and distributes."""
     kernels = _planned(compilation)
-    compilation.planned_anchors = {kernel.key: kernel.count_anchors() for kernel in kernels}
+    for kernel in kernels:
+        compilation.describe(kernel)
+        compilation.record(kernel, anchors=kernel.count_anchors())
     for a_pass in (VerifyLayouts(), *ON_THREADS):
         kernels = compilation.apply(a_pass, kernels)
 

@@ -14,10 +14,8 @@ from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
 from layout_passes.pipelines.driver import importing, iree_passes, planning
 from layout_passes.pipelines.driver.compilation import Compilation
-from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels, on_every_kernel
 from layout_passes.pipelines.driver.user_configs import find_user_configured
-from layout_passes.pipelines.result import ConfigOrigin, KernelRecord
 from layout_passes.verify_configs import VerifyConfigs
 from layout_passes.verify_layouts import VerifyLayouts
 
@@ -45,7 +43,7 @@ def note_user_configs(compilation: Compilation) -> None:
 def check_configs(compilation: Compilation) -> None:
     """Refuses a bad config before IREE's tiling can crash on it."""
     for kernel in compilation.kernels():
-        compilation.records[kernel.key] = _describe(kernel, compilation)
+        compilation.describe(kernel)
     compilation.apply(VerifyConfigs(), _lowered_by_iree(compilation))
 
 
@@ -100,26 +98,3 @@ STAGES = (
 def _lowered_by_iree(compilation: Compilation) -> list[Kernel]:
     """The kernels that IREE tiles, packs and distributes. A planned kernel does all three its own way."""
     return [kernel for kernel in compilation.kernels(VECTOR_DISTRIBUTE) if not kernel.is_planned]
-
-
-def _describe(kernel: Kernel, compilation: Compilation) -> KernelRecord:
-    executable, variant, name = kernel.key
-    origin: ConfigOrigin = "iree"
-    if kernel.is_planned:
-        origin = "planner"
-    elif any(
-        key[:2] == (executable, variant) and is_version_of(name, key[2])
-        for key in compilation.user_configured
-    ):
-        origin = "user"
-    info = kernel.translation_info
-    return KernelRecord(
-        name=name,
-        executable=executable,
-        pipeline=kernel.pipeline,
-        config_origin=origin,
-        workgroup_size=tuple(info.workgroup_size) if info is not None else (),
-        subgroup_size=(info.subgroup_size or None) if info is not None else None,
-        anchors=compilation.planned_anchors.get(kernel.key, 0),
-        planning=compilation.plannings.get(kernel.key),
-    )

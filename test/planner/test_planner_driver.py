@@ -112,7 +112,7 @@ def test_a_kernel_beyond_the_planner_keeps_irees_config_with_a_warning():
 
 
 def test_a_users_config_wins(samples):
-    flags = (f"--iree-codegen-tuning-spec-path={samples / 'attention_tuning_spec.mlir'}", *EARLY)
+    flags = (f"--iree-codegen-tuning-spec-path={samples / 'attention_tuning_spec.mlir'}",)
     source = read_source(samples / "sdxl_attention.mlir")
     result = compile_source(source, CompileOptions(target="gfx942", kernel="tile", iree_flags=flags))
     assert [kernel.config_origin for kernel in result.kernels] == ["user"]

@@ -219,6 +219,8 @@ def with_second_step(plan, **changes):
         ),
         (lambda plan: replace(plan, row_subgroups=32), "exceed a workgroup's 1024 threads"),
         (lambda plan: replace(plan, column_subgroups=2), "a row of scores must stay in one subgroup"),
+        (lambda plan: replace(plan, steps=(), lanes=Lanes(8, 1, 8, 3)), "run is 3; use a power of two"),
+        (lambda plan: replace(plan, steps=(), lanes=Lanes(8, 1, 8, 4), row_subgroups=1), "are unrolled"),
         (lambda plan: replace(plan, buffers=3), "use 0, 1 or 2"),
         (lambda plan: replace(plan, steps=plan.steps[:1]), "1 steps, but the kernel has 2 contractions"),
         (lambda plan: replace(plan, lanes=Lanes(8, 1, 8, 4)), "either steps"),

@@ -31,7 +31,10 @@ class Polynomial:
             return cls.of(expr.number)
         # Indices fit in 32 bits wherever a program keeps them in 32 bits.
         if expr.op in INTEGER_CASTS and min(bits_of(expr.type), bits_of(expr.args[0].type)) >= 32:
-            return cls.of(expr.args[0])
+            source = cls.of(expr.args[0])
+            # An unsigned 32-bit offset can pass 2**31, which a signed cast of it would get wrong.
+            if not expr.op.endswith("ui") or bits_of(expr.args[0].type) > 32 or source.is_nonnegative():
+                return source
         if expr.op in ("arith.addi", "arith.subi", "arith.muli") and bits_of(expr.type) >= 32:
             left, right = map(cls.of, expr.args)
             return (

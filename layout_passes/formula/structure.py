@@ -123,8 +123,20 @@ def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
         terms.append(_term(node, own, other, STREAM, _name(dims, "columns", column), dims, hardware))
     if any(term.product.own for term in terms[len(inner) :]) and inner:
         raise Unsupported("it has a contraction beside its chain of contractions")
+    _check_reach(stores, list(dims.values()))
     batch = tuple(each for each in parallel if each not in dims.values())
     return _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
+
+
+def _check_reach(stores: Sequence[Store], tiled: Sequence[Expr]) -> None:
+    """Offsets within a tile are 32 bits wide."""
+    roots = (root for store in stores for root in (store.value, store.target))
+    for load in {node for root in roots for node in root.nodes() if node.op == "load"}:
+        linear = Polynomial.of(load.args[0]).split(tiled)
+        for each, stride in zip(tiled, linear[0] if linear else (), strict=False):
+            rows = min(each.size.number or _LARGEST_HEAD, _LARGEST_HEAD)
+            if (rows - 1) * (stride.number or 0) * bits_of(load.type) // 8 >= 1 << 31:
+                raise Unsupported("the rows of one tile would lie more than 2 GiB apart")
 
 
 def _with_problem(

@@ -9,7 +9,7 @@ from iree.compiler.passmanager import PassManager
 
 from layout_passes.base import walk
 from layout_passes.builder import Builder, segments
-from layout_passes.dialect.hardware import HARDWARE, Hardware
+from layout_passes.dialect.hardware import Hardware, hardware_for
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
@@ -43,8 +43,8 @@ def hardware_of(function: ir.Operation) -> Hardware | None:
         for op in globals
         if "initial_value" in op.attributes and str(op.attributes["type"]) == "!hal.device"
     ]
-    targets = [text for device in devices for text in device.split("#hal.executable.target<")[1:]]
-    found = [HARDWARE.get(target.partition('arch = "')[2].partition('"')[0]) for target in targets]
+    prefix = "#hal.executable.target<"
+    found = [hardware_for(prefix + text) for device in devices for text in device.split(prefix)[1:]]
     return found[0] if found and None not in found else None
 
 

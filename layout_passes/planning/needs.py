@@ -18,7 +18,6 @@ __all__ = ["BUFFER_ALIGNMENT", "Needs", "needs_of"]
 BUFFER_ALIGNMENT = 256  # Of each buffer in shared memory, in bytes.
 _ALU_PER_SCORE = 3.5  # Maximum, scale, sum and half a conversion.
 _ALU_PER_STEP = 40.0  # The loop, its waits and the checks on the maximum.
-_COPY_BATCH = 64  # Registers that a copy goes through when nothing is fetched ahead.
 _BASE_REGISTERS = 18  # Counters, row statistics and pointers.
 _BAND_REGISTERS = 10  # Indices for the tiles on a band's edge.
 _SWIZZLED_ADDRESSES = 5  # XOR keeps a tile's accesses from sharing one address register.
@@ -31,6 +30,7 @@ class Needs:
     held: float = _BASE_REGISTERS  # Across the loop.
     passing: float = 0  # Scores and operand fragments, within a step.
     fetched: float = 0  # Tiles on their way from global to shared memory.
+    largest_fetch: float = 0  # With nothing fetched ahead, they go one at a time.
     mma: float = 0
     alu: float = _ALU_PER_STEP
     shared_read: float = 0
@@ -43,7 +43,7 @@ class Needs:
     def registers(self, buffers: int) -> int:
         if buffers:
             return math.ceil(self.held + self.passing + self.fetched)
-        return math.ceil(self.held + max(self.passing, min(self.fetched, _COPY_BATCH)))
+        return math.ceil(self.held + max(self.passing, self.largest_fetch))
 
     def shared_bytes(self, buffers: int) -> int:
         return max(self.result_room, self.resident_room + self.streamed_room * max(1, buffers))
@@ -119,6 +119,7 @@ def _stream(needs: Needs, tile: Tile, shape: tuple[int, int], k: int, plan: Plan
         needs.alu += instructions
         needs.held += addresses + (0 if plan.padded or transposes else _SWIZZLED_ADDRESSES)
         needs.fetched += data
+        needs.largest_fetch = max(needs.largest_fetch, data)
         needs.asynchronous &= not data
 
 

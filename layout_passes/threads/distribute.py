@@ -22,7 +22,7 @@ from layout_passes.threads.elementwise import Body, across_lanes
 from layout_passes.threads.global_memory import GlobalTile
 from layout_passes.threads.matrix_cores import multiply
 from layout_passes.threads.registers import Elements, Registers, Thread, natural_fragments
-from layout_passes.threads.shared_memory import SharedBuffer, barrier, wait_for_copies
+from layout_passes.threads.shared_memory import SharedBuffer, barrier, keep_loads_below, wait_for_copies
 from layout_passes.tiling.shared_layouts import shared_layout_of
 from layout_passes.tiling.shared_tiles import is_async
 from layout_passes.tiling.tile_ops import (
@@ -279,6 +279,8 @@ class _Distribution:
         assert layout is not None
         if not is_async(op):
             buffer.write(self.registers(tile), layout)
+            if tile not in self.held:
+                keep_loads_below(self.thread, layout.register_count * buffer.layout.element_bytes // 4)
             return
         source = GlobalView.copied_by(tile.owner.operands[0])
         assert source is not None

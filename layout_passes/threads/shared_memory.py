@@ -14,7 +14,9 @@ from layout_passes.threads.global_memory import GlobalTile
 from layout_passes.threads.registers import Elements, Offsets, Registers, Thread, vector_type
 from layout_passes.tiling.tile_ops import element_type
 
-__all__ = ["SharedBuffer", "barrier", "wait_for_copies"]
+__all__ = ["SharedBuffer", "barrier", "keep_loads_below", "wait_for_copies"]
+
+_LARGE_COPY = 32  # Registers.
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,12 @@ class _ReadOnDemand(Registers):
             "nvgpu.ldmatrix", [f"vector<{count}x2x{self.element}>"], operands, attributes
         ).result
         return builder.pure("vector.shape_cast", result, pairs)
+
+
+def keep_loads_below(thread: Thread, registers: int) -> None:
+    """Stops LLVM from starting the next copy before a large one has freed its `registers`."""
+    if thread.hardware.dialect == "rocdl" and registers >= _LARGE_COPY:
+        thread.builder.op("rocdl.sched.barrier", (), (), {"mask": "#rocdl.sched_group_mask<none>"})
 
 
 def wait_for_copies(thread: Thread) -> None:

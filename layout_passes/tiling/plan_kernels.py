@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from layout_passes.base import FunctionPass, walk
 from layout_passes.diagnostics import Diagnostic, LayoutError
-from layout_passes.dialect.hardware import HARDWARE, Hardware
+from layout_passes.dialect.hardware import HARDWARE, Hardware, hardware_for
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.target import Target
 from layout_passes.formula.expr import Unsupported
@@ -70,13 +70,13 @@ class Tileable:
     def of(cls, function: ir.Operation) -> Tileable:
         """Raises Unsupported."""
         target, op = Target.of(function), main_op(function)
-        if target is None or target.arch not in HARDWARE:
+        hardware = hardware_for(target.source or "") if target else None
+        if hardware is None:
             raise Unsupported(
-                f"the planner knows {', '.join(HARDWARE)}, but not {target.arch if target else 'this target'}"
+                f"the planner knows {', '.join(HARDWARE)} through ROCm and CUDA, and no other target"
             )
         if op is None:
             raise Unsupported("it has no contraction")
-        hardware = HARDWARE[target.arch]
         try:
             return cls(function, op.location, hardware, structure_of(trace_kernel(function), hardware))
         except RecursionError:

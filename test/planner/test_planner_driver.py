@@ -111,6 +111,16 @@ def test_a_kernel_beyond_the_planner_keeps_irees_config_with_a_warning():
         planned(attention(head=2048), kernel="mma")
 
 
+def test_vulkan_is_not_mistaken_for_rocm():
+    flags = (
+        "--iree-hal-target-device=vulkan",
+        "--iree-vulkan-target=gfx1100",
+        "--compile-to=executable-sources",
+    )
+    sources = compile_source(make_source(attention(causal=True)), CompileOptions(iree_flags=flags)).output
+    assert sources.count(b"hal.executable.export") == 2
+
+
 def test_a_users_config_wins(samples):
     flags = (f"--iree-codegen-tuning-spec-path={samples / 'attention_tuning_spec.mlir'}",)
     source = read_source(samples / "sdxl_attention.mlir")
@@ -144,7 +154,7 @@ def test_spills_are_read_from_the_compiled_program(tmp_path):
     planned(attention(head=128), "gfx1201", emit_plan=path)
     document = json.loads(path.read_text())
     plan = document["kernels"][0]["plan"]
-    plan |= {"row_subgroups": 1, "tiles": plan["tiles"] | {"rows": 64, "stream": 16}, "residence": "direct"}
+    plan |= {"row_subgroups": 1, "tiles": plan["tiles"] | {"rows": 32, "stream": 16}, "residence": "direct"}
     path.write_text(json.dumps(document))
     options = CompileOptions(target="gfx1201", plan=path)
     result = compile_source(make_source(attention(head=128)), options, keep_intermediates=True)

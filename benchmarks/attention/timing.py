@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,11 +90,11 @@ def measure(workload: Workload, programs: Mapping[str, Path], rounds: int) -> di
     for name, path in programs.items():
         module = runtime.VmModule.copy_buffer(config.vm_instance, path.read_bytes())
         main = runtime.load_vm_module(module, config)["main"]
-        add(name, lambda main=main: main(*arrays), torch.from_numpy(main(*arrays).to_host().copy()).cuda())
+        add(name, partial(main, *arrays), torch.from_numpy(main(*arrays).to_host().copy()).cuda())
     for name, backend in PEERS.items():
         try:
             with warnings.catch_warnings(action="ignore"):
-                add(name, lambda backend=backend: with_peer(backend), with_peer(backend))
+                add(name, partial(with_peer, backend), with_peer(backend))
         except RuntimeError:
             print(f"{workload.name}: PyTorch has no {name} kernel for this problem on this GPU")
     times = kernel_times(calls, rounds)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import copy
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -180,7 +181,10 @@ def main() -> None:
     if not (manifests := sorted(args.folder.glob("*.json"))):
         parser.error(f"there are no models in '{args.folder}'; run `prepare` first")
     if failed := [path.stem for path in manifests if not run(path, args)]:
-        raise SystemExit(f"wrong, missing or slower than IREE's: {', '.join(failed)}")
+        print(f"wrong, missing or slower than IREE's: {', '.join(failed)}")
+    sys.stdout.flush()
+    # With both IREE's runtime and torch's profiler loaded, Python's teardown has been seen to crash.
+    os._exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -74,6 +75,8 @@ def use_library(monkeypatch):
 
 @pytest.fixture
 def driver(tmp_path, use_library):
+    if shutil.which("cc") is None:
+        pytest.skip("the mock driver needs a C compiler")
     source = Path(__file__).with_name("mock_driver.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "mock.so", source], check=True)
     use_library(tmp_path / "mock.so")

@@ -36,6 +36,7 @@ from layout_passes.tiling.tile_ops import (
     clone_ops,
     element_type,
     generic,
+    inputs_of,
     producers_in,
     tensor_type,
 )
@@ -109,8 +110,9 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, parts: 
     if "stream.affinity" in region.attributes:
         partial.attributes["stream.affinity"] = region.attributes["stream.affinity"]
     with builder.inside(partial.regions[0]):
-        inputs = list(attention.operands)[:-1]
-        copies = clone_ops(producers_in(body_of(region), inputs), builder.point, {})
+        inputs, scores = list(attention.operands)[:-1], body_of(attention)
+        needed = [*inputs, *(value for op in children(scores) for value in inputs_of(op))]
+        copies = clone_ops(producers_in(body_of(region), needed), builder.point, {})
         query, key, value, scale, *mask = (copies.get(operand, operand) for operand in inputs)
         query_loops = [part, *loops.maps[0]]
         repeated = empty(builder, [dims[loop].size for loop in query_loops], element_type(query))
@@ -136,9 +138,8 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, parts: 
         online = builder.op(
             ONLINE_ATTENTION, [s.type for s in starts], [*operands, *starts], attributes, regions=1
         )
-        scores = body_of(attention)
         with builder.inside(online.regions[0], [scores.arguments[0].type]) as (score,):
-            clone_ops(children(scores), builder.point, {scores.arguments[0]: score})
+            clone_ops(children(scores), builder.point, {**copies, scores.arguments[0]: score})
         builder.op("flow.return", (), list(online.results))
     merged = _merged(loops, list(partial.results), parts).to(element_type(attention.result))
     attention.result.replace_all_uses_with(

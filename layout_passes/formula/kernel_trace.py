@@ -191,9 +191,12 @@ class _KernelTracer(Tracer):
         weights, largest, total = (Expr(name, "f32", [scores, *keys]) for name in (WEIGHTS, ROW_MAX, ROW_SUM))
         element = str(op.results[result].type.element_type)
         if op.name == ONLINE_ATTENTION:
-            self._check_starts_empty(op, first_result)
+            lowest = self._starting_maximum(op, first_result)
+            if (unit := _max_unit(op)) != 1:
+                # In these units, the maximum of a row with no keys would overflow.
+                largest = apply("arith.maximumf", "f32", largest * unit, constant(lowest, "f32"))
         if values is None:
-            return (total if result == 2 else largest * _max_unit(op)).to(element)
+            return (total if result == 2 else largest).to(element)
         if values.type.startswith("i") or values.type == "f64":
             raise Unsupported(f"its attention has values of type {values.type}")
         weighted = Expr(CONTRACT, "f32", [weights, values, *keys])
@@ -203,13 +206,14 @@ class _KernelTracer(Tracer):
             weighted = weighted * select(empty, constant(0, "f32"), inverse)
         return weighted.to(element)
 
-    def _check_starts_empty(self, op: ir.Operation, first: int) -> None:
+    def _starting_maximum(self, op: ir.Operation, first: int) -> float:
         starts = []
         for operand in list(op.operands)[first:]:
             origin = (constant(0),) * operand.type.rank
             starts.append(self.element(operand, origin).number)
         if starts[0] != 0 or starts[2] != 0 or starts[1] is None or starts[1] > -1e30:
             raise Unsupported("its online_attention continues from an earlier state")
+        return float(starts[1])
 
 
 def _index(name: str, size: Expr) -> Expr:
@@ -249,7 +253,9 @@ def _masked(scores: Expr, mask: Expr) -> Expr:
     if not mask.type.startswith("i"):
         return scores + mask.to("f32")
     keep = mask if mask.type == "i1" else apply("arith.trunci", "i1", mask)
-    return select(keep, scores, constant(-math.inf, "f32"))
+    hidden = constant(-math.inf, "f32")
+    # A select that is known to hide everything would fold the first contraction away.
+    return scores + hidden if keep.number == 0 else select(keep, scores, hidden)
 
 
 def _max_unit(op: ir.Operation) -> float:

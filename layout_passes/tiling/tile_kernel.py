@@ -64,12 +64,12 @@ class _Tiler:
         ]
         self.softmax = None
         if structure.problem.softmax:
-            stored = {node.op for store in structure.stores for node in store.value.nodes()}
+            exact_maximum = any(_shows_maximum(store.value) for store in structure.stores)
             length = structure.problem.extent(STREAM).size
             is_one_step = not structure.repeats and length is not None and length <= plan.tile(STREAM)
             first = self.outer[0]
             self.softmax = Softmax.of(
-                self.bands[first.own][1], first.product.type, ROW_MAX in stored, is_one_step
+                self.bands[first.own][1], first.product.type, exact_maximum, is_one_step
             )
 
     def run(self) -> None:
@@ -221,9 +221,23 @@ class _Tiler:
             scales = dict.fromkeys(tiles.known, 0.5**self.softmax.boost) | {
                 maximum: self.softmax.maximum_unit
             }
-        for store in self.structure.stores:
-            value = store.value.substitute({node: node * constant(s, "f32") for node, s in scales.items()})
-            tiles.store(type(store)(store.target, value, store.dims), self.structure.stored_dims(store))
+        stores, scaled = self.structure.stores, {n: n * constant(s, "f32") for n, s in scales.items()}
+        results = [(s.target, s.value.substitute(scaled), self.structure.stored_dims(s)) for s in stores]
+        written = {store.target.detail for store in stores}
+        if any(node.op == "load" and node.detail in written for s in stores for node in s.value.nodes()):
+            # In place, every result is computed before the first overwrites what the others read.
+            for _, value, names in results:
+                tiles = tiles.knowing(value, tiles.tile(value, names), names)
+        for target, value, names in results:
+            tiles.store(target, value, names)
+
+
+def _shows_maximum(value: Expr) -> bool:
+    """Whether a result depends on what was taken off the scores. Dividing by the row's sum cancels that."""
+    nodes = list(value.nodes())
+    divisors = (node.args[1] for node in nodes if node.op == "arith.divf")
+    is_normalized = any(part.op == ROW_SUM for divisor in divisors for part in divisor.nodes())
+    return not is_normalized or any(node.op == ROW_MAX for node in nodes)
 
 
 def _delinearize(number: Int, sizes: Sequence[Int]) -> list[Int]:

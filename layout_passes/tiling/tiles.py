@@ -13,7 +13,6 @@ from layout_passes.builder import Builder, Int
 from layout_passes.formula.bands import Bound
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr
-from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.polynomial import Polynomial, divisor_of
 from layout_passes.formula.structure import run_of
 from layout_passes.tiling import tile_ops
@@ -179,11 +178,11 @@ class Tiles:
         mark(op, role="mask", slopes=[b.slopes for b in bounds], decisive=[b in decisive for b in bounds])
         return op.result
 
-    def store(self, store: Store, names: Names) -> None:
-        tile = self.tile(store.value, names)
-        view, sizes = self._view(store.target, names)
+    def store(self, target: Expr, value: Expr, names: Names) -> None:
+        tile = self.tile(value, names)
+        view, sizes = self._view(target, names)
         if sizes != self.shape(names):
-            kept = tile_ops.tensor_type(tile_ops.static_or_none(sizes), store.value.type)
+            kept = tile_ops.tensor_type(tile_ops.static_or_none(sizes), value.type)
             zeros, ones = [0] * len(names), [1] * len(names)
             tile = tile_ops.sliced(
                 self.builder, "tensor.extract_slice", kept, tile, zeros, sizes, ones

@@ -56,6 +56,8 @@ class Flow:
     def _compile(self, path: Path, output: api.Output) -> None:
         self._reporter.step("parsing the input")
         module = self._compiler.parse(path, self._request.source_name)
+        if self._request.flags.compile_mode == "hal-executable":
+            _check_is_one_executable(module)
         load_dialects(self._compiler.context)
         compilation = Compilation(module, self._request, self._compiler, self._reporter)
         self._phase = self._first

@@ -14,7 +14,7 @@ from layout_passes.pipelines.driver.second_tries import spilled_registers
 
 WANTED = os.environ.get("LAYOUT_TEST_SEEDS")
 SEEDS = range(*map(int, (WANTED or "0:16").split(":")))
-RUNS = 12 if WANTED else 3
+RUNS = 30 if WANTED else 3
 
 
 @dataclass(frozen=True)

@@ -68,11 +68,17 @@ def _conjuncts(condition: Expr, truth: bool) -> list[tuple[Expr, bool]]:
     return [(condition, truth)]
 
 
+def _never_negative(integer: Polynomial) -> bool:
+    """Unlike a size, an offset that comes at run time may be negative, unless the program bounds it."""
+    bounds = [atom.detail.largest for atoms in integer.terms for atom in atoms if atom.op == "scalar"]
+    return integer.is_nonnegative() and all(each is not None and 0 <= each < 1 << 63 for each in bounds)
+
+
 def _as_bound(comparison: Expr, truth: bool, dims: Sequence[Expr]) -> Bound | None:
     if comparison.op != "arith.cmpi" or predicate(comparison) < 2 or bits_of(comparison.args[0].type) < 32:
         return None
     left, right = map(Polynomial.of, comparison.args)
-    if predicate(comparison) >= 6 and not (left.is_nonnegative() and right.is_nonnegative()):
+    if predicate(comparison) >= 6 and not (_never_negative(left) and _never_negative(right)):
         return None
     # From 2, the predicates run lt, le, gt, ge: signed, then unsigned.
     greater, inclusive = divmod((predicate(comparison) - 2) % 4, 2)
@@ -96,7 +102,7 @@ def _separate_finite_mask(scores: Expr, dims: Sequence[Expr]) -> tuple[list[Boun
             keep = mask.args[0] if arms[0] == 0 else negate(mask.args[0])
             bounds, rest = separate_bounds(select(keep, plain, constant(-math.inf, "f32")), -math.inf, dims)
             keeps_first_key = all(
-                b.slopes[0] >= 0 and Polynomial.of(b.offset).is_nonnegative() for b in bounds
+                b.slopes[0] >= 0 and _never_negative(Polynomial.of(b.offset)) for b in bounds
             )
             if rest == plain and keeps_first_key and plain.op != "arith.select":
                 return bounds, plain

@@ -16,14 +16,15 @@ def maps(*operands):
 
 
 def attention(queries, keys, before="", mask=None, region="iree_linalg_ext.yield %score : f32", more=""):
-    """A program with head size 16. `before` defines `%mask`, of elements `mask`, from the arguments `more`."""
+    """Head size 16. `before` defines `%mask`, of elements `mask`, from the arguments `more`."""
     q, k = f"tensor<{queries}x16xf16>", f"tensor<{keys}x16xf16>"
     return f"""
 func.func @main(%q: {q}, %k: {k}, %v: {k}{more}) -> {q} {{
   {before}
   %scale = arith.constant 0.25 : f16
   %empty = tensor.empty() : {q}
-  %o = iree_linalg_ext.attention <{{indexing_maps = [{maps("mk", "sk", "sn", "", *["ms"][: bool(mask)], "mn")}]}}>
+  %o = iree_linalg_ext.attention <{{
+      indexing_maps = [{maps("mk", "sk", "sn", "", *["ms"][: bool(mask)], "mn")}]}}>
       ins(%q, %k, %v, %scale{", %mask" * bool(mask)}
           : {q}, {k}, {k}, f16{f", tensor<{queries}x{keys}x{mask}>" * bool(mask)}) outs(%empty : {q}) {{
   ^bb0(%score: f32):
@@ -70,7 +71,6 @@ def test_constant_mask_that_hides_everything(target):
 
 def test_finite_causal_mask_with_a_negative_offset(target):
     before = f"""%blank = tensor.empty() : tensor<20x24xf32>
-  %offset = arith.subi %keys, %queries : index
   %mask = linalg.generic {{indexing_maps = [{PLANE}], {PARALLEL}}} outs(%blank : tensor<20x24xf32>) {{
   ^bb0(%old: f32):
     %row = linalg.index 0 : index
@@ -83,8 +83,8 @@ def test_finite_causal_mask_with_a_negative_offset(target):
     linalg.yield %bias : f32
   }} -> tensor<20x24xf32>"""
     q, k, v = inputs = random((20, 16), (24, 16), (24, 16))
-    runnable = obtain(attention(20, 24, before, "f32", more=", %keys: index, %queries: index"), target)
-    (result,) = runnable.run([*inputs, np.int64(15), np.int64(20)], DEVICE)
+    runnable = obtain(attention(20, 24, before, "f32", more=", %offset: index"), target)
+    (result,) = runnable.run([*inputs, np.int64(-5)], DEVICE)
     assert_close(result, attended(scores_of(q, k) + np.where(np.tri(20, 24, -5), 0, -1e30), v))
 
 
@@ -105,7 +105,7 @@ func.func @main(%a: {a}, %b: {a}, %c: {c}) -> ({c}, {c}) {{
     assert_close(negated, -total)
 
 
-def online_attention(returned, mask=False):
+def online_attention(returned):
     q, k, acc, row = "tensor<16x16xf16>", "tensor<300x16xf16>", "tensor<16x16xf32>", "tensor<16xf32>"
     bias, types = "tensor<16x300xf16>", ", ".join([acc, row, row][i] for i in returned)
     return f"""
@@ -114,8 +114,10 @@ func.func @main(%q: {q}, %k: {k}, %v: {k}, %bias: {bias}) -> ({types}) {{
   %acc = arith.constant dense<0.0> : {acc}
   %max = arith.constant dense<-3.40282347E+38> : {row}
   %sum = arith.constant dense<0.0> : {row}
-  %o:3 = iree_linalg_ext.online_attention <{{indexing_maps = [{maps("mk", "sk", "sn", "", "ms", "mn", *"mm")}]}}>
-      ins(%q, %k, %v, %scale, %bias : {q}, {k}, {k}, f16, {bias}) outs(%acc, %max, %sum : {acc}, {row}, {row}) {{
+  %o:3 = iree_linalg_ext.online_attention <{{
+      indexing_maps = [{maps("mk", "sk", "sn", "", "ms", "mn", *"mm")}]}}>
+      ins(%q, %k, %v, %scale, %bias : {q}, {k}, {k}, f16, {bias})
+      outs(%acc, %max, %sum : {acc}, {row}, {row}) {{
   ^bb0(%score: f32):
     iree_linalg_ext.yield %score : f32
   }} -> {acc}, {row}, {row}

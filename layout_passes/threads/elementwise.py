@@ -32,6 +32,7 @@ class Body:
     ) -> None:
         self.thread, self.maps, self.layout = thread, maps, layout
         self.operand, self.element = functools.cache(operand), element_type(op.result)
+        self.sizes = dict(zip(maps[-1], op.result.type.shape, strict=True))
         self.arguments = list(body_of(op).arguments)
         *ops, terminator = children(body_of(op))
         self.yielded = terminator.operands[0]
@@ -128,11 +129,18 @@ class Body:
     def _index(self, loop: int, elements: Elements) -> ir.Value:
         builder, words = self.thread.builder, vector_type(len(elements), "i32")
         origin = builder.integer(self.thread.origin(self.layout)[loop], "i32").value
-        offsets = builder.pure(
-            "arith.constant", words, value=f"dense<{[each[loop] for each in elements]}> : {words}"
-        )
-        origins = self.thread.vector_of([origin] * len(elements))
-        total = builder.pure("arith.addi", words, origins, offsets, overflowFlags="#arith.overflow<nsw>")
+
+        def constants(numbers: list[int]) -> ir.Value:
+            return builder.pure("arith.constant", words, value=f"dense<{numbers}> : {words}")
+
+        offsets = [each[loop] for each in elements]
+        steps, origins = constants(offsets), self.thread.vector_of([origin] * len(elements))
+        total = builder.pure("arith.addi", words, origins, steps, overflowFlags="#arith.overflow<nsw>")
+        size, run = self.sizes.get(loop, self.layout.shape[loop]), self.layout.element_tile[loop]
+        if self.layout.shape[loop] > size:
+            # Lanes that overhang the tile repeat its last run, and must compute the same for it.
+            last = constants([size - run + offset % run for offset in offsets])
+            total = builder.pure("arith.minsi", words, total, last)
         return builder.pure("arith.index_cast", vector_type(len(elements), "index"), total)
 
     def _create(

@@ -141,3 +141,16 @@ def test_online_attention_keeps_the_maximum_of_an_empty_row_finite(target):
     _, maximum, total = obtain(online_attention([0, 1, 2]), target).run(inputs, DEVICE)
     assert (maximum[0], total[0]) == (np.finfo(np.float32).min, 0)
     assert_close(maximum[1:], (scores_of(*inputs[:2]) + inputs[3])[1:].max(axis=1) * np.log2(np.e))
+
+
+def test_computed_operand_in_a_tile_smaller_than_the_workgroup(target):
+    a, b, c = "tensor<19x33xf16>", "tensor<33x21xf32>", "tensor<19x21xf32>"
+    text = f"""
+func.func @main(%a: {a}, %b: {b}) -> {c} {{
+  %zeros = arith.constant dense<0.0> : {c}
+  %product = linalg.matmul ins(%a, %b : {a}, {b}) outs(%zeros : {c}) -> {c}
+  return %product : {c}
+}}"""
+    lhs, rhs = random((19, 33), (33, 21))
+    (result,) = obtain(text, target, kernel="tile").run([lhs, rhs.astype(np.float32)], DEVICE)
+    assert_close(result, lhs.astype(np.float64) @ rhs)

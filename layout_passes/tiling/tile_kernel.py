@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from iree.compiler import ir
 
@@ -16,7 +16,7 @@ from layout_passes.formula.structure import Structure, Term, extent_of
 from layout_passes.planning.plan import Plan, config_of, maps_of
 from layout_passes.planning.problem import ROWS, STREAM
 from layout_passes.tiling.softmax import LOWEST, Softmax
-from layout_passes.tiling.tile_ops import body_of, children, erase_unused, filled, generic, mark
+from layout_passes.tiling.tile_ops import body_of, children, elementwise, erase_unused, filled, generic, mark
 from layout_passes.tiling.tiles import Tiles
 
 __all__ = ["tile_kernel"]
@@ -224,12 +224,22 @@ class _Tiler:
         stores, scaled = self.structure.stores, {n: n * constant(s, "f32") for n, s in scales.items()}
         results = [(s.target, s.value.substitute(scaled), self.structure.stored_dims(s)) for s in stores]
         written = {store.target.detail for store in stores}
+        computed: Iterable[ir.Value] = (_result(tiles, value, names) for _, value, names in results)
         if any(node.op == "load" and node.detail in written for s in stores for node in s.value.nodes()):
             # In place, every result is computed before the first overwrites what the others read.
-            for _, value, names in results:
-                tiles = tiles.knowing(value, tiles.tile(value, names), names)
-        for target, value, names in results:
-            tiles.store(target, value, names)
+            computed = list(computed)
+        for (target, _, names), tile in zip(results, computed, strict=True):
+            tiles.store(target, tile, names)
+
+
+def _result(tiles: Tiles, value: Expr, names: tuple[str, ...]) -> ir.Value:
+    """The tile of a result. One that reads no accumulator of its shape borrows the layout of one."""
+    tile = tiles.tile(value, names)
+    alike = {formula: known for formula, (known, spanned) in tiles.known.items() if spanned == names}
+    if not alike or any(node in alike for node in value.nodes()):
+        return tile
+    inputs = [(each, range(len(names))) for each in (tile, next(iter(alike.values())))]
+    return elementwise(tiles.builder, inputs, tiles.shape(names), value.type, lambda x, _: x).result
 
 
 def _shows_maximum(value: Expr) -> bool:

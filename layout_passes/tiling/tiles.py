@@ -178,11 +178,10 @@ class Tiles:
         mark(op, role="mask", slopes=[b.slopes for b in bounds], decisive=[b in decisive for b in bounds])
         return op.result
 
-    def store(self, target: Expr, value: Expr, names: Names) -> None:
-        tile = self.tile(value, names)
+    def store(self, target: Expr, tile: ir.Value, names: Names) -> None:
         view, sizes = self._view(target, names)
         if sizes != self.shape(names):
-            kept = tile_ops.tensor_type(tile_ops.static_or_none(sizes), value.type)
+            kept = tile_ops.tensor_type(tile_ops.static_or_none(sizes), tile_ops.element_type(tile))
             zeros, ones = [0] * len(names), [1] * len(names)
             tile = tile_ops.sliced(
                 self.builder, "tensor.extract_slice", kept, tile, zeros, sizes, ones

@@ -154,3 +154,20 @@ func.func @main(%a: {a}, %b: {b}) -> {c} {{
     lhs, rhs = random((19, 33), (33, 21))
     (result,) = obtain(text, target, kernel="tile").run([lhs, rhs.astype(np.float32)], DEVICE)
     assert_close(result, lhs.astype(np.float64) @ rhs)
+
+
+def test_fused_result_that_does_not_depend_on_the_attention(target):
+    q = "tensor<4x16xf16>"
+    consumer = f"""%r:2 = linalg.generic {{indexing_maps = [{", ".join([PLANE] * 4)}], {PARALLEL}}}
+      ins(%o, %x : {q}, {q}) outs(%empty, %empty : {q}, {q}) {{
+  ^bb0(%attended: f16, %other: f16, %old: f16, %older: f16):
+    %square = arith.mulf %other, %other : f16
+    %sum = arith.addf %attended, %square : f16
+    linalg.yield %sum, %square : f16, f16
+  }} -> ({q}, {q})
+  return %r#0, %r#1 : {q}, {q}"""
+    text = attention(4, 60, more=f", %x: {q}").replace(f"-> {q} {{", f"-> ({q}, {q}) {{")
+    query, key, value, x = inputs = random((4, 16), (60, 16), (60, 16), (4, 16))
+    total, square = obtain(text.replace(f"return %o : {q}", consumer), target).run(inputs, DEVICE)
+    assert_close(square, x * x)
+    assert_close(total, attended(scores_of(query, key), value) + x * x)

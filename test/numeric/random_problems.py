@@ -54,12 +54,6 @@ def random_program(seed, target, runs):
     first = _attention(generator, target) if is_attention else _contraction(generator)
     fields = {"m": "queries", "s": "keys"} if is_attention else {axis: axis for axis in "mnk"}
     dynamic = getattr(first, "dynamic", "")
-    problems = []
-    for _ in range(runs if dynamic else min(runs, 2)):
-        changes = {fields[axis]: generator.choice(LENGTHS) for axis in dynamic}
-        # Scores in the hundreds overflow any softmax that loses track of its maximum.
-        changes |= {"spread": generator.choice([1.0, 1.0, 8.0, 50.0])} if is_attention else {}
-        problems.append(replace(first, **changes))
     has_matrix_cores = first.element not in ("f32", "i8") or target in ("gfx942", "gfx950")
     kernel = (
         "tile"
@@ -70,4 +64,10 @@ def random_program(seed, target, runs):
         if has_matrix_cores
         else "tile"
     )
+    problems = []
+    for _ in range(runs if dynamic else min(runs, 2)):
+        changes = {fields[axis]: generator.choice(LENGTHS) for axis in dynamic}
+        # Scores in the hundreds overflow any softmax that loses track of its maximum.
+        changes |= {"spread": generator.choice([1.0, 1.0, 8.0, 50.0])} if is_attention else {}
+        problems.append(replace(first, **changes))
     return problems, {"kernel": kernel}

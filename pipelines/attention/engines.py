@@ -40,7 +40,7 @@ class MatrixCoreEngine:
         if not any(each.lhs_type == variant.type for each in hardware.intrinsics):
             return Obstacle(f"{hardware.arch} has no matrix instruction for {variant.type} operands")
         # Beyond these bytes in a head, not even the smallest tiles fit the registers and shared memory.
-        widest = 1024 if variant.job != "backward" else 256 if hardware.matrix_op == "wmma" else 512
+        widest = 512 if variant.job == "backward" else 1024
         if too_wide := _too_wide(variant, widest * 8 // bits_of(variant.type)):
             return too_wide
         if variant.one_row and variant.group < self._FEWEST_ROWS:

@@ -45,8 +45,7 @@ def rewrite_graph(compilation: Compilation) -> None:
     if attention and compilation.spec_mentions("attention"):
         message = (
             "the tuning spec names attention ops, so their dispatches stay as IREE formed them, for it "
-            "to match: "
-            "masks are built in memory, and no cache is split"
+            "to match: masks are built in memory, and no cache is split"
         )
         compilation.report(Diagnostic.at(attention[0].location, message, severity="remark"))
         return

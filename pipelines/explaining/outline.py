@@ -153,7 +153,7 @@ def why(kernel: Kernel) -> list[str]:
     return [kernel.why, *obstacle]
 
 
-def _plan_words(candidate: Candidate, best: Candidate) -> str:
+def _candidate_words(candidate: Candidate, best: Candidate) -> str:
     """What sets a plan apart from the best, or all of the best."""
 
     def parts(each: Candidate) -> list[str]:
@@ -176,14 +176,14 @@ def _plan_words(candidate: Candidate, best: Candidate) -> str:
 
 def plan_words(kernel: Kernel) -> list[str]:
     best = kernel.estimated.chosen
-    return [f"The plan: {_plan_words(best, best)}."] if best else []
+    return [f"The plan: {_candidate_words(best, best)}."] if best else []
 
 
 def ranking(kernel: Kernel) -> Table:
     best = kernel.estimated.chosen
     rows = [
         (
-            "chosen" if each is best else _plan_words(each, best),
+            "chosen" if each is best else _candidate_words(each, best),
             f"{each.relative_cost:.2f}",
             *(f"{cycles:,.0f}" for cycles in (each.mma_cycles, each.alu_cycles, each.shared_cycles)),
             (each.lost_because or "").removeprefix("an estimated "),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +24,14 @@ class Footprint:
     """The cells covered, by (workgroup, lane, cell). A cell is the unit no access splits."""
     lanes: Mask
     """The lanes taking part; `Access.groups` may leave out whole workgroups."""
+
+    @cached_property
+    def overlaps(self) -> bool:
+        """Whether two lanes of one workgroup cover the same cell."""
+        starts, width = self.cells[..., 0], self.cells.shape[2]
+        if self.lanes is not None:  # Each idle lane gets a place of its own, below the memory.
+            starts = np.where(self.lanes, starts, -width * np.arange(1, starts.shape[1] + 1))
+        return bool((np.diff(np.sort(starts, axis=1), axis=1) < width).any())
 
 
 @dataclass(eq=False, slots=True)

@@ -113,6 +113,8 @@ class SharedMemory:
         else:
             mask = spread(mask, *offsets.shape)
             scatter(self._data, offsets[mask], spread(values, *offsets.shape)[mask])
+        if values.shape[2] and footprint.overlaps:
+            self._check_lanes_agree(access, values)
         if footprint not in self._known_initialised:
             self._initialised = self._marked(self._initialised, footprint, access.mask)
             if groups is None and len(footprint.offsets) == 1:
@@ -164,6 +166,30 @@ class SharedMemory:
         self._check_landed(access)
         if self._layout.has_several_waves:
             self._window.append(access)
+
+    def _check_lanes_agree(self, access: Access, values: Array) -> None:
+        """Lanes of one store may share an address only with one value: which of them wins is not defined."""
+        offsets, size = spread(access.footprint.offsets, self._groups, self._layout.lanes), values.shape[2]
+        overwritten = gather(self._data, self._bases + offsets, size) != values
+        if not (losers := both(access.mask, any_along(overwritten, 2))).any():
+            return
+        group, lane = first(losers)
+        index = overwritten[group, lane].argmax()
+        byte = offsets[group, lane] + index
+        indices = byte - offsets[group]
+        rivals = spread(both(access.mask, np.ones((1, 1), bool)), *offsets.shape)[group]
+        rival = next(
+            other
+            for other in np.flatnonzero(rivals & (indices >= 0) & (indices < size))
+            if at(values, group, other)[indices[other]] != at(values, group, lane)[index]
+        )
+        raise LaneFault(
+            "race",
+            f"shared-memory race: this lane and lane {rival} write different values to "
+            f"{self._layout.variables.describe(byte)} in one store",
+            group,
+            lane,
+        )
 
     def _check_landed(self, access: Access) -> None:
         if not self._queue:

@@ -52,9 +52,51 @@ def test_overwriting_what_another_wave_may_still_read_is_a_race():
 def test_waves_may_write_one_address_only_with_one_value():
     read = "%r = load i32, ptr addrspace(3) @lds, align 4"
     assert exchange("store i32 %g, ptr addrspace(3) @lds, align 4", read).tolist() == [0] * 128 + [1] * 128
-    by_wave = "%w = lshr i32 %t, 6\n%v = mul i32 %w, %g\nstore i32 %v, ptr addrspace(3) @lds, align 4"
+    by_wave = """%second = icmp uge i32 %t, 64
+        br i1 %second, label %one, label %other
+        one:
+        store i32 %g, ptr addrspace(3) @lds, align 4
+        br label %on
+        other:
+        store i32 0, ptr addrspace(3) @lds, align 4
+        br label %on
+        on:"""
     fault = fault_of(by_wave, BARRIER, read)
     assert (fault.kind, fault.workgroup) == ("race", (1, 0, 0))
+    assert "of another wave, writes another value" in fault.cause
+
+
+def _store_to(slot, value, type="i32"):
+    """The first 32 lanes store to the word that `slot` computes, and the others do nothing."""
+    return f"""%slot = {slot}
+        %v = {value}
+        %to = getelementptr i32, ptr addrspace(3) @lds, i32 %slot
+        %c = icmp ult i32 %t, 32
+        br i1 %c, label %write, label %on
+        write:
+        store {type} %v, ptr addrspace(3) %to, align 4
+        br label %on
+        on:
+        {BARRIER}
+        %r = load i32, ptr addrspace(3) @lds, align 4"""
+
+
+def test_lanes_of_one_store_may_share_an_address_only_with_one_value():
+    pairs = "lshr i32 %t, 1"
+    assert exchange(_store_to(pairs, "add i32 %slot, %g")).tolist() == [0] * 128 + [1] * 128
+    fault = fault_of(_store_to(pairs, "mul i32 %t, %g"))
+    assert (fault.kind, fault.workgroup, fault.lane) == ("race", (1, 0, 0), 0)
+    assert "this lane and lane 1 write different values to byte 0 of @lds in one store" in fault.cause
+    assert fault.instruction.startswith("store i32 %v")
+
+
+def test_lanes_that_do_not_store_share_no_address():
+    assert exchange(_store_to("and i32 %t, 31", "add i32 %t, 5")).tolist() == [5] * 256
+
+
+def test_wide_stores_that_overlap_in_part_must_agree_there():
+    fault = fault_of(_store_to("add i32 %t, 0", "zext i32 %t to i64", "i64"))
+    assert "this lane and lane 1 write different values to byte 4 of @lds" in fault.cause
 
 
 def test_a_split_barrier_orders_only_what_is_outside_it():

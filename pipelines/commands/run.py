@@ -117,7 +117,9 @@ def _main(argv: Sequence[str]) -> int:
             return common.EXIT_OK
         types = input_types(runnable, arguments.function)
         name = program_of(runnable).host.entry_point(arguments.function)
-        inputs = checked_inputs(name, types, given or with_sizes(types, arguments.dynamic_sizes))
+        if not arguments.input:
+            given = list(with_sizes(types, arguments.dynamic_sizes))
+        inputs = checked_inputs(name, types, given)
         if arguments.counts:
             for counts in runnable.count(inputs, function=name, parameters=parameters or None):
                 print(report.describe_counts(counts))
@@ -145,11 +147,12 @@ def _check_usage(arguments: argparse.Namespace) -> None:
 
 def _obtain(arguments: argparse.Namespace, options: CompileOptions) -> Runnable:
     if os.path.isfile(arguments.file) and zipfile.is_zipfile(arguments.file):
+        saved = Runnable.load(arguments.file)
         if options != CompileOptions():
             raise OptionError(
                 f"'{arguments.file}' is compiled already, so it takes no target or compile options"
             )
-        return Runnable.load(arguments.file)
+        return saved
     if (
         options.target
         and arguments.device != "sim"
@@ -171,7 +174,8 @@ def _run(
     arguments: argparse.Namespace,
 ) -> int:
     check_device(runnable, arguments.device)
-    if arguments.output and len(arguments.output) != (count := program_of(runnable).host.result_count(name)):
+    count = len(program_of(runnable).host.result_types(name))
+    if arguments.output and len(arguments.output) != count:
         raise RunError(
             f"@{name} has {count} result{'s' * (count != 1)}, so it needs as many --output flags, "
             f"not {len(arguments.output)}; an empty --output= discards a result"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from layout_passes.simulator.errors import InputError, UnsupportedError
-from layout_passes.simulator.host.signature import Input, ValueType, dtype_of
+from layout_passes.simulator.host.signature import Input, ValueType, array_of, dtype_of
 from layout_passes.simulator.llvm.types import Array
 
 _TYPED = re.compile(r"(?P<shape>(?:\d+x)*)(?P<element>[a-z][\w<>]*)(?:=(?P<contents>.*))?", re.DOTALL)
@@ -86,7 +86,7 @@ def _written_out(flag: str) -> Input | int | float:
         raise InputError(
             f"{type} takes {math.prod(type.sizes)} values or one to repeat, but has {len(numbers)}"
         )
-    return np.resize(np.array(numbers).astype(dtype), type.sizes)
+    return np.resize(array_of(numbers, type.element), type.sizes)
 
 
 def _number(word: str) -> int | float:

@@ -20,7 +20,7 @@ from layout_passes.pipelines.running.inputs import random_array, with_sizes
 from layout_passes.pipelines.source import Source, make_source, read_source
 from layout_passes.simulator.counting.counts import KernelCounts, count
 from layout_passes.simulator.errors import RunError, UnsupportedError
-from layout_passes.simulator.host.signature import ValueType, checked_inputs
+from layout_passes.simulator.host.signature import ValueType, checked_inputs, dtype_of
 from layout_passes.simulator.llvm.types import Array
 from layout_passes.simulator.program import Program
 from layout_passes.simulator.simulation import DEFAULT_TIME_LIMIT, simulate
@@ -65,6 +65,11 @@ class Runnable:
         """Reads what `save` wrote. It holds code that will run, so load only files you trust."""
         try:
             with zipfile.ZipFile(path) as archive:
+                if "module.fb" in archive.namelist():
+                    raise RunError(
+                        f"'{path}' is a vmfb, which lacks what the simulator and the reference need; give "
+                        "the MLIR, or a file from layout-run --save, or run it with iree-run-module"
+                    )
                 stored = json.loads(archive.read("program.json"))
                 if stored["version"] != FORMAT_VERSION:
                     raise RunError(
@@ -98,7 +103,10 @@ class Runnable:
             archive.writestr("program.json", json.dumps(stored))
             archive.writestr("module.vmfb", self.vmfb)
             archive.writestr("source.mlir", self._source.data)
-        write_atomically(path, data.getvalue())
+        try:
+            write_atomically(path, data.getvalue())
+        except OSError as error:
+            raise RunError(f"cannot write '{path}': {error.strerror or error}") from None
 
     def random_inputs(
         self, dynamic_sizes: int | Sequence[int] = (), *, seed: int = 0, function: str | None = None
@@ -125,7 +133,7 @@ class Runnable:
         check_device(self, device)
         name = self._program.host.entry_point(function)
         if device == "sim":
-            return simulate(
+            results = simulate(
                 self._program,
                 inputs,
                 function=name,
@@ -133,11 +141,17 @@ class Runnable:
                 time_limit=time_limit,
                 progress=progress,
             )
-        from layout_passes.pipelines.running.runtime import LoadedModule
+        else:
+            from layout_passes.pipelines.running.runtime import LoadedModule
 
-        types = input_types(self, name)
-        arrays = checked_inputs(name, types, inputs)
-        return LoadedModule(self.vmfb, device, parameters).call(name, arrays, types)
+            types = input_types(self, name)
+            arrays = checked_inputs(name, types, inputs)
+            results = LoadedModule(self.vmfb, device, parameters).call(name, arrays, types)
+        # Both devices return a scalar as a Python number, which has lost its width.
+        return [
+            result if type.startswith("!") else result.astype(dtype_of(type))
+            for result, type in zip(results, self._program.host.result_types(name), strict=True)
+        ]
 
     def check(
         self,

@@ -50,9 +50,10 @@ class HostProgram:
             )
         return name or "main"
 
-    def result_count(self, function: str) -> int:
+    def result_types(self, function: str) -> list[str]:
+        """As MLIR writes them. A tensor's is `!hal.buffer_view`."""
         ends = (block.ops[-1] for block in self.functions[function])
-        return max((len(op.operands) for op in ends if op.name.endswith(".return")), default=0)
+        return next((op.operand_types for op in ends if op.name.endswith(".return")), [])
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"constants": [base64.b64encode(data).decode() for data in self.constants]}

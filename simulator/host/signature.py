@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ _DTYPES: dict[str, Any] = {
     "complex<f32>": np.complex64,
     "unused": np.int8,
 }
+_MOST_ELEMENTS = 1 << 48
 
 
 def dtype_of(element: str) -> np.dtype[Any]:
@@ -69,6 +71,8 @@ class ValueType:
         """The shape, which must be static."""
         if None in self.shape:
             raise InputError(f"{self} has a dynamic size, so its shape must be given")
+        if math.prod(size or 1 for size in self.shape) > _MOST_ELEMENTS:
+            raise InputError(f"{self} is larger than any device's memory: give smaller sizes")
         return tuple(size or 0 for size in self.shape)
 
     @property
@@ -85,6 +89,27 @@ UNUSED = ValueType("unused")
 
 Input = Array | ValueType
 """An input's value, or only its type where no value is needed."""
+
+
+def array_of(numbers: Sequence[int | float], element: str) -> Array:
+    """The numbers as a vector. One that NumPy would wrap, truncate or overflow is refused."""
+    dtype = dtype_of(element)
+    if dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        high -= low * (element[0] == "i")  # Signless integers take either sign.
+        for number in numbers:
+            if not low <= number <= high or number != int(number):
+                raise InputError(f"{number} does not fit {element}, which holds the integers {low} to {high}")
+        return np.array([int(number) % (1 << 64) for number in numbers], np.uint64).astype(dtype)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    for number in numbers:
+        # A number a little above the largest rounds down to it, as -3.4028235e38 does in f32.
+        with np.errstate(over="ignore"):
+            if largest < abs(number) < math.inf and not (
+                abs(number) <= sys.float_info.max and np.isfinite(np.float64(number).astype(dtype))
+            ):
+                raise InputError(f"{number} does not fit {element}, whose largest value is {largest:g}")
+    return np.array(numbers, np.float64).astype(dtype)
 
 
 def checked_inputs(function: str, expected: Sequence[ValueType], given: Sequence[Any]) -> list[Input]:
@@ -115,9 +140,9 @@ def _converted(value: Any, type: ValueType) -> Input:
         return np.zeros((), type.dtype)
     if isinstance(value, ValueType):
         return value
-    array = np.asarray(value)
     if isinstance(value, int | float) and (isinstance(value, int) or type.dtype.kind not in "biu"):
-        return array.astype(type.dtype)
+        return array_of([value], type.element).reshape(())
+    array = np.asarray(value)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     # Signless integers take either sign, and a .npy file holds bf16 and fp8 as untyped bytes.

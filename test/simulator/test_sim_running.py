@@ -1,6 +1,7 @@
 """Whole programs, through `Runnable` and `layout-run`."""
 
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -108,6 +109,9 @@ def test_a_host_loop_that_depends_on_data(layer):
         (lambda p: p.run(p.random_inputs(1)), "needs the parameter 'model::weights' .8192 bytes."),
         (lambda p: p.run([], function="other"), "no public function @other to run; it has @main, @repeat"),
         (lambda p: p.random_inputs(), "have 1 dynamic size, but 0 were given"),
+        (lambda p: p.count(dynamic_sizes=10**23), "larger than any device's memory"),
+        (lambda p: p.run([np.ones(8, "f4"), 2**32 + 1], function="repeat"), "4294967297 does not fit i32"),
+        (lambda p: p.save("no/such/folder.zip"), "cannot write 'no/such/folder.zip': No such file"),
         (lambda p: p.run(p.random_inputs(1), "cuda"), "compiled for the device hip, so cuda cannot run it"),
         (
             lambda p: p.run(p.random_inputs(999), parameters=PARAMETERS, time_limit=1e-6),
@@ -140,6 +144,33 @@ def test_a_saved_program_of_another_format_is_refused(tmp_path, stored, message)
         Runnable.load(tmp_path / "old.zip")
 
 
+def test_a_vmfb_is_not_taken_for_a_damaged_program(layer, tmp_path, capsys):
+    (tmp_path / "layer.vmfb").write_bytes(layer.vmfb)
+    assert main([str(tmp_path / "layer.vmfb"), "--target=gfx1201"]) == 1
+    assert "is a vmfb, which lacks what the simulator" in capsys.readouterr().err
+
+
+def test_numbers_at_the_ends_of_a_type_are_taken():
+    flags = ["3xi8=-128,255,2.0", f"2xi64={2**64 - 1},{2**63 - 1}", "2xf32=-3.4028235e38,-inf", "2xi1=1,0"]
+    assert [array.tolist() for array in read_inputs(flags)] == [
+        [-128, -1, 2],
+        [-1, 2**63 - 1],
+        [np.finfo(np.float32).min, -np.inf],
+        [True, False],
+    ]
+
+
+def test_scalar_results_keep_their_types():
+    text = """func.func @main(%n: i32, %x: f32) -> (i32, f32) {
+      %square = arith.mulf %x, %x : f32
+      return %n, %square : i32, f32
+    }"""
+    program = Runnable.from_string(text, target="gfx942")
+    results = program.run([7, 1.5])
+    assert [(result.dtype, result) for result in results] == [(np.int32, 7), (np.float32, 2.25)]
+    assert [comparison.ok for comparison in program.check([7, 1.5], results)] == [True, True]
+
+
 def test_files_in_and_out(saved, tmp_path):
     value = np.random.default_rng(0).standard_normal((2, 256, 64)).astype(np.float16)
     np.save(tmp_path / "v values.npy", value)
@@ -165,6 +196,14 @@ def test_check_passes_and_fails(saved, capsys):
         ([f"--input=@{__file__}"], 1, "is not a whole .npy file"),
         (["--input=2xf32=1,2,3"], 1, "takes 2 values or one to repeat, but has 3"),
         (["--input=2xq7"], 1, "cannot understand --input=2xq7"),
+        (["--input=2xi8=1,300"], 1, "300 does not fit i8, which holds the integers -128 to 255"),
+        (["--input=2xui8=-1"], 1, "-1 does not fit ui8, which holds the integers 0 to 255"),
+        (["--input=2xi32=1.5"], 1, "1.5 does not fit i32"),
+        (["--input=2xi32=nan"], 1, "nan does not fit i32"),
+        (["--input=2xf16=1e5"], 1, "100000.0 does not fit f16, whose largest value is 65504"),
+        ([f"--input=2xf64={10**400}"], 1, "does not fit f64"),
+        (["--input=99999999999x99999999999xf16=1"], 1, "larger than any device's memory"),
+        ([f"--input=*{os.devnull}"], 1, "takes 3 inputs"),
         (["--dynamic-sizes=4"], 1, "have 0 dynamic sizes"),
         (["--output=", "--output="], 1, "has 1 result"),
         (["--output=@no/such/folder.npy"], 1, "there is no folder"),

@@ -22,7 +22,7 @@ from layout_passes.pipelines.driver.supervisor import Listener
 from layout_passes.pipelines.errors import CompileWarning
 from layout_passes.pipelines.files import write_atomically
 from layout_passes.pipelines.iree_flags import TUNING_SPEC, iree_compile_path
-from layout_passes.pipelines.options import CompileOptions
+from layout_passes.pipelines.options import CompileOptions, options_with
 from layout_passes.pipelines.result import CompileResult, KernelRecord
 from layout_passes.pipelines.source import Source, make_source, read_source
 from layout_passes.pipelines.versions import version_warnings
@@ -114,7 +114,7 @@ def _write_inputs(parts: list[Source], folder: Path) -> None:
 
 
 def _compile_to_bytes(source: Source, options: CompileOptions | None, fields: dict[str, Any]) -> bytes:
-    options = replace(options or CompileOptions(), **fields)
+    options = options_with(options, fields)
     for message in version_warnings():
         warn(message, CompileWarning, stacklevel=3)
     result = compile_source(source, options)

@@ -116,7 +116,7 @@ def separate_iree_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
             word = f"-{word}"
         if not (word.startswith("--") and word[2:].startswith(_IREE_PREFIXES)):
             others.append(word)
-        elif "=" not in word and words and word[2:] in _flags_with_values():
+        elif "=" not in word and words and _known_flags().get(word[2:]):
             iree.append(f"{word}={words.pop()}")
         else:
             iree.append(word)
@@ -133,12 +133,18 @@ def iree_compile_path() -> Path:
     return Path(spec.origin).parent / "_mlir_libs" / "iree-compile"
 
 
+def is_known_to_iree(flag: str) -> bool:
+    return flag_name(flag) in _known_flags()
+
+
 @cache
-def _flags_with_values() -> frozenset[str]:
+def _known_flags() -> dict[str, bool]:
+    """Each flag's name, and whether it takes a value."""
     listing = subprocess.run(
         [iree_compile_path(), "--help-list-hidden"], capture_output=True, text=True, errors="replace"
     )
-    return frozenset(re.findall(r"^ +--([\w-]+)=<", listing.stdout, re.MULTILINE))
+    listed = re.findall(r"^ +--([\w-]+)(=<)?", listing.stdout, re.MULTILINE)
+    return {name: bool(value) for name, value in listed}
 
 
 class _Reader:

@@ -6,14 +6,21 @@ To add one, add a field to CompileOptions and a flag with the same `dest` to `ad
 from __future__ import annotations
 
 import argparse
+import difflib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Literal, cast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, cast
 
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.pipelines.errors import OptionError
-from layout_passes.pipelines.iree_flags import IreeFlags, flag_value, separate_iree_flags
+from layout_passes.pipelines.iree_flags import (
+    IreeFlags,
+    flag_name,
+    flag_value,
+    is_known_to_iree,
+    separate_iree_flags,
+)
 from layout_passes.pipelines.target_names import ARCHITECTURES, find_target
 
 CONFIG_MODES = ("auto", "iree")
@@ -104,6 +111,15 @@ class CompileOptions:
         return IreeFlags.parse(flags)
 
 
+def options_with(options: CompileOptions | None, overrides: Mapping[str, Any]) -> CompileOptions:
+    """What a call means by its `options` argument and its keywords."""
+    if not isinstance(options, CompileOptions | None):
+        raise OptionError(
+            f"options is {options!r}, but must be a CompileOptions; name a field, as in target='gfx942'"
+        )
+    return replace(options or CompileOptions(), **overrides)
+
+
 def check_choice(what: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise OptionError(f"{what} is '{value}', but must be one of {', '.join(choices)}")
@@ -152,8 +168,18 @@ def parse_compile_arguments(
     """Parses a command line for a parser that was given to `add_compile_arguments`."""
     iree_flags, others = separate_iree_flags(argv)
     arguments, unknown = parser.parse_known_args(others)
+    _refuse_misspelt_flags(parser, unknown)
     if stray := [word for word in unknown if not word.startswith("-")]:
         parser.error(f"unexpected argument '{stray[0]}': give one input file, and flags as --name=value")
     given = {field.name: getattr(arguments, field.name, None) for field in fields(CompileOptions)}
     given["iree_flags"] = [*iree_flags, *unknown]
     return arguments, CompileOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def _refuse_misspelt_flags(parser: argparse.ArgumentParser, unknown: Sequence[str]) -> None:
+    """Unknown flags go to IREE, which knows nothing of ours to suggest."""
+    ours = [word.strip("[]") for word in parser.format_usage().split() if word.startswith("[--")]
+    for flag in (f"--{flag_name(word)}" for word in unknown if word.startswith("--")):
+        near = difflib.get_close_matches(flag, ours, n=1, cutoff=0.8)
+        if near and not is_known_to_iree(flag):
+            raise OptionError(f"unknown flag {flag}; did you mean {near[0]}?")

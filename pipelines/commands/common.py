@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NoReturn
 
 from layout_passes import __version__
@@ -44,6 +46,20 @@ def make_parser(prog: str, description: str, examples: str) -> argparse.Argument
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the versions in use and exit")
     return parser
+
+
+def with_flag_files(argv: Iterable[str]) -> list[str]:
+    """As in LLVM's tools, `@FILE` stands for the words in that file."""
+    words = []
+    for word in argv:
+        if not word.startswith("@") or not os.path.isfile(word[1:]):
+            words.append(word)
+            continue
+        try:
+            words += shlex.split(Path(word[1:]).read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise OptionError(f"cannot read flags from '{word[1:]}': {error}") from None
+    return words
 
 
 def run_command(prog: str, body: Callable[[], int | None]) -> int:

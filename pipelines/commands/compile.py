@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from layout_passes.pipelines.commands import common
 from layout_passes.pipelines.commands.progress import compile_progress
@@ -63,7 +61,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _compile(argv: Sequence[str]) -> int:
-    argv = [word for given in argv for word in expand_flag_file(given)]
+    argv = common.with_flag_files(argv)
     for word in argv:
         if word.startswith("-") and flag_name(word) in _QUESTIONS_FOR_IREE:
             return subprocess.call([iree_compile_path(), f"--{_QUESTIONS_FOR_IREE[flag_name(word)]}"])
@@ -79,16 +77,6 @@ def _compile(argv: Sequence[str]) -> int:
     if not arguments.quiet:
         print(f"{_PROG}: {_summary(result)}", file=sys.stderr)
     return common.EXIT_OK
-
-
-def expand_flag_file(word: str) -> list[str]:
-    """As in LLVM's tools, `@FILE` stands for the words in that file."""
-    if not word.startswith("@") or not Path(word[1:]).is_file():
-        return [word]
-    try:
-        return shlex.split(Path(word[1:]).read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise OptionError(f"cannot read flags from '{word[1:]}': {error}") from None
 
 
 def _is_binary(flags: IreeFlags) -> bool:

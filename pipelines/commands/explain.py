@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import json
 import os
 import shutil
@@ -12,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from layout_passes.pipelines.commands import common
-from layout_passes.pipelines.commands.compile import expand_flag_file
 from layout_passes.pipelines.commands.progress import compile_progress
 from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.explaining import questions
@@ -21,7 +19,6 @@ from layout_passes.pipelines.explaining.explanation import Explanation
 from layout_passes.pipelines.explaining.model import Report
 from layout_passes.pipelines.explaining.sheet import MODES
 from layout_passes.pipelines.explaining.text import printable
-from layout_passes.pipelines.iree_flags import flag_name, separate_iree_flags
 from layout_passes.pipelines.options import CompileOptions, add_compile_arguments, parse_compile_arguments
 from layout_passes.pipelines.source import read_source
 
@@ -74,9 +71,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _explain(argv: Sequence[str]) -> int:
-    parser, argv = _make_parser(), [word for given in argv for word in expand_flag_file(given)]
-    _refuse_misspelt_flags(parser, argv)
-    arguments, options = parse_compile_arguments(parser, argv)
+    arguments, options = parse_compile_arguments(_make_parser(), common.with_flag_files(argv))
     ending = Path(arguments.output).suffix.lower().removeprefix(".")
     form = arguments.format or (ending if ending in _FORMATS else "text")
     if arguments.picture is not None and form != "svg":
@@ -99,16 +94,6 @@ def _explain(argv: Sequence[str]) -> int:
         explanation = explanation.with_lane(arguments.lane, arguments.subgroup or 0)
     common.write_output(arguments.output, _rendered(explanation, form, arguments))
     return common.EXIT_OK
-
-
-def _refuse_misspelt_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    """Unknown flags go to IREE, which knows nothing of ours to suggest."""
-    ours = [word.strip("[]") for word in parser.format_usage().split() if word.startswith("[--")]
-    for word in separate_iree_flags(argv)[1]:
-        flag = f"--{flag_name(word)}"
-        if word.startswith("--") and flag not in (*ours, "--help"):
-            for near in difflib.get_close_matches(flag, ours, n=1, cutoff=0.8):
-                raise OptionError(f"unknown flag {flag}; did you mean {near}?")
 
 
 def _report(arguments: argparse.Namespace, options: CompileOptions) -> Report:

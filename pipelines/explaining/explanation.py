@@ -6,7 +6,6 @@ import difflib
 import html
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -20,7 +19,7 @@ from layout_passes.pipelines.explaining.pictures.flow import flow_picture, has_f
 from layout_passes.pipelines.explaining.pictures.tile import tile_picture
 from layout_passes.pipelines.explaining.sheet import MODES, Mode
 from layout_passes.pipelines.explaining.text import Text
-from layout_passes.pipelines.options import CompileOptions, check_choice
+from layout_passes.pipelines.options import CompileOptions, check_choice, options_with
 from layout_passes.pipelines.source import make_source, read_source
 
 _Path = str | os.PathLike[str]
@@ -37,7 +36,7 @@ class Explanation:
         path: _Path, options: CompileOptions | None = None, *, compare: _Path | None = None, **fields: Any
     ) -> Explanation:
         """Takes the options of `compile_file`. `compare` is "iree" or a plan file."""
-        options = replace(options or CompileOptions(), **fields)
+        options = options_with(options, fields)
         return Explanation(report_on(read_source(path), options, compare))
 
     @staticmethod
@@ -49,7 +48,7 @@ class Explanation:
         **fields: Any,
     ) -> Explanation:
         """Like `from_file`, for MLIR text or bytecode in memory."""
-        options = replace(options or CompileOptions(), **fields)
+        options = options_with(options, fields)
         return Explanation(report_on(make_source(text), options, compare))
 
     @staticmethod

@@ -8,16 +8,17 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from warnings import warn
 
 from layout_passes.pipelines.errors import CompileWarning, OptionError
 from layout_passes.pipelines.files import write_atomically
-from layout_passes.pipelines.options import CompileOptions, check_choice
+from layout_passes.pipelines.options import CompileOptions, check_choice, options_with
 from layout_passes.pipelines.running.comparison import Comparison, compare, default_tolerance
 from layout_passes.pipelines.running.inputs import random_array, with_sizes
 from layout_passes.pipelines.source import Source, make_source, read_source
+from layout_passes.pipelines.versions import version_warnings
 from layout_passes.simulator.counting.counts import KernelCounts, count
 from layout_passes.simulator.errors import RunError, UnsupportedError
 from layout_passes.simulator.host.signature import ValueType, checked_inputs, dtype_of
@@ -237,7 +238,7 @@ def compile_runnable(
 
 
 def _compiled(source: Source, options: CompileOptions | None, fields: dict[str, Any]) -> Runnable:
-    runnable, result = compile_runnable(source, replace(options or CompileOptions(), **fields))
-    for diagnostic in result.warnings:
-        warn(str(diagnostic), CompileWarning, stacklevel=3)
+    runnable, result = compile_runnable(source, options_with(options, fields))
+    for warning in (*version_warnings(), *result.warnings):
+        warn(str(warning), CompileWarning, stacklevel=3)
     return runnable

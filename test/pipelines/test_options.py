@@ -2,7 +2,14 @@ import dataclasses
 
 import pytest
 
-from layout_passes.pipelines import CompileOptions, OptionError, versions
+from layout_passes.pipelines import (
+    CompileOptions,
+    Explanation,
+    OptionError,
+    Runnable,
+    compile_string,
+    versions,
+)
 from layout_passes.pipelines.commands import common
 from layout_passes.pipelines.options import add_compile_arguments, parse_compile_arguments
 
@@ -42,6 +49,18 @@ def test_iree_flags_in_every_spelling():
         "--mlir-timing",
         "--iree-codegen-tuning-spec-path=my spec.mlir",
     )
+
+
+def test_a_misspelt_flag_of_ours_gets_a_suggestion_and_a_like_one_of_llvm_does_not():
+    with pytest.raises(OptionError, match="unknown flag --traget; did you mean --target"):
+        parse("in.mlir", "--traget", "gfx942")
+    assert parse("in.mlir", "--disable-lsr")[1].iree_flags == ("--disable-lsr",)
+
+
+@pytest.mark.parametrize("call", [compile_string, Runnable.from_string, Explanation.from_string])
+def test_a_target_in_the_place_of_the_options(call):
+    with pytest.raises(OptionError, match=r"must be a CompileOptions; .* as in target='gfx942'"):
+        call("module {}", "gfx942")
 
 
 @pytest.mark.parametrize(

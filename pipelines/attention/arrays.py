@@ -36,13 +36,13 @@ class ArraySpec:
     def operand(self, name: str, has_heads: bool) -> Operand:
         fixed = [] if name == "attn_mask" else [*self.shape[-1:], *list(self.shape[-3:-2]) * has_heads]
         if None in fixed or not all(
-            size is None or (isinstance(size, int) and size >= 0) for size in self.shape
+            size is None or (isinstance(size, int | np.integer) and size >= 0) for size in self.shape
         ):
             raise AttentionError(
                 f"{name} has shape {tuple(self.shape)}, but sizes must be whole numbers, and only batch "
                 "sizes and lengths may be None"
             )
-        shape = [_SOME_LENGTH if size is None else size for size in self.shape]
+        shape = [_SOME_LENGTH if size is None else int(size) for size in self.shape]
         return Operand.dense(shape, _dtype_name(self.dtype))
 
 

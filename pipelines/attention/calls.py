@@ -198,6 +198,8 @@ def _request(
             f"dropout_p is {dropout_p}, and dropout is not supported, "
             "as the kernels have no random numbers: pass 0"
         )
+    if options is not None and not isinstance(options, CompileOptions):
+        raise AttentionError(f"options is a {type(options).__name__}, but must be a CompileOptions")
     settings = Settings(bool(is_causal), None if scale is None else _finite(scale), bool(enable_gqa))
     variable = os.environ.get
     environment = (variable(FOLDER_VARIABLE), variable(SIZE_VARIABLE), variable(KERNEL_VARIABLE))

@@ -50,6 +50,7 @@ REFUSALS = [
     ((Q, K, K), {"device": "sim:sm_80"}, "sim cannot run sm_80: use 'cuda:sm_80'"),
     ((Q, K, K), {"engine": "fast"}, "engine is 'fast', but must be one of mma, tile"),
     ((Q, K, K), {"options": CompileOptions(target="gfx942")}, "options.target does not apply"),
+    ((Q, K, K), {"options": {"kernel": "tile"}}, "options is a dict, but must be a CompileOptions"),
     ((Q, K, K), {"options": CompileOptions(configs="iree")}, "need the planner"),
     ([zeros(4, 2048)] * 3, {}, "no engine can compute this attention on gfx942: .*head size is 2048"),
     (
@@ -96,6 +97,10 @@ def test_specs_need_a_device_and_fixed_heads():
     for shape in [(1, None, 4, 8), (4, None), (-1, 8)]:
         answer = attention_support(*[ArraySpec(shape, "float16")] * 3, device="sim")
         assert "only batch sizes and lengths may be None" in answer.reason
+
+
+def test_a_spec_takes_numpy_integers():
+    assert attention_support(*[ArraySpec(tuple(np.array([2, 4, 8])), np.float16)] * 3, device="sim")
 
 
 def test_strides_beyond_the_kernels_reach_are_refused():

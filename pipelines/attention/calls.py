@@ -85,7 +85,7 @@ def attention_support(
         problems, found = request.examine(named_inputs(query, key, value, attn_mask), "forward", backward)
         if problems[-1].is_empty:
             return AttentionSupport(True, None, "the arrays are empty, so no kernel runs")
-        choice = engines.choose(problems[-1].variant, found.target, request.engine)
+        choice = request.choose(problems[-1].variant, found)
     except (AttentionError, OptionError, RunError) as error:
         return AttentionSupport(False, None, str(error))
     return AttentionSupport(True, choice.engines[0].name, choice.reason)
@@ -139,7 +139,11 @@ class _Request:
         if self._options.configs != "auto":
             raise AttentionError("attention calls need the planner, which options.configs turns off")
         forced = "mma" if self._options.intrinsic else self._options.forced_kernel
-        self.engine = engine or (None if forced == "auto" else forced)
+        self._engine = engine or (None if forced == "auto" else forced)
+        if self._options.intrinsic and self._engine != "mma":
+            raise AttentionError(
+                f"options.intrinsic needs the mma engine, but engine is '{engine}': drop one"
+            )
         self._cache = cache_for(*environment[:2])
         self._programs = functools.lru_cache(maxsize=16)(self.program_for)
         self.caller = Caller(settings, functools.partial(find_device, device), self._programs)
@@ -162,14 +166,20 @@ class _Request:
             problems.append(problems[0].for_backward(self.settings))
         return problems, find_device(self._device, place)
 
+    def choose(self, variant: Variant, device: Device) -> engines.Choice:
+        choice = engines.choose(variant, device.target, self._engine)
+        if forced := self._options.intrinsic:
+            engines.check_intrinsic(forced, variant, device.target)
+        return choice
+
     def program_for(self, variant: Variant, device: Device) -> Compiled:
-        choice = engines.choose(variant, device.target, self.engine)
+        choice = self.choose(variant, device)
         options = replace(self._options, target=device.target)
-        key = key_of(variant, self.engine, options)
+        key = key_of(variant, self._engine, options)
         try:
             compiled = self._cache.get(key, lambda: engines.build(variant, choice, options))
         except ModuleNotFoundError as missing:
-            wider = (self._cache.find(key_of(each, self.engine, options)) for each in variant.widenings())
+            wider = (self._cache.find(key_of(each, self._engine, options)) for each in variant.widenings())
             if (found := next(filter(None, wider), None)) is None:
                 raise AttentionError(
                     f"the plan cache has no {variant.job} program for these arguments, and {missing}, "

@@ -108,6 +108,15 @@ def choose(variant: Variant, target: str, forced: str | None) -> Choice:
     return choice
 
 
+def check_intrinsic(name: str, variant: Variant, target: str) -> None:
+    usable = [each.name for each in HARDWARE[target].intrinsics if each.lhs_type == variant.type]
+    if name not in usable:
+        raise AttentionError(
+            f"options.intrinsic is {name}, but for {variant.type} on {target} it must be one of "
+            f"{', '.join(usable)}"
+        )
+
+
 def build(variant: Variant, choice: Choice, options: CompileOptions) -> Compiled:
     """Compiles with the first engine that succeeds. The program's warnings say why no earlier one did."""
     iree_compile_path()  # Fails in plain words on a machine without the compiler.

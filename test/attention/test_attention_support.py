@@ -52,6 +52,16 @@ REFUSALS = [
     ((Q, K, K), {"options": CompileOptions(target="gfx942")}, "options.target does not apply"),
     ((Q, K, K), {"options": {"kernel": "tile"}}, "options is a dict, but must be a CompileOptions"),
     ((Q, K, K), {"options": CompileOptions(configs="iree")}, "need the planner"),
+    (
+        (Q, K, K),
+        {"options": CompileOptions(intrinsic="WMMAR3_F32_16x16x16_F16")},
+        "for f16 on gfx942 it must be one of MFMA_F32_16x16x16_F16",
+    ),
+    (
+        (Q, K, K),
+        {"engine": "tile", "options": CompileOptions(intrinsic="MFMA_F32_16x16x16_F16")},
+        "options.intrinsic needs the mma engine, but engine is 'tile'",
+    ),
     ([zeros(4, 2048)] * 3, {}, "no engine can compute this attention on gfx942: .*head size is 2048"),
     (
         [zeros(4, 8, dtype="f4")] * 3,
@@ -88,6 +98,8 @@ def test_engines_are_chosen_in_order_unless_forced(monkeypatch):
     assert attention_support(Q, K, K).engine == "mma"
     assert attention_support(Q[:, :, :1], K, K).engine == "tile"
     assert attention_support(Q[:, :, :1], K, K, engine="mma").engine == "mma"
+    forced = CompileOptions(intrinsic="MFMA_F32_32x32x8_F16")
+    assert attention_support(Q[:, :, :1], K, K, options=forced).engine == "mma"
     monkeypatch.setenv("LAYOUT_KERNEL", "tile")
     assert attention_support(Q, K, K).engine == "tile"
 

@@ -13,9 +13,7 @@ try:
     import exporters
     from catalogue import SAMPLES
 except ModuleNotFoundError as error:
-    raise SystemExit(
-        f"export.py: error: {error}; install it with: pip install 'layout-passes[models]'"
-    ) from None
+    raise SystemExit(f"export.py: error: {error}; in the checkout, run: pip install '.[models]'") from None
 
 
 def positive(text: str) -> int:
@@ -50,8 +48,16 @@ def main() -> None:
     for path in (args.output, args.parameters):
         if path and not path.parent.is_dir():
             parser.error(f"cannot write '{path}': there is no folder '{path.parent}'")
+        if path and path.is_dir():
+            parser.error(f"cannot write '{path}': it is a folder")
 
-    module = sample.load(args.layers, args.attention)
+    try:
+        module = sample.load(args.layers, args.attention)
+    except OSError as error:
+        raise SystemExit(
+            f"export.py: error: cannot load {sample.checkpoint}; its first use needs a connection to "
+            f"Hugging Face: {error}"
+        ) from None
     inputs = sample.inputs(module, args.batch, args.length)
     shapes = exporters.dynamic_length(inputs, sample.longest) if args.dynamic else None
     external = {"parameters": args.parameters} if args.parameters else {}

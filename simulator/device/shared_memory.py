@@ -180,7 +180,7 @@ class SharedMemory:
         rivals = spread(both(access.mask, np.ones((1, 1), bool)), *offsets.shape)[group]
         rival = next(
             other
-            for other in np.flatnonzero(rivals & (indices >= 0) & (indices < size))
+            for other in np.flatnonzero(rivals & (indices >= 0) & (indices < size)).tolist()
             if at(values, group, other)[indices[other]] != at(values, group, lane)[index]
         )
         raise LaneFault(

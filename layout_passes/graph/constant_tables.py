@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
@@ -20,7 +19,7 @@ _NUMPY_TYPES = {
     "i32": np.int32,
     "i64": np.int64,
     "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
+    "bf16": np.uint16,  # Read as bits and widened, since importing ml_dtypes takes as long as a compile.
     "f32": np.float32,
 }
 _ALIGNMENT_BYTES = 4  # They come before a resource's data.
@@ -47,7 +46,7 @@ def read_table(attr: ir.Attribute) -> np.ndarray | None:
     if len(data) != math.prod(shape) * np.dtype(dtype).itemsize:
         return None
     table: np.ndarray = np.frombuffer(data, dtype).reshape(shape)
-    return table
+    return (table.astype(np.uint32) << 16).view(np.float32) if dtype is np.uint16 else table
 
 
 def _hex_bytes(text: str) -> bytes:

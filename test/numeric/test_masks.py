@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import pytest
 from devices import DEVICE, obtain, on_targets
@@ -83,6 +84,7 @@ class Form:
 
 
 PADDING = np.arange(KEYS) % 7 != 3
+WINDOW = np.where(abs(S - M) < 20, 0, -np.inf)
 SCATTERED = np.where((M % 3 == 0) | (S % 2 == 0), F32_LOWEST, 0).astype(np.float32)
 FORMS = [
     Form("comparison", computed("%x = arith.cmpi uge, %m, %s : index"), S <= M),
@@ -102,7 +104,7 @@ FORMS = [
     Form("constant_triangle", program(f"%mask = {table(S <= M, 'i1')}", "i1"), S <= M),
     Form(
         "constant_window",
-        program(f"%mask = {table(np.where(abs(S - M) < 20, 0, -np.inf).astype(np.float16), 'f16')}", "f16"),
+        program(f"%mask = {table(WINDOW.astype(ml_dtypes.bfloat16), 'bf16')}", "bf16"),
         abs(S - M) < 20,
     ),
     Form(

@@ -8,6 +8,8 @@ TORCH ?= torch==2.13.0
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive
 # The tests are the parallel part; more BLAS threads would only fight them for the cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
+# The tests start hundreds of Python processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-shared test-models test-browser test-install lint clean
 

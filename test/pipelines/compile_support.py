@@ -18,8 +18,8 @@ PLAIN_MATMUL = MATMUL[MATMUL.index("func.func") :].replace("{compilation_info = 
 BEFORE_LLVM = "--compile-to=executable-targets"
 
 
-def compile_text(text, *flags, target="gfx942", options=None, **requests):
-    options = CompileOptions(target=target, configs="iree", iree_flags=flags, **(options or {}))
+def compile_text(text, *flags, target="gfx942", configs="iree", options=None, **requests):
+    options = CompileOptions(target=target, configs=configs, iree_flags=flags, **(options or {}))
     return compile_source(make_source(text, "input.mlir"), options, **requests)
 
 
@@ -93,10 +93,3 @@ def raise_a_bug(compilation):
 
 def never(compilation):
     return False
-
-
-def mark_planned(compilation):
-    from iree.compiler import ir
-
-    for kernel in compilation.kernels():
-        kernel.function.attributes["layout_passes.planned"] = ir.UnitAttr.get()

@@ -232,8 +232,7 @@ def test_a_stage_without_work_costs_no_cut():
 
 def test_a_planned_kernel_is_not_tiled_or_packed():
     heard = Recorder()
-    editor = with_stage("kernels", support.mark_planned, phase="executable-sources")
-    result = compile_text(ATTENTION, BEFORE_LLVM, listener=heard, edit_stages=editor)
+    result = compile_text(ATTENTION, BEFORE_LLVM, configs="auto", listener=heard)
     assert result.kernels[0].config_origin == "planner"
     assert any(step.startswith("running anchor-layouts") for step in heard.steps)
     assert not any(step.startswith(("tiling", "packing")) for step in heard.steps)

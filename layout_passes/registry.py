@@ -2,8 +2,10 @@
 
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import Pass
+from layout_passes.graph.flex_attention import LegalizeFlexAttention
 from layout_passes.graph.fuse_masks import FuseMasks
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
+from layout_passes.graph.score_indices import PinScoreIndices
 from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
@@ -23,6 +25,8 @@ PASSES: tuple[type[Pass], ...] = (
     WarnUnfusedAttention,
     ConvertOnnxAttention,
     LegalizeTorchMasks,
+    LegalizeFlexAttention,
+    PinScoreIndices,
     FuseMasks,
     SplitCache,
     PlanKernels,

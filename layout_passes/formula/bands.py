@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layout_passes.dialect.hardware import bits_of
-from layout_passes.formula.expr import FLOAT_CASTS, Expr, apply, constant, negate, predicate, select
+from layout_passes.formula.expr import FLOAT_CASTS, Expr, constant, negate, predicate, select
 from layout_passes.formula.polynomial import Polynomial
 
 __all__ = ["Bound", "separate_bounds"]
@@ -97,7 +97,7 @@ def _separate_finite_mask(scores: Expr, dims: Sequence[Expr]) -> tuple[list[Boun
         for plain, mask in (scores.args, scores.args[::-1]):
             if mask.op != "arith.select" or None in (arms := [arm.number for arm in mask.args[1:]]):
                 continue
-            if max(arms) != 0 or min(arms) > _VANISHING or any(n.op == "arith.addf" for n in [plain]):
+            if max(arms) != 0 or min(arms) > _VANISHING or plain.op == "arith.addf":
                 continue
             keep = mask.args[0] if arms[0] == 0 else negate(mask.args[0])
             bounds, rest = separate_bounds(select(keep, plain, constant(-math.inf, "f32")), -math.inf, dims)
@@ -107,9 +107,3 @@ def _separate_finite_mask(scores: Expr, dims: Sequence[Expr]) -> tuple[list[Boun
             if rest == plain and keeps_first_key and plain.op != "arith.select":
                 return bounds, plain
     return [], scores
-
-
-def holds(bound: Bound, dims: Sequence[Expr]) -> Expr:
-    """The bound as a condition on `dims`."""
-    margin = sum((each * slope for each, slope in zip(dims, bound.slopes, strict=True)), bound.offset)
-    return apply("arith.cmpi", "i1", margin, constant(0), predicate="5 : i64")

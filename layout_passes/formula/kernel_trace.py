@@ -179,9 +179,9 @@ class _KernelTracer(Tracer):
             scaled = product * self.scalar(op.operands[3]).to("f32")
             body = op.regions[0].blocks[0]
             modify = self.in_body(op, loops, lambda _: scaled.to(str(body.arguments[0].type)))
-            # Indices in the body count the dimensions of the scores, which are the loops less the heads'.
-            if any(inner.name == "iree_linalg_ext.index" for inner in body.operations):
-                raise Unsupported("its score region reads indices")
+            read = {op.attributes["dim"].value for op in body if op.name == "iree_linalg_ext.index"}
+            if stray := read - ((query | key) & (value | output)):
+                raise Unsupported(f"its score region reads the index of d{min(stray)}, which no score has")
             scores = modify(body.operations[-1].operands[0]).to("f32")
             if first_result == 5:
                 scores = _masked(scores, self.operand_of(op, 4, loops))
@@ -209,8 +209,8 @@ class _KernelTracer(Tracer):
     def _starting_maximum(self, op: ir.Operation, first: int) -> float:
         starts = []
         for operand in list(op.operands)[first:]:
-            origin = (constant(0),) * operand.type.rank
-            starts.append(self.element(operand, origin).number)
+            anywhere = tuple(_index(f"start{i}", size) for i, size in enumerate(self.shape(operand)))
+            starts.append(self.element(operand, anywhere).number)
         if starts[0] != 0 or starts[2] != 0 or starts[1] is None or starts[1] > -1e30:
             raise Unsupported("its online_attention continues from an earlier state")
         return float(starts[1])

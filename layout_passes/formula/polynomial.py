@@ -94,11 +94,11 @@ class Polynomial:
         )
 
 
-def divisor_of(expr: Expr, steps: Mapping[Expr, int] | None = None) -> int:
-    """A number that always divides `expr`, given that `steps` divide its dims; 0 if `expr` is 0."""
+def divisor_of(expr: Expr) -> int:
+    """A number that always divides `expr`; 0 if `expr` is 0."""
 
     def of_atom(atom: Expr) -> int:
-        return int(atom.detail.divisor) if atom.op == "scalar" else (steps or {}).get(atom, 1)
+        return int(atom.detail.divisor) if atom.op == "scalar" else 1
 
     terms = Polynomial.of(expr).terms.items()
     return math.gcd(*(coefficient * math.prod(map(of_atom, monomial)) for monomial, coefficient in terms))

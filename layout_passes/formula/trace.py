@@ -99,7 +99,11 @@ class Tracer:
         return self.operand(op.operands[position], tuple(_affine(each, loops, ()) for each in results))
 
     def in_body(
-        self, op: ir.Operation, loops: Mapping[int, Expr], argument: Callable[[int], Expr] | None = None
+        self,
+        op: ir.Operation,
+        loops: Mapping[int, Expr],
+        argument: Callable[[int], Expr] | None = None,
+        outside: Callable[[ir.Value], Expr] | None = None,
     ) -> Callable[[ir.Value], Expr]:
         """Traces values of a structured op's body. Its arguments are its operands, unless `argument` says."""
         block = op.regions[0].blocks[0]
@@ -108,13 +112,19 @@ class Tracer:
         def trace(value: ir.Value) -> Expr:
             inner = defining_op(value)
             if (value.owner if inner is None else inner.block) != block:
-                return self.scalar(value)
+                return outside(value) if outside else self.operand(value, ())
             if inner is None:
                 number = value.arg_number
                 return argument(number) if argument else self.operand_of(op, number, loops)
             if inner.name in ("linalg.index", "iree_linalg_ext.index"):
                 return loops[inner.attributes["dim"].value]
-            traced = self._scalar_op(inner, trace)
+            # A score region from PyTorch keeps each scalar in a tensor of rank 0.
+            if inner.name in ("tensor.from_elements", "tensor.extract") and len(inner.operands) == 1:
+                return trace(inner.operands[0])
+            if inner.name == "linalg.generic" and not indexing_maps(inner)[0].n_dims:
+                nested = self.in_body(inner, {}, lambda i: trace(inner.operands[i]), trace)
+                return nested(inner.regions[0].blocks[0].operations[-1].operands[value.result_number])
+            traced = self._scalar_op(inner, trace) if _is_scalar(value) else None
             if traced is None:
                 raise Unsupported(f"it contains {inner.name}")
             return traced

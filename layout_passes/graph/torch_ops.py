@@ -11,9 +11,10 @@ from iree.compiler import ir
 from layout_passes.builder import Builder
 from layout_passes.formula.expr import Unsupported
 
-__all__ = ["SDPA", "Tensor", "TorchBuilder", "broadcast", "operator_name"]
+__all__ = ["FLEX_ATTENTION", "SDPA", "Tensor", "TorchBuilder", "broadcast", "operator_name"]
 
 SDPA = "torch.aten.scaled_dot_product_attention"
+FLEX_ATTENTION = "torch.hop_flex_attention"
 _PREFIX = "!torch.vtensor<["
 _DTYPE_NUMBERS = {"si64": 4, "f16": 5, "f32": 6, "f64": 7, "bf16": 15}  # Those of c10::ScalarType.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layout_passes.graph.flex_attention import LegalizeFlexAttention
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
@@ -18,3 +19,5 @@ def prepare_import(compilation: Compilation) -> None:
             compilation.report(warning)
     for a_pass in BEFORE_CONVERSION:
         compilation.apply_to_module(a_pass)
+    if compilation.options.configs == "auto":
+        compilation.apply_to_module(LegalizeFlexAttention())

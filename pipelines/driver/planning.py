@@ -11,7 +11,9 @@ from layout_passes.dialect.target import Target
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
 from layout_passes.graph.fuse_masks import FuseMasks
+from layout_passes.graph.score_indices import PinScoreIndices, is_score_index
 from layout_passes.graph.split_cache import SplitCache
+from layout_passes.graph.torch_ops import FLEX_ATTENTION
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
@@ -38,6 +40,16 @@ def may_have_attention(compilation: Compilation) -> bool:
         "attention" in (str(op.attributes["name"]) if op.name == "torch.operator" else op.name).lower()
         for op in walk(compilation.module)
     )
+
+
+def may_read_score_indices(compilation: Compilation) -> bool:
+    return is_planning(compilation) and any(
+        op.name == FLEX_ATTENTION or is_score_index(op) for op in walk(compilation.module)
+    )
+
+
+def pin_score_indices(compilation: Compilation) -> None:
+    compilation.apply_to_module(PinScoreIndices())
 
 
 def rewrite_graph(compilation: Compilation) -> None:

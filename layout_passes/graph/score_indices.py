@@ -1,0 +1,94 @@
+"""Keeps IREE from renumbering the loops of an attention whose score region reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from layout_passes.base import FunctionPass, walk
+from layout_passes.builder import Builder
+from layout_passes.diagnostics import Diagnostic
+from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
+from layout_passes.graph.dispatches import REGION, WORKGROUPS, hardware_of, has_user_config, new_region
+from layout_passes.tiling.tile_ops import users
+
+__all__ = ["PinScoreIndices", "is_score_index"]
+
+_FORM = (
+    "iree-dispatch-creation-clone-producers-into-dispatch-regions,"
+    "iree-dispatch-creation-convert-dispatch-regions-to-workgroups"
+)
+
+
+def is_score_index(op: ir.Operation) -> bool:
+    return bool(op.name == "iree_linalg_ext.index" and op.parent.name in (ATTENTION, ONLINE_ATTENTION))
+
+
+@dataclass(frozen=True)
+class PinScoreIndices(FunctionPass):
+    """Form the dispatch of such an attention early. IREE merges loops outside one, and leaves the indices."""
+
+    name = "pin-score-indices"
+
+    def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        attentions = dict.fromkeys(op.parent for op in walk(function) if is_score_index(op))
+        loose = [
+            op for op in attentions if op.parent.name not in (REGION, WORKGROUPS) and not has_user_config(op)
+        ]
+        if loose and hardware_of(function):
+            for attention in loose:
+                with attention.location:
+                    _enclose([attention, *_elementwise_consumers(attention)])
+            PassManager.parse(f"any({_FORM})").run(function)
+        yield from ()
+
+
+def _elementwise_consumers(attention: ir.Operation) -> list[ir.Operation]:
+    """All its users, such as the division that ends an online attention, if they can share its dispatch."""
+    readers = {user for result in attention.results for user in users(result)}
+    consumers = [view.operation for view in attention.block if view.operation in readers]
+    if len(consumers) < len(readers) or not all(map(_is_elementwise, consumers)):
+        return []
+    later = (user for op in consumers for result in op.results for user in users(result))
+    fits = all(user.block == attention.block and consumers[-1].is_before_in_block(user) for user in later)
+    return consumers if fits else []
+
+
+def _is_elementwise(op: ir.Operation) -> bool:
+    return bool(op.name == "linalg.generic" and "reduction" not in str(op.attributes["iterator_types"]))
+
+
+def _enclose(ops: list[ir.Operation]) -> None:
+    """Moves ops into a dispatch region, in the place of the last."""
+    builder = Builder.before(ops[-1])
+    kept = [
+        (result, init)
+        for op in ops
+        for result, init in zip(op.results, list(op.operands)[-len(op.results) :], strict=True)
+        if any(user not in ops for user in users(result))
+    ]
+    if not kept:
+        return
+    dims = [
+        builder.pure("tensor.dim", "index", _outside(init, ops), builder.constant(axis, "index"))
+        for _, init in kept
+        for axis in range(init.type.rank)
+        if init.type.is_dynamic_dim(axis)
+    ]
+    region = new_region(builder, [result.type for result, _ in kept], dims)
+    for (result, _), outer in zip(kept, region.results, strict=True):
+        result.replace_all_uses_except(outer, ops)
+    with builder.inside(region.regions[0]):
+        end = builder.op("flow.return", (), [result for result, _ in kept])
+    for op in ops:
+        op.move_before(end)
+
+
+def _outside(init: ir.Value, ops: list[ir.Operation]) -> ir.Value:
+    """A value of the same shape that none of `ops` computes."""
+    while isinstance(init, ir.OpResult) and (op := init.owner.operation) in ops:
+        init = op.operands[len(op.operands) - len(op.results) + init.result_number]
+    return init

@@ -70,7 +70,11 @@ def mma_obstacle(problem: Problem, hardware: Hardware, forced: Intrinsic | None 
         usable = intrinsics_for(product, hardware)
         if not usable:
             types = ", ".join(dict.fromkeys(intrinsic.lhs_type for intrinsic in hardware.intrinsics))
-            return f"{hardware.arch} has no matrix instruction for {product.type} operands, only for {types}"
+            wide = " (as unsigned i8 become)" if product.type == "i32" else ""
+            return (
+                f"{hardware.arch} has no matrix instruction for {product.type} operands{wide}, "
+                f"only for {types}"
+            )
         if forced is not None and forced not in usable:
             names = ", ".join(intrinsic.name for intrinsic in usable)
             return (

@@ -7,17 +7,8 @@ from pathlib import Path
 import pytest
 from devices import DEVICE, obtain, on_targets
 
-from layout_passes.pipelines import CompileOptions
-
 FOLDER = Path(__file__).resolve().parents[3] / "shared" / "workloads"
 DYNAMIC_SIZE = 64
-
-# What IREE's own configs cannot compile, and on which targets; None is all of them.
-BEYOND_IREE = {
-    "attn_decode_gqa_m8": ("gfx942", "gfx950"),
-    "attn_dynamic_d64": None,
-    "matmul_skinny_m7": ("gfx950",),
-}
 
 
 def _smaller(size):
@@ -57,8 +48,6 @@ class Workload:
         text = self.path.read_text()
         if "f8E" in text:
             return target in (("gfx942",) if "FNUZ" in text else ("gfx950", "gfx1201"))
-        if CompileOptions().configs == "iree" and self.path.stem in BEYOND_IREE:
-            return target not in (BEYOND_IREE[self.path.stem] or [target])
         return True
 
     def __str__(self):
@@ -75,10 +64,7 @@ def test_every_workload_is_found():
 
 @pytest.mark.shared
 @pytest.mark.parametrize(("workload", "target"), on_targets(WORKLOADS))
-def test_workload(workload, target, request):
-    if CompileOptions().configs == "iree" and workload.path.stem == "attention_fp8_dynamic_mask":
-        reason = "IREE pads the mask past the last key with -inf, which is NaN in an FNUZ type"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError))
+def test_workload(workload, target):
     text = shrink(workload.path.read_text())
     runnable = obtain(text, target)
     inputs = runnable.random_inputs(DYNAMIC_SIZE if "?x" in text else ())

@@ -16,6 +16,7 @@ __all__ = ["buffer_counts", "intrinsics_for", "mma_tilings", "plain_tilings", "r
 
 # More rows save little traffic, and waste more of a band's edge.
 _MOST_ROWS = 256
+_AREA_RANGE = 16  # From the largest matmul tile that fills the GPU to the smallest that is tried.
 
 
 def intrinsics_for(product: Product, hardware: Hardware) -> list[Intrinsic]:
@@ -136,8 +137,14 @@ def _matmul_tilings(
     sizes = [size for size in (4, 8, 16, 32, 48, 64, 128, 256) if size % unit == 0]
     depths = _worth_trying(problem.extent(STREAM), sizes, (32, 64, 128, 256))
     rows_splits, columns_splits = splits(ROWS, steps[0].rows), splits(problem.columns[0], steps[0].produced)
+    # A small tile reads more for each result, so it is only for a grid that larger ones would leave empty.
+    results = problem.batch * problem.extent(ROWS).typical * problem.extent(problem.columns[0]).typical
+    largest = max(rows_splits)[0] * max(columns_splits)[0]
+    least_area = min(results / hardware.units, largest) / _AREA_RANGE
     for (rows, down), (columns, across) in itertools.product(rows_splits, columns_splits):
         if down * across > 8 or (down * across < 4 and rows * columns > 2048):
+            continue
+        if rows * columns < least_area:
             continue
         for depth in depths:
             tiles = {ROWS: rows, STREAM: depth, **dict.fromkeys(problem.columns, columns)}

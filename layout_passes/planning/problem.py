@@ -7,6 +7,7 @@ gives a rows x stream tile (Q.K), or sums over the stream and gives rows x colum
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from layout_passes.dialect.hardware import bits_of
 
@@ -26,7 +27,7 @@ class Extent:
     divisor: int = 1
     largest: int | None = None
 
-    @property
+    @cached_property
     def typical(self) -> int:
         return self.size if self.size is not None else min(_TYPICAL, self.largest or _TYPICAL)
 
@@ -44,7 +45,7 @@ class Tile:
     run: int = 1
     is_copy: bool = True  # False if it is computed from what is loaded.
 
-    @property
+    @cached_property
     def element_bytes(self) -> int:
         return bits_of(self.type) // 8
 
@@ -59,11 +60,11 @@ class Product:
     other: Tile
     accumulator: str = "f32"
 
-    @property
+    @cached_property
     def type(self) -> str:
         return self.other.type
 
-    @property
+    @cached_property
     def gives_scores(self) -> bool:
         return self.produced == STREAM
 
@@ -84,16 +85,16 @@ class Problem:
     def extent(self, name: str) -> Extent:
         return dict(self.extents)[name]
 
-    @property
+    @cached_property
     def is_chain(self) -> bool:
         """Whether one product feeds another, as in attention."""
         return any(product.gives_scores for product in self.products)
 
-    @property
+    @cached_property
     def heads(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(p.reduced for p in self.products if p.gives_scores))
 
-    @property
+    @cached_property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(p.produced for p in self.products if not p.gives_scores))
 

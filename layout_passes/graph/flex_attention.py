@@ -40,6 +40,16 @@ class LegalizeFlexAttention(FunctionPass):
         if attentions:
             _erase_block_masks(function)
 
+    def warnings_if_skipped(self, module: ir.Operation) -> Iterator[Diagnostic]:
+        for op in walk(module):
+            if op.name == FLEX_ATTENTION and (_SCORE in op.attributes or _MASK in op.attributes):
+                yield Diagnostic.at(
+                    op.location,
+                    "IREE alone can fail on flex_attention's score_mod and mask_mod, or give them the wrong "
+                    "indices; leave out --configs=iree",
+                    severity="warning",
+                )
+
 
 def _legalize(attention: ir.Operation, symbols: ir.SymbolTable) -> None:
     shapes = [Tensor.of(operand).shape for operand in list(attention.operands)[:3]]

@@ -19,5 +19,9 @@ def prepare_import(compilation: Compilation) -> None:
             compilation.report(warning)
     for a_pass in BEFORE_CONVERSION:
         compilation.apply_to_module(a_pass)
+    flex = LegalizeFlexAttention()
     if compilation.options.configs == "auto":
-        compilation.apply_to_module(LegalizeFlexAttention())
+        compilation.apply_to_module(flex)
+    else:
+        for warning in flex.warnings_if_skipped(compilation.module):
+            compilation.report(warning)

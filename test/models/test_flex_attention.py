@@ -75,3 +75,12 @@ def test_what_iree_would_get_wrong_is_refused(tmp_path):
         exported(module, tmp_path / "flex.mlirbc")
         with pytest.raises(LayoutError, match=cause):
             compiled(tmp_path / "flex.mlirbc")
+
+
+def test_without_the_planner_it_warns(tmp_path):
+    exported(flex(soft_cap), tmp_path / "flex.mlirbc")
+    try:
+        diagnostics = compiled(tmp_path / "flex.mlirbc", configs="iree")[1].warnings
+    except LayoutError as error:
+        diagnostics = error.diagnostics
+    assert any("leave out --configs=iree" in each.message for each in diagnostics)

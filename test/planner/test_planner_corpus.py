@@ -17,6 +17,7 @@ from layout_passes.pipelines.source import read_source
 FOLDER = Path(__file__).resolve().parents[3] / "shared" / "workloads"
 TARGETS = ("gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80")
 DYNAMIC_SIZE = 1024
+LACKING = {"gfx1100": ["f32"], "gfx1201": ["f32"], "sm_80": ["f32", "i8"]}  # Types with no intrinsic.
 
 
 def cases():
@@ -40,13 +41,9 @@ def compiled(path, target, **options):
 def test_guarantees(path, target):
     result, launches = compiled(path, target)
     plannings = [kernel.planning for kernel in result.kernels if kernel.planning]
-    lacks_type = (
-        bool(re.search(r"x\d+xf32>,", path.read_text().partition("->")[0][:600]))
-        and target not in TARGETS[:2]
-    )
-    assert [
-        w for w in result.warnings if not (lacks_type and "no matrix instruction for f32" in w.message)
-    ] == []
+    operands = path.read_text().partition("->")[0][:600]
+    lacks_type = any(re.search(rf"x\d+x{name}>,", operands) for name in LACKING.get(target, ()))
+    assert [w for w in result.warnings if not (lacks_type and "no matrix instruction for" in w.message)] == []
     assert all(launch.resources.vector_spills == 0 for launch in launches)
     if "attention" not in path.read_text().partition("func.func")[2]:
         assert lacks_type or all(launch.mma_flops for launch in launches)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +12,7 @@ from iree.compiler import ir
 
 from layout_passes.builder import Int
 from layout_passes.dialect.nested_layout import NestedLayout
-from layout_passes.planning.shared_access import Access, SharedLayout, Traffic
+from layout_passes.planning.shared_access import Access, SharedLayout, Traffic, highest_origin
 from layout_passes.threads.global_memory import GlobalTile
 from layout_passes.threads.registers import Elements, Offsets, Registers, Thread, vector_type
 from layout_passes.tiling.tile_ops import element_type
@@ -52,10 +55,44 @@ class SharedBuffer:
         return {"alignment": f"{len(access.elements) * self.layout.element_bytes} : i64"}
 
     def write(self, held: Registers, layout: NestedLayout) -> None:
-        traffic = self.traffic(layout)
+        builder, traffic = self.thread.builder, self.traffic(layout)
         for access in traffic.accesses(self.layout):
             operands = [held.take(access.elements), self.memref, self.index(traffic, access)]
-            self.thread.builder.op("vector.store", (), operands, self.alignment(access))
+            with self._by_one_thread(layout, access.elements):
+                builder.op("vector.store", (), operands, self.alignment(access))
+
+    @contextmanager
+    def _by_one_thread(self, layout: NestedLayout, elements: Elements) -> Iterator[None]:
+        """Keeps out threads that would only repeat another's write, where the target calls that a race."""
+        builder = self.thread.builder
+        checks = self._owner_checks(layout, elements) if self.thread.hardware.repeated_writes_race else []
+        if not checks:
+            yield
+            return
+        branch = builder.op("scf.if", (), [builder.all_of(checks)], regions=2)
+        with builder.inside(branch.regions[0]):
+            yield
+            builder.op("scf.yield")
+
+    def _owner_checks(self, layout: NestedLayout, elements: Elements) -> list[ir.Value]:
+        """That `elements` lie inside the tile, and that no lane or subgroup before this one holds them."""
+        thread, builder = self.thread, self.thread.builder
+        checks = [
+            builder.integer(origin, "i32").compare("lt", size - offset)
+            for dim, (origin, offset, size) in enumerate(
+                zip(thread.origin(layout), elements[0], self.layout.shape, strict=True)
+            )
+            if highest_origin(layout, dim) + offset >= size
+        ]
+        for number, total, counts, strides in (
+            (thread.lane, thread.hardware.subgroup_size, layout.thread_tile, layout.thread_strides),
+            (thread.subgroup, thread.subgroups, layout.subgroup_tile, layout.subgroup_strides),
+        ):
+            if math.prod(counts) < total:
+                digits = zip(counts, strides, strict=True)
+                first = sum(number // stride % count * stride for count, stride in digits if count > 1)
+                checks.append(number.compare("eq", first))
+        return checks
 
     def read(self, layout: NestedLayout, kind: str) -> Registers:
         return _ReadOnDemand(self, self.traffic(layout, kind))
@@ -76,7 +113,8 @@ class SharedBuffer:
                 [place.index],
                 read,
             ]
-            builder.grouped("nvgpu.device_async_copy", ["!nvgpu.device.async.token"], groups, attributes)
+            with self._by_one_thread(layout, elements):
+                builder.grouped("nvgpu.device_async_copy", ["!nvgpu.device.async.token"], groups, attributes)
         builder.op("nvvm.cp.async.commit.group")
 
     def load_directly(self, source: GlobalTile, layout: NestedLayout) -> None:

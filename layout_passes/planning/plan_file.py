@@ -119,9 +119,8 @@ class _Reader:
             )
         elif document.get("version") != VERSION:
             self.mistakes.append(
-                f"the plan file has version {document.get('version')}, but this release reads version "
-                f"{VERSION}; "
-                "upgrade layout-passes, or write the plan again with --emit-plan"
+                f"the plan file has version {json.dumps(document.get('version'))}, but this release reads "
+                f"version {VERSION}; upgrade layout-passes, or write the plan again with --emit-plan"
             )
         elif self.fields(document, "the file", {"format": str, "version": int, "kernels": list}):
             for number, entry in enumerate(document["kernels"]):

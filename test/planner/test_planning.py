@@ -162,6 +162,7 @@ def test_plans_survive_their_file(tmp_path, kernel, encoding):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "has version 2, but this release reads version 1"),
+        ('"version": 1', '"version": "1"', 'has version "1", but this release reads version 1'),
         ('"format"', '"shape"', "this is no plan file"),
         ('"buffers"', '"bufers"', "unknown key 'bufers'; did you mean 'buffers'"),
         ('"head": 64', '"head": "64"', 'tiles.head is "64", but must be an integer'),

@@ -71,8 +71,14 @@ def _worth_trying(extent: Extent, sizes: Sequence[int], usual: Sequence[int]) ->
     return sorted(kept)
 
 
-def mma_tilings(problem: Problem, hardware: Hardware, forced: Intrinsic | None = None) -> Iterator[Plan]:
-    """Intrinsics, tile sizes and subgroup grids. Products with one role share an intrinsic."""
+def mma_tilings(
+    problem: Problem, hardware: Hardware, forced: Intrinsic | None = None, overshoot: bool = False
+) -> Iterator[Plan]:
+    """Intrinsics, tile sizes and subgroup grids. Products with one role share an intrinsic.
+
+    With `overshoot`, a chain may have subgroups past its last row. They only share the copying of tiles,
+    which takes too many registers for one subgroup if the head is wide.
+    """
     roles = list(dict.fromkeys((p.gives_scores, p.type) for p in problem.products))
     examples = [next(p for p in problem.products if (p.gives_scores, p.type) == role) for role in roles]
     choices = [[i for i in intrinsics_for(p, hardware) if forced in (None, i)] for p in examples]
@@ -89,13 +95,14 @@ def mma_tilings(problem: Problem, hardware: Hardware, forced: Intrinsic | None =
             elif extent.size is not None and extent.size < 64:
                 depth = round_up(extent.size, intrinsic.k)
             steps.append(_step(product, intrinsic, depth, hardware))
-        yield from (_chain_tilings if problem.is_chain else _matmul_tilings)(
-            problem, tuple(steps), tiles, hardware
-        )
+        if problem.is_chain:
+            yield from _chain_tilings(problem, tuple(steps), tiles, hardware, overshoot)
+        else:
+            yield from _matmul_tilings(problem, tuple(steps), hardware)
 
 
 def _chain_tilings(
-    problem: Problem, steps: tuple[Step, ...], heads: dict[str, int], hardware: Hardware
+    problem: Problem, steps: tuple[Step, ...], heads: dict[str, int], hardware: Hardware, overshoot: bool
 ) -> Iterator[Plan]:
     # Subgroups split the rows only, so that a row's softmax stays within one of them.
     unit, side = steps[0].rows, steps[0].produced
@@ -117,7 +124,8 @@ def _chain_tilings(
             if sum_registers(columns, unit * repeat) > 0.7 * hardware.max_registers:
                 break
             sizes = [unit * repeat * count for count in range(1, 9)]
-            for rows in _worth_trying(problem.extent(ROWS), sizes, [sizes[0], sizes[1], sizes[3], sizes[7]]):
+            usual = [sizes[0], sizes[1], sizes[3], sizes[7]]
+            for rows in usual if overshoot else _worth_trying(problem.extent(ROWS), sizes, usual):
                 if rows > _MOST_ROWS or (repeat > 1 and unit * repeat >= 2 * problem.extent(ROWS).typical):
                     continue
                 for stream in streams:
@@ -125,9 +133,7 @@ def _chain_tilings(
                     yield Plan(tuple(tiles.items()), rows // (unit * repeat), steps=steps)
 
 
-def _matmul_tilings(
-    problem: Problem, steps: tuple[Step, ...], _: dict[str, int], hardware: Hardware
-) -> Iterator[Plan]:
+def _matmul_tilings(problem: Problem, steps: tuple[Step, ...], hardware: Hardware) -> Iterator[Plan]:
     def splits(name: str, unit: int) -> list[tuple[int, int]]:
         sizes = [size for size in (8, 16, 32, 48, 64, 96, 128, 256) if size % unit == 0]
         tiles = _worth_trying(problem.extent(name), sizes, (16, 32, 64, 128, 256))

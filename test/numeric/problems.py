@@ -107,6 +107,14 @@ class Attention(Problem):
     def scale(self):
         return float(np.array(self.head_size**-0.5).astype(dtype_of(self.result_element)))
 
+    def compare(self, inputs, result):
+        """A few values can all cancel by chance, so their error is measured against their usual size."""
+        assert result.dtype == dtype_of(self.result_element)
+        expected = self.reference(inputs)
+        size, usual = np.sqrt(np.mean(expected**2)), self.keys**-0.5
+        has_cancelled = expected.size < 16 and 0 < size < usual
+        return compare(result, expected, self.tolerance * (usual / size if has_cancelled else 1))
+
     @property
     def _result_axes(self):
         return self._axes("m", "n")

@@ -31,6 +31,15 @@ def test_decode_splits_its_cache(problem, target):
         assert (parts.mma_flops > 0) == (problem.queries * (1 if problem.mask else problem.group) >= 4)
 
 
+@pytest.mark.skipif(DEVICE != "sim", reason="it counts instructions")
+@pytest.mark.parametrize(("target", "head_size"), [("gfx1100", 512), ("gfx1201", 320)])
+def test_few_rows_of_a_wide_head_stay_on_the_matrix_cores(target, head_size):
+    problem = Attention(7, 70, head_size, batch=2, heads=1, mask="causal", dynamic="s")
+    counts = check(problem, target).count(problem.inputs())[0]
+    assert counts.mma_flops > 0
+    assert counts.resources.vector_spills == 0
+
+
 @pytest.mark.parametrize(
     ("problem", "target"), on_targets([Matmul(m=70, n=90, k=100), Convolution(channels=24)])
 )

@@ -182,6 +182,18 @@ class Builder:
                 self.op("scf.yield", (), otherwise)
         return branch
 
+    def only_if(self, condition: ir.Value | None, effect: Callable[[], object]) -> None:
+        """Runs the ops that `effect` makes where `condition` holds, or everywhere if it is None."""
+
+        def then() -> list[ir.Value]:
+            effect()
+            return []
+
+        if condition is None:
+            effect()
+        else:
+            self.branch(condition, then)
+
 
 class Int:
     """An integer in the IR. Division and remainder are for values that are not negative."""

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from iree.compiler import ir
 
@@ -129,12 +130,6 @@ class GlobalTile:
         builder = self.thread.builder
         for elements in self.runs(held.layout):
             place, vector = self.place(held.layout, elements), held.take(elements)
-
-            def write() -> list[ir.Value]:
-                builder.op("vector.store", (), [vector, place.memref, place.index], self._alignment(elements))  # noqa: B023
-                return []
-
-            if place.valid is None:
-                write()
-            else:
-                builder.branch(place.valid, write)
+            operands = [vector, place.memref, place.index]
+            store = partial(builder.op, "vector.store", (), operands, self._alignment(elements))
+            builder.only_if(place.valid, store)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -58,21 +58,14 @@ class SharedBuffer:
         builder, traffic = self.thread.builder, self.traffic(layout)
         for access in traffic.accesses(self.layout):
             operands = [held.take(access.elements), self.memref, self.index(traffic, access)]
-            with self._by_one_thread(layout, access.elements):
-                builder.op("vector.store", (), operands, self.alignment(access))
+            store = partial(builder.op, "vector.store", (), operands, self.alignment(access))
+            self._by_one_thread(layout, access.elements, store)
 
-    @contextmanager
-    def _by_one_thread(self, layout: NestedLayout, elements: Elements) -> Iterator[None]:
+    def _by_one_thread(self, layout: NestedLayout, elements: Elements, write: Callable[[], object]) -> None:
         """Keeps out threads that would only repeat another's write, where the target calls that a race."""
         builder = self.thread.builder
         checks = self._owner_checks(layout, elements) if self.thread.hardware.repeated_writes_race else []
-        if not checks:
-            yield
-            return
-        branch = builder.op("scf.if", (), [builder.all_of(checks)], regions=2)
-        with builder.inside(branch.regions[0]):
-            yield
-            builder.op("scf.yield")
+        builder.only_if(builder.all_of(checks) if checks else None, write)
 
     def _owner_checks(self, layout: NestedLayout, elements: Elements) -> list[ir.Value]:
         """That `elements` lie inside the tile, and that no lane or subgroup before this one holds them."""
@@ -113,8 +106,9 @@ class SharedBuffer:
                 [place.index],
                 read,
             ]
-            with self._by_one_thread(layout, elements):
-                builder.grouped("nvgpu.device_async_copy", ["!nvgpu.device.async.token"], groups, attributes)
+            token = ["!nvgpu.device.async.token"]
+            copy = partial(builder.grouped, "nvgpu.device_async_copy", token, groups, attributes)
+            self._by_one_thread(layout, elements, copy)
         builder.op("nvvm.cp.async.commit.group")
 
     def load_directly(self, source: GlobalTile, layout: NestedLayout) -> None:

@@ -214,7 +214,8 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
     ranking, ranked = _Ranking(problem, hardware, preferences.spare_registers), []
     if preferences.kernel != "tile" and not obstacle and not few_rows:
         ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic))
-        ranked = ranked or ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic, overshoot=True))
+        if not ranked and problem.is_chain:
+            ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic, overshoot=True))
         if not ranked:
             obstacle = (
                 f"no tiling for the matrix cores fits the registers and shared memory of {hardware.arch}"

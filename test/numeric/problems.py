@@ -16,7 +16,11 @@ class Problem:
 
     def compare(self, inputs, result):
         assert result.dtype == dtype_of(self.result_element)
-        return compare(result, self.reference(inputs), self.tolerance)
+        expected = self.reference(inputs)
+        return compare(result, expected, self.tolerance * self.slack(expected))
+
+    def slack(self, expected):
+        return 1
 
     @property
     def tolerance(self):
@@ -107,13 +111,11 @@ class Attention(Problem):
     def scale(self):
         return float(np.array(self.head_size**-0.5).astype(dtype_of(self.result_element)))
 
-    def compare(self, inputs, result):
+    def slack(self, expected):
         """A few values can all cancel by chance, so their error is measured against their usual size."""
-        assert result.dtype == dtype_of(self.result_element)
-        expected = self.reference(inputs)
         size, usual = np.sqrt(np.mean(expected**2)), self.keys**-0.5
         has_cancelled = expected.size < 16 and 0 < size < usual
-        return compare(result, expected, self.tolerance * (usual / size if has_cancelled else 1))
+        return usual / size if has_cancelled else 1
 
     @property
     def _result_axes(self):

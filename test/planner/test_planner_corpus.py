@@ -42,17 +42,18 @@ def test_guarantees(path, target):
     result, launches = compiled(path, target)
     plannings = [kernel.planning for kernel in result.kernels if kernel.planning]
     operands = path.read_text().partition("->")[0][:600]
-    lacks_type = any(re.search(rf"x\d+x{name}>,", operands) for name in LACKING.get(target, ()))
-    assert [w for w in result.warnings if not (lacks_type and "no matrix instruction for" in w.message)] == []
+    lacking = [name for name in LACKING.get(target, ()) if re.search(rf"x\d+x{name}>,", operands)]
+    excused = [f"no matrix instruction for {name}" for name in lacking]
+    assert [w for w in result.warnings if not any(text in w.message for text in excused)] == []
     assert all(launch.resources.vector_spills == 0 for launch in launches)
     if "attention" not in path.read_text().partition("func.func")[2]:
-        assert lacks_type or all(launch.mma_flops for launch in launches)
+        assert lacking or all(launch.mma_flops for launch in launches)
         return
     (planning,) = plannings
     problem, is_decode = planning.problem, "decode" in path.name
     assert len(result.kernels) == 1 + is_decode
     rows, keys, head, columns = (extent.size or DYNAMIC_SIZE for _, extent in problem.extents)
-    if is_decode or lacks_type or head < 16:
+    if is_decode or lacking or head < 16:
         return
     assert planning.decision.chosen.plan.kernel == "mma"
     for launch in launches:

@@ -16,6 +16,7 @@ config.excludes = ["Inputs", "benchmarks", "build", "samples", ".venv"]
 config.test_source_root = str(root)
 config.test_exec_root = str(root / "build" / "lit")
 config.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+config.environment["PYTHONPATH"] = str(root)  # This checkout, even if another one is installed.
 config.substitutions.append((r"\bFileCheck\b", "filecheck"))
 
 # One kernel with fixed plans, so that the tests of later passes do not depend on the cost model.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from layout_passes.simulator.control_flow import schedule
+from layout_passes.simulator.device.fusion import Fuser
 from layout_passes.simulator.device.global_memory import base_address
 from layout_passes.simulator.device.shared_memory import SharedLayout
 from layout_passes.simulator.device.variables import Variables
@@ -72,6 +73,7 @@ class Kernel:
         launch_addresses = (base_address(self.binding_count), base_address(self.binding_count + 1))
         self._context = Context(target, wave_size, self.workgroup_size, self.lanes, launch_addresses)
         self.private_variables = self._context.private_variables
+        self._fuser = Fuser(function, target)
 
         order = schedule({label: block[-1].labels for label, block in function.blocks.items()})
         self.blocks = [
@@ -136,6 +138,11 @@ class Kernel:
                 # Each shuffle reads the original sources, so the links of a chain become dead code.
                 shuffled[instruction.result] = picks
                 function, operands = assemble(picks, instruction.type)
+                block.steps.append(
+                    Step(Operation(function), (*map(self._slot, operands),), result, instruction)
+                )
+            elif (fused := self._fuser.fused(instruction, label, elements)) is not None:
+                function, operands = fused
                 block.steps.append(
                     Step(Operation(function), (*map(self._slot, operands),), result, instruction)
                 )

@@ -22,9 +22,25 @@ def _flushed(value: Array) -> Array:
     return np.where(np.abs(value) < np.finfo(np.float32).tiny, value * 0, value)
 
 
-def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    result: Array = (a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)).astype(a.dtype)
-    return result
+def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` without rounding the product, which f64 holds exactly for every narrower type."""
+    product = a.astype(np.float64) * b.astype(np.float64)
+    total: Array = product + c.astype(np.float64)
+    if a.dtype != np.float64:
+        return total.astype(a.dtype)
+    # Dekker's product and Knuth's sum each give what their rounding lost.
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    from_c = total - product
+    lost = lost + ((product - (total - from_c)) + (c - from_c))
+    return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
+
+
+def _halves(value: Array) -> tuple[Array, Array]:
+    """An f64 as the sum of two with 26 bits each, whose products are exact."""
+    scaled = value * (2.0**27 + 1)
+    high = scaled - (scaled - value)
+    return high, value - high
 
 
 def _scale(value: Array, exponent: Array) -> Array:
@@ -77,8 +93,8 @@ _FLOAT: dict[str, Function] = {
     "llvm.minimumnum": np.fmin,
     "llvm.maximum": np.maximum,
     "llvm.minimum": np.minimum,
-    "llvm.fma": _fused_multiply_add,
-    "llvm.fmuladd": _fused_multiply_add,
+    "llvm.fma": fused_multiply_add,
+    "llvm.fmuladd": fused_multiply_add,
     "llvm.ldexp": _scale,
     "llvm.frexp": _split,
     "llvm.is.fpclass": _is_class,

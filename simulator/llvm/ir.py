@@ -41,6 +41,8 @@ class Instruction:
     """What `getelementptr` steps over or `alloca` holds."""
     indices: tuple[int, ...] = ()
     alignment: int = 1
+    may_fuse: bool = False
+    """Whether a float multiply or add has the flag `contract`."""
     constraints: str = ""
     """Those of inline assembly, whose text is in `detail`."""
 

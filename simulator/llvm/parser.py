@@ -154,7 +154,9 @@ def _operands(cursor: Cursor) -> list[Operand]:
 
 
 def _binary(cursor: Cursor, instruction: Instruction) -> None:
+    start = cursor.position
     instruction.type = cursor.type()
+    instruction.may_fuse = not {"contract", "fast"}.isdisjoint(cursor.tokens[start : cursor.position])
     left = cursor.value(instruction.type)
     cursor.expect(",")
     instruction.operands = [left, cursor.value(instruction.type)]

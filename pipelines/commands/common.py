@@ -92,9 +92,24 @@ def run_command(prog: str, body: Callable[[], int | None]) -> int:
     return EXIT_BAD_INPUT
 
 
+def stopping_signals() -> list[signal.Signals]:
+    """The signals that ask this command to stop. One that it was started to ignore, as by nohup, does not."""
+    numbers = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+
 def exit_on_termination() -> None:
-    """Makes SIGTERM unwind as Ctrl-C does, so that a command removes its scratch files."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    """Makes a request to stop unwind the stack, so that a command removes its scratch files."""
+    numbers = stopping_signals()
+
+    def stop(received: int, _: object) -> None:
+        # A closing terminal sends SIGHUP twice, and the second must not cut the cleaning short.
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        sys.exit(128 + received)
+
+    for number in numbers:
+        signal.signal(number, stop)
 
 
 def print_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:

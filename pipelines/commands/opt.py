@@ -61,7 +61,7 @@ def _surviving_crashes(command: Callable[[], int]) -> int:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(status)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in common.stopping_signals():
         signal.signal(number, lambda received, _: _stop(child, received))
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status >= 0:

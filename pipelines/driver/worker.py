@@ -18,9 +18,13 @@ from pathlib import Path
 from layout_passes.pipelines.driver.messages import READING_FLAGS, Finished, Request
 
 _PR_SET_PDEATHSIG = 1
+_STOPPING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 def main(request_path: str, descriptor: str) -> None:
+    # LLVM deletes its output on these signals, even where they were ignored, as under nohup.
+    ignored = [each for each in _STOPPING_SIGNALS if signal.getsignal(each) == signal.SIG_IGN]
+    signal.pthread_sigmask(signal.SIG_BLOCK, ignored)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.platform == "linux":  # Do not outlive a caller that is killed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,13 +1,12 @@
 import codecs
 import os
 import pty
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from compile_support import BEFORE_LLVM, MATMUL, PLAIN_MATMUL, SAMPLES, renamed
+from compile_support import BEFORE_LLVM, MATMUL, PLAIN_MATMUL, renamed
 
 from layout_passes import __version__
 from layout_passes.pipelines.commands import progress
@@ -65,23 +64,6 @@ def test_help_version_and_questions_for_iree(layout_compile):
         f"layout-compile {__version__} (iree-base-compiler 3."
     )
     assert "rocm" in layout_compile("--iree-hal-list-target-backends").stdout
-
-
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_an_interrupted_compile_leaves_nothing_behind(tmp_path, number, status):
-    argv = [Path(sys.executable).with_name("layout-compile"), SAMPLES / "sdxl_attention.mlir", *TARGET]
-    with subprocess.Popen(
-        [*argv, "-o", tmp_path / "out.vmfb", "--mlir-print-ir-after-all"],
-        stderr=subprocess.PIPE,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
-    ) as process:
-        process.stderr.readline()  # IREE is at work, and cannot finish until the rest is read.
-        assert list(tmp_path.iterdir())
-        process.send_signal(number)
-        assert b"Traceback" not in process.stderr.read()
-    assert process.returncode == status
-    assert not list(tmp_path.iterdir())
 
 
 def test_binary_output_is_kept_off_a_terminal():

@@ -10,6 +10,7 @@ from layout_passes.dialect.hardware import HARDWARE, Hardware, bits_of
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.errors import AttentionError
 from layout_passes.pipelines.attention.variant import Variant
+from layout_passes.pipelines.driver.messages import PlannerLimit
 from layout_passes.pipelines.iree_flags import iree_compile_path
 from layout_passes.pipelines.options import CompileOptions
 
@@ -29,7 +30,7 @@ class Engine(Protocol):
         """Why not to use this engine. It must not compile or search."""
 
     def build(self, variant: Variant, options: CompileOptions) -> Compiled:
-        """Compiles for `options.target`. Raises LayoutError."""
+        """Compiles for `options.target`. Raises LayoutError, which holds a PlannerLimit if no plan fits."""
 
 
 class MatrixCoreEngine:
@@ -118,14 +119,21 @@ def check_intrinsic(name: str, variant: Variant, target: str) -> None:
 
 
 def build(variant: Variant, choice: Choice, options: CompileOptions) -> Compiled:
-    """Compiles with the first engine that succeeds. The program's warnings say why no earlier one did."""
+    """Compiles with the first engine that the planner has a tiling for, and warns of each one before it.
+
+    Any other failure is raised. Falling back would hide a bug, and cache a slow kernel for a passing fault.
+    """
     iree_compile_path()  # Fails in plain words on a machine without the compiler.
     causes = [why.reason for _, why in choice.passed_over if not why.is_advice]
     for engine in choice.engines[:-1]:
         try:
             return _explained(engine.build(variant, options), causes)
         except LayoutError as error:
-            causes.append(f"the {engine.name} engine failed: {error.diagnostics[0].message}")
+            errors = [each for each in error.diagnostics if each.severity == "error"]
+            limits = [each.reason for each in errors if isinstance(each, PlannerLimit)]
+            if not limits or len(limits) < len(errors):
+                raise
+            causes.append(f"the planner has no plan for the {engine.name} engine: {limits[0]}")
     return _explained(choice.engines[-1].build(variant, options), causes)
 
 

@@ -100,6 +100,13 @@ class Step:
 
 
 @dataclass(frozen=True)
+class PlannerLimit(Diagnostic):
+    """The error for a kernel that no plan fits. Unlike other errors, it means that nothing went wrong."""
+
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Reported:
     diagnostic: Diagnostic
     from_iree: bool = False

@@ -17,6 +17,7 @@ from layout_passes.graph.torch_ops import FLEX_ATTENTION
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
+from layout_passes.pipelines.driver.messages import PlannerLimit
 from layout_passes.pipelines.result import Planning
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.planning.planner import NoPlan, Preferences, is_matrix_product, mma_obstacle
@@ -171,7 +172,8 @@ def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str
                 else "use --configs=iree"
             )
             message = f"kernel '{kernel.name}' cannot be planned: {reason}; {remedy}"
-            raise LayoutError([Diagnostic.at(tileable.location, message)]) from None
+            limit = PlannerLimit(**vars(Diagnostic.at(tileable.location, message)), reason=str(reason))
+            raise LayoutError([limit]) from None
     if decision.obstacle:
         _warn_off_matrix_cores(compilation, kernel, tileable, decision.obstacle)
     tileable.tile(decision.chosen.plan)

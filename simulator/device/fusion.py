@@ -88,7 +88,7 @@ class Fuser:
         right: list[Pick] = [(one, 0)] * len(picks)
         users = 0
         for place, pick in enumerate(picks):
-            multiply, home = self._definitions.get(pick and pick[0].name or "", (None, None))
+            multiply, home = self._definitions.get((pick and pick[0].name) or "", (None, None))
             if pick is None or multiply is None or multiply.opcode != "fmul" or not multiply.may_fuse:
                 continue
             is_moved_here = multiply.result == operand.name and self._users[operand.name] == 1

@@ -1,5 +1,7 @@
 """The call, plans and gradients on NumPy arrays, in the simulator."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -18,8 +20,10 @@ from layout_passes.pipelines import (
     plan_attention,
 )
 from layout_passes.pipelines import scaled_dot_product_attention as attention
-from layout_passes.pipelines.attention import engines
+from layout_passes.pipelines.attention import building, engines
 from layout_passes.pipelines.attention.arrays import host_memory, library_of
+from layout_passes.pipelines.compile import compile_source
+from layout_passes.pipelines.driver.messages import PlannerLimit
 from layout_passes.pipelines.versions import iree_versions
 
 PLAIN = CASES["plain"]
@@ -124,19 +128,70 @@ def test_the_plain_engine_takes_over_with_a_warning():
 def test_an_added_engine_is_tried_in_its_turn(monkeypatch, tmp_path):
     (program,) = plan_attention(*PLAIN.arrays())._programs
 
-    class Broken:
-        name, obstacle = "broken", lambda *_: None
+    class Cramped:
+        name, obstacle = "cramped", lambda *_: None
 
         def build(self, variant, options):
-            raise LayoutError([Diagnostic("error", None, 0, 0, "no room")])
+            raise LayoutError([PlannerLimit("error", None, 0, 0, "it cannot be planned", reason="no room")])
 
-    class Borrowing(Broken):
+    class Borrowing(Cramped):
         name, build = "borrowing", lambda *_: program
 
-    monkeypatch.setattr(engines, "ENGINES", [Broken(), Borrowing(), *engines.ENGINES])
+    monkeypatch.setattr(engines, "ENGINES", [Cramped(), Borrowing(), *engines.ENGINES])
     monkeypatch.setenv("LAYOUT_CACHE_DIR", str(tmp_path))
-    with pytest.warns(CompileWarning, match="the broken engine failed: no room"):
+    with pytest.warns(CompileWarning, match="no plan for the cramped engine: no room"):
         assert_close(attention(*PLAIN.arrays()), reference(*PLAIN.arrays())[0])
+
+
+def leave_no_registers(stages):
+    """This and the next two run in the compile's process."""
+    from layout_passes.planning import planner
+
+    planner._register_limit = lambda plan, hardware: hardware.max_registers if plan.lanes else 0
+    return stages
+
+
+def refuse_layouts(stages):
+    from layout_passes.verify_layouts import VerifyLayouts
+
+    VerifyLayouts.run_on_function = lambda _, function: [Diagnostic.at(function.location, "a wrong layout")]
+    return stages
+
+
+def crash(stages):
+    from layout_passes.planning import planner
+
+    planner.mma_tilings = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    return stages
+
+
+@pytest.fixture
+def sabotage(monkeypatch, tmp_path):
+    """Makes a function run at the start of each compile for the matrix cores."""
+    monkeypatch.setenv("LAYOUT_CACHE_DIR", str(tmp_path))
+
+    def install(function):
+        def compile_with(source, options, **others):
+            edit = function if options.kernel == "mma" else None
+            return compile_source(source, options, edit_stages=edit, **others)
+
+        monkeypatch.setattr(building, "compile_source", compile_with)
+
+    return install
+
+
+def test_a_limit_of_the_planner_leads_to_the_plain_engine(sabotage):
+    sabotage(leave_no_registers)
+    with pytest.warns(CompileWarning, match="slower tile engine, because .* no tiling for the matrix cores"):
+        assert plan_attention(*PLAIN.arrays()).engine == "tile"
+
+
+@pytest.mark.parametrize(("fault", "message"), [(refuse_layouts, "a wrong layout"), (crash, "IREE died")])
+def test_any_other_failure_is_raised_and_leaves_no_entry(sabotage, tmp_path, fault, message):
+    sabotage(fault)
+    with pytest.raises(LayoutError, match=message):
+        attention(*PLAIN.arrays())
+    assert not os.listdir(tmp_path)
 
 
 def test_a_simulation_that_would_take_too_long_is_refused():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,10 @@ _ELEMENT_TYPES = {
     "complex<f32>": "COMPLEX_64",
     "unused": "INT_8",
 }
+# What `vm.fail` raises: a status code and the program's own message, which a stack trace may follow.
+_PROGRAM_STOPS = re.compile(
+    r"Error invoking function: <vm>:0: \w+; (?P<message>.*?)(; )?(\n\[ ?\d+\] .*|\s*)\Z", re.DOTALL
+)
 _MAKERS = {"hip": "an AMD GPU and ROCm's HIP library", "cuda": "an NVIDIA GPU and its driver"}
 
 
@@ -39,6 +44,8 @@ def _explained(what: str, remedy: str = "") -> Iterator[None]:
         yield
     except (RuntimeError, ValueError, LookupError, NotImplementedError) as error:
         lines = str(error).strip().splitlines() or [type(error).__name__]
+        if stop := _PROGRAM_STOPS.match(str(error)):
+            raise InputError(f"the program stops with: {stop['message']}") from None
         clauses = [clause for clause in lines[0].split(": ") if ".c:" not in clause and ".cc:" not in clause]
         cause = ": ".join(clauses)[:500].rstrip(": ")
         raise RunError(f"{what}{remedy}. IREE's runtime says: {cause}") from None

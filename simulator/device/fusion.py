@@ -88,8 +88,10 @@ class Fuser:
         right: list[Pick] = [(one, 0)] * len(picks)
         users = 0
         for place, pick in enumerate(picks):
-            multiply, home = self._definitions.get((pick and pick[0].name) or "", (None, None))
-            if pick is None or multiply is None or multiply.opcode != "fmul" or not multiply.may_fuse:
+            if pick is None:
+                continue
+            multiply, home = self._definitions.get(pick[0].name or "", (None, None))
+            if multiply is None or multiply.opcode != "fmul" or not multiply.may_fuse:
                 continue
             is_moved_here = multiply.result == operand.name and self._users[operand.name] == 1
             if (home == label or is_moved_here) and self._keeps_its_register(picks, place, operand.type):

@@ -1,4 +1,9 @@
-"""The host's arithmetic. An integer is a Python int in its type's signed range, except that i1 is 0 or 1."""
+"""The host's arithmetic, as IREE's VM does it.
+
+An integer is a Python int, held as its register of 32 or 64 bits holds it. The VM computes on a narrower
+type in the whole register, and only a cast looks at the type's width. So with i8, 127 + 1 < 0 is false
+here as it is there, and `--check` reports what would go wrong on a device.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +22,24 @@ def _bits(type: str) -> int:
     return 64 if type == "index" else int(type[1:])
 
 
+def _register_bits(type: str) -> int:
+    return max(_bits(type), 32)
+
+
+def _signed(value: int, bits: int) -> int:
+    half = 1 << (bits - 1)
+    return (value + half) % (2 * half) - half
+
+
 def normalised(value: Any, type: str) -> Any:
     if type[0] in "fb":
         with np.errstate(all="ignore"):
             return float(np.array(value, np.float64).astype(dtype_of(type)))
     if type[0] != "i":
         return value
-    half = 1 << (_bits(type) - 1)
-    return int(value) & 1 if type == "i1" else (int(value) + half) % (2 * half) - half
+    if not math.isfinite(value):  # A cast of these has no defined result.
+        return 0
+    return _signed(int(value), _register_bits(type))
 
 
 def to_bytes(value: Any, type: str) -> bytes:
@@ -32,7 +47,9 @@ def to_bytes(value: Any, type: str) -> bytes:
 
 
 def from_bytes(data: bytes, type: str) -> Any:
-    return np.frombuffer(data, dtype_of(type), count=1)[0].item()
+    """The VM fills the rest of a narrow integer's register with zeros."""
+    value = np.frombuffer(data, dtype_of(type), count=1)[0].item()
+    return value % (1 << _bits(type)) if type[0] == "i" else value
 
 
 def _truncating_divide(left: int, right: int) -> int:
@@ -49,8 +66,8 @@ _SIGNED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("arith.muli", "arith.mulf"), operator.mul),
     **dict.fromkeys(("arith.maxsi", "arith.maximumf", "arith.maxnumf"), max),
     **dict.fromkeys(("arith.minsi", "arith.minimumf", "arith.minnumf"), min),
-    **dict.fromkeys(("arith.trunci", "arith.extsi", "arith.index_cast", "arith.sitofp"), _same),
-    **dict.fromkeys(("arith.truncf", "arith.extf", "arith.fptosi", "arith.fptoui"), _same),
+    **dict.fromkeys(("arith.index_cast", "arith.truncf", "arith.extf"), _same),
+    **dict.fromkeys(("arith.fptosi", "arith.fptoui"), _same),
     **dict.fromkeys(("math.absi", "math.absf"), abs),
     "arith.divf": lambda left, right: np.float64(left) / right,
     "arith.negf": operator.neg,
@@ -58,28 +75,38 @@ _SIGNED: dict[str, Callable[..., Any]] = {
     "arith.remsi": lambda left, right: left - right * _truncating_divide(left, right),
     "arith.floordivsi": operator.floordiv,
     "arith.ceildivsi": lambda left, right: -(-left // right),
-    "arith.shrsi": operator.rshift,
-    "math.sqrt": np.sqrt,
+    "arith.remf": np.fmod,
+    **{f"math.{name}": getattr(np, name) for name in ("sqrt", "floor", "ceil", "sin", "cos", "tanh")},
+    **{
+        f"math.{name}": getattr(np, name)
+        for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")
+    },
     "math.rsqrt": lambda value: 1 / np.sqrt(value),
-    "math.exp": np.exp,
-    "math.log": np.log,
     "math.powf": np.power,
-    "math.floor": np.floor,
-    "math.ceil": np.ceil,
+    "math.atan": np.arctan,
+    "math.atan2": np.arctan2,
+    "math.erf": math.erf,
+    "math.round": lambda value: np.copysign(np.floor(abs(value) + 0.5), value),
+    "math.roundeven": np.rint,
 }
 _UNSIGNED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("arith.extui", "arith.index_castui", "arith.uitofp"), _same),
+    "arith.index_castui": _same,
     **dict.fromkeys(("arith.maxui", "util.range.max"), lambda *values: max(values)),
     **dict.fromkeys(("arith.minui", "util.range.min"), lambda *values: min(values)),
     "arith.andi": operator.and_,
     "arith.ori": operator.or_,
     "arith.xori": operator.xor,
-    "arith.shli": lambda value, amount: value << min(amount, 64),
-    "arith.shrui": operator.rshift,
     "arith.divui": operator.floordiv,
     "arith.remui": operator.mod,
     "arith.ceildivui": lambda left, right: -(-left // right),
     "util.align": lambda value, multiple: -(-value // multiple) * multiple,
+}
+# Each takes the width of its register first. A shift uses only the low bits of its amount.
+_ON_BITS: dict[str, Callable[..., int]] = {
+    "arith.shli": lambda bits, value, amount: value << amount % bits,
+    "arith.shrsi": lambda bits, value, amount: value >> amount % bits,
+    "arith.shrui": lambda bits, value, amount: value % (1 << bits) >> amount % bits,
+    "math.ctlz": lambda bits, value: bits - (value % (1 << bits)).bit_length(),
 }
 # In the order of MLIR's predicates.
 _INTEGER_COMPARISONS = (operator.eq, operator.ne, *(operator.lt, operator.le, operator.gt, operator.ge) * 2)
@@ -96,10 +123,11 @@ def evaluate(op: Op, values: list[Any]) -> Any:
     """The result of a scalar op, or NotImplemented if `op` is not one."""
 
     def unsigned() -> list[int]:
-        return [value % (1 << _bits(type)) for value, type in zip(values, op.operand_types, strict=True)]
+        return [value % (1 << _register_bits(op.operand_types[0])) for value in values]
 
     if op.name == "arith.constant":
         result = op.attributes["value"]
+        result = result & 1 if op.result_types == ["i1"] else result
     elif op.name == "arith.cmpi":
         predicate = op.attributes["predicate"]
         result = _INTEGER_COMPARISONS[predicate](*(unsigned() if predicate >= 6 else values))
@@ -107,15 +135,19 @@ def evaluate(op: Op, values: list[Any]) -> Any:
         result = _compare_floats(op.attributes["predicate"], *values)
     elif op.name == "arith.bitcast":
         result = from_bytes(to_bytes(values[0], op.operand_types[0]), op.result_types[0])
+    elif op.name == "arith.trunci":
+        result = values[0] % (1 << _bits(op.result_types[0]))
+    elif op.name in ("arith.extui", "arith.uitofp"):
+        result = values[0] % (1 << _bits(op.operand_types[0]))
+    elif op.name in ("arith.extsi", "arith.sitofp"):
+        result = _signed(values[0], _bits(op.operand_types[0]))
+    elif op.name in _ON_BITS:
+        result = _ON_BITS[op.name](_register_bits(op.operand_types[0]), *values)
     elif op.name in _UNSIGNED:
         result = _UNSIGNED[op.name](*unsigned())
     elif op.name in _SIGNED:
         with np.errstate(all="ignore"):
-            signs = [
-                -value if type == "i1" else value
-                for value, type in zip(values, op.operand_types, strict=True)
-            ]
-            result = _SIGNED[op.name](*signs)
+            result = _SIGNED[op.name](*values)
     else:
         return NotImplemented
     return normalised(result, op.result_types[0])

@@ -58,6 +58,10 @@ def test_integers_wrap_at_their_width(op, bits, data):
         ("llvm.bswap.i32(i32 16909060)", 0x04030201),
         ("llvm.fshl.i32(i32 1, i32 -2147483648, i32 1)", 3),
         ("llvm.usub.sat.i32(i32 2, i32 5)", 0),
+        ("llvm.smulh.i32(i32 -2147483648, i32 6)", -3),
+        ("llvm.umulh.i32(i32 -2147483648, i32 6)", 3),
+        ("llvm.sshl.sat.i32(i32 -3, i32 31)", -(2**31)),
+        ("llvm.ushl.sat.i32(i32 3, i32 31)", -1),
         ("llvm.vector.reduce.smin.v2i32(<2 x i32> <i32 4, i32 -4>)", -4),
         # Bytes 0x07..0x04 and 0x03..0x00, picked by 0x0c 0x07 0x00 0x05.
         ("llvm.amdgcn.perm(i32 117835012, i32 50462976, i32 201785349)", 0x00070005),

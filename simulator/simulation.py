@@ -14,6 +14,7 @@ from layout_passes.simulator.device.dispatch import dispatch
 from layout_passes.simulator.device.slicing import whole
 from layout_passes.simulator.errors import KernelFault, TooLargeError
 from layout_passes.simulator.host.commands import Command, Copy, Fill, Launch
+from layout_passes.simulator.host.elements import from_storage, stored_bits
 from layout_passes.simulator.host.machine import Machine, Tensor
 from layout_passes.simulator.host.trace import DependsOnData, trace
 from layout_passes.simulator.llvm.types import Array
@@ -116,9 +117,11 @@ def _result(number: int, value: Any) -> Array:
     if not isinstance(value, Tensor):
         return np.asarray(value)
     type = value.type
-    written = value.span.written[: type.nbytes].reshape(-1, type.dtype.itemsize)
+    written = value.span.written[: type.nbytes]
     if not written.all():
-        missing = np.flatnonzero(~written.all(axis=1))
+        by_byte = written.reshape(-1, type.dtype.itemsize).all(axis=1)
+        written = np.repeat(by_byte, max(8 // stored_bits(type.dtype), 1))[: math.prod(type.sizes)]
+        missing = np.flatnonzero(~written)
         first = [int(index) for index in np.unravel_index(missing[0], type.sizes)]
         raise KernelFault(
             "unwritten",
@@ -126,4 +129,4 @@ def _result(number: int, value: Any) -> Array:
             f"written; the first is {first}",
             value.span.buffer.last_writer or "(none)",
         )
-    return value.span.data[: type.nbytes].view(type.dtype).reshape(type.sizes).copy()
+    return from_storage(value.span.data[: type.nbytes].copy(), type.element, type.sizes)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +23,7 @@ from layout_passes.pipelines.running.runnable import (
     input_types,
     program_of,
 )
+from layout_passes.pipelines.running.saved import looks_saved
 from layout_passes.pipelines.source import read_source
 from layout_passes.pipelines.target_names import find_target
 from layout_passes.simulator.errors import RunError
@@ -87,7 +86,9 @@ def _make_parser() -> argparse.ArgumentParser:
         help="for every ? of random inputs, or each",
     )
     add("--seed", type=_not_negative(int), default=0, help="of the random inputs (default: 0)")
-    add("--check", action="store_true", help="compare with IREE's CPU back end in f32; exit 1 on a mismatch")
+    add(
+        "--check", action="store_true", help="compare with the source computed by NumPy; exit 1 on a mismatch"
+    )
     add("--tolerance", type=_not_negative(float), help="the relative L2 error allowed (default: by type)")
     add("--counts", action="store_true", help="count each kernel's work; runs only for --check or --output")
     add(
@@ -146,7 +147,7 @@ def _check_usage(arguments: argparse.Namespace) -> None:
 
 
 def _obtain(arguments: argparse.Namespace, options: CompileOptions) -> Runnable:
-    if os.path.isfile(arguments.file) and zipfile.is_zipfile(arguments.file):
+    if looks_saved(arguments.file):
         saved = Runnable.load(arguments.file)
         if options != CompileOptions():
             raise OptionError(

@@ -28,6 +28,13 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class NamedIntrinsic:
+    """A matrix instruction whose layouts we do not have, such as a scaled MFMA."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Contraction:
     """`operands` names the anchors of the M x K input, the K x N input and the result."""
 
@@ -36,7 +43,7 @@ class Contraction:
     types: tuple[str, ...]
     sizes: Sizes | None
     tile: Sizes | None
-    intrinsic: Intrinsic | None
+    intrinsic: Intrinsic | NamedIntrinsic | None
     transposed: bool = False
     operands: tuple[str | None, ...] = (None, None, None)
 
@@ -230,7 +237,7 @@ class Report:
 
 
 def to_json(value: Any) -> Any:
-    if isinstance(value, Intrinsic):
+    if isinstance(value, Intrinsic | NamedIntrinsic):
         return value.name
     if isinstance(value, Plan):
         return plan_to_json(value)

@@ -116,7 +116,7 @@ def _tiles(report: Report) -> Iterator[tuple[str | None, Tile]]:
 def drawn_tiles(kernel: Kernel) -> tuple[Tile, ...]:
     """Its anchors. A kernel without any has the layouts of one matrix instruction to show."""
     intrinsic = next((each.intrinsic for each in kernel.contractions if each.intrinsic), None)
-    if kernel.anchors or intrinsic is None:
+    if kernel.anchors or not isinstance(intrinsic, Intrinsic):
         return tuple(filter(is_drawable, kernel.anchors))
     return tuple(replace(tile, name=f"{tile.name} of one instruction") for tile in tiles_of(intrinsic))
 

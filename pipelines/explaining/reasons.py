@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.hardware import HARDWARE, Hardware, bits_of
-from layout_passes.pipelines.explaining.model import Candidate, Estimated, Kernel, Measured
+from layout_passes.pipelines.explaining.model import Candidate, Estimated, Kernel, Measured, NamedIntrinsic
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import KernelRecord, Planning
 from layout_passes.planning import planner
@@ -151,6 +151,8 @@ def _from_instructions(kernel: Kernel, measured: Measured, hardware: Hardware) -
         "vector arithmetic": plain * hardware.alu_cycles + loop.transcendental * hardware.exp_cycles,
         "shared memory": loop.shared_bytes_per_lane * lanes / hardware.shared_bytes_per_cycle,
     }
+    if isinstance(intrinsic, NamedIntrinsic):  # Its rate is not known.
+        return Estimated()
     if intrinsic is not None:
         if (rate := dict(hardware.flops_per_cycle).get(bits_of(intrinsic.lhs_type))) is None:
             return Estimated()

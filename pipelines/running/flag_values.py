@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from layout_passes.simulator.errors import InputError, UnsupportedError
-from layout_passes.simulator.host.signature import Input, ValueType, array_of, dtype_of
+from layout_passes.simulator.host.elements import dtype_of, from_storage, is_integer, to_storage
+from layout_passes.simulator.host.signature import Input, ValueType, array_of
 from layout_passes.simulator.llvm.types import Array
 
 _TYPED = re.compile(r"(?P<shape>(?:\d+x)*)(?P<element>[a-z][\w<>]*)(?:=(?P<contents>.*))?", re.DOTALL)
@@ -62,7 +63,7 @@ def _written_out(flag: str) -> Input | int | float:
     try:
         if typed is None or flag in ("inf", "nan"):
             return _number(flag)
-        dtype = dtype_of(typed["element"])
+        dtype_of(typed["element"])
     except (ValueError, UnsupportedError):
         raise InputError(
             f"cannot understand --input={flag[:80]}: give @FILE.npy, a number, or SHAPExTYPE=VALUES as in "
@@ -77,7 +78,7 @@ def _written_out(flag: str) -> Input | int | float:
     if contents and contents.startswith("@"):
         if len(data := _read(contents[1:])) != type.nbytes:
             raise InputError(f"'{contents[1:]}' holds {len(data)} bytes, but {type} takes {type.nbytes}")
-        return np.frombuffer(data, dtype).reshape(type.sizes)
+        return from_storage(np.frombuffer(data, np.uint8), type.element, type.sizes)
     try:
         numbers = [_number(word) for word in re.findall(r"[^\s,\[\]]+", contents or "0")]
     except ValueError:
@@ -103,12 +104,18 @@ def output_files(flags: Sequence[str], results: Sequence[Array]) -> dict[str, by
         if flag[0] == "+":
             stream.write(files[path] if path in files else _read(path) if Path(path).exists() else b"")
         if path.endswith(".npy"):
-            # NumPy cannot name bf16 or fp8 in a file, so they are stored as untyped bytes.
-            np.save(stream, result.view(f"V{result.itemsize}") if result.dtype.isbuiltin == 2 else result)
+            np.save(stream, _in_a_type_of_numpy(result))
         else:
-            stream.write(result.tobytes())
+            stream.write(to_storage(result).tobytes())
         files[path] = stream.getvalue()
     return files
+
+
+def _in_a_type_of_numpy(result: Array) -> Array:
+    """A .npy file cannot name the types of `ml_dtypes`. Integers widen to a byte, and floats go untyped."""
+    if result.dtype.isbuiltin != 2:
+        return result
+    return result.astype(np.int8) if is_integer(result.dtype) else result.view(f"V{result.itemsize}")
 
 
 def read_parameters(flags: Sequence[str]) -> dict[str, Array]:

@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 
 from layout_passes.simulator.errors import InputError
-from layout_passes.simulator.host.signature import ValueType
+from layout_passes.simulator.host.elements import integer_range, is_integer
+from layout_passes.simulator.host.signature import UNUSED, ValueType
 from layout_passes.simulator.llvm.types import Array
 
 
@@ -40,10 +41,13 @@ def random_array(type: ValueType, seed: int, position: int) -> Array:
     random, dtype, shape = np.random.default_rng([seed, position]), type.dtype, type.sizes
     if dtype == np.bool_:
         return np.asarray(random.random(shape, np.float32) < 0.75)
-    if dtype.kind in "iu":
-        # Bytes are quantised data. Wider integers are mostly indices, which must stay small.
-        low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.itemsize == 1 else (0, 7)
-        return random.integers(low, high, shape, dtype, endpoint=True)
+    if is_integer(dtype):
+        # Bytes and narrower are quantised data. Wider integers are mostly indices, which must stay small.
+        held = integer_range("i8" if type == UNUSED else type.element)
+        assert held is not None
+        low, high = (held.start, held.stop - 1) if dtype.itemsize == 1 else (0, 7)
+        drawn = random.integers(low, high, shape, dtype if dtype.kind in "iu" else np.int8, endpoint=True)
+        return np.asarray(drawn).astype(dtype, copy=False)
     if not shape or dtype == ml_dtypes.float8_e8m0fnu:
         return np.asarray(random.uniform(0.05, 0.25, shape)).astype(dtype)  # A scale.
     return random.standard_normal(shape, np.float32).astype(dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from layout_passes.simulator.counting.counts import KernelCounts, SharedCounts
+from layout_passes.simulator.host.elements import is_integer
 from layout_passes.simulator.host.signature import ValueType
 from layout_passes.simulator.llvm.types import Array
 
@@ -16,7 +17,8 @@ def describe_result(result: Array, most: int) -> str:
 
 
 def _plain(values: Array) -> list[object]:
-    numbers: list[object] = (values if values.dtype.kind in "biuc" else values.astype(np.float64)).tolist()
+    is_float = not is_integer(values.dtype) and values.dtype.kind != "c"
+    numbers: list[object] = (values.astype(np.float64) if is_float else values).tolist()
     return numbers
 
 

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import io
-import json
 import os
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 from warnings import warn
 
+import numpy as np
+
 from layout_passes.pipelines.errors import CompileWarning, OptionError
-from layout_passes.pipelines.files import write_atomically
 from layout_passes.pipelines.options import CompileOptions, check_choice, options_with
 from layout_passes.pipelines.running.comparison import Comparison, compare, default_tolerance
 from layout_passes.pipelines.running.inputs import random_array, with_sizes
+from layout_passes.pipelines.running.saved import Saved, read_saved, write_saved
 from layout_passes.pipelines.source import Source, make_source, read_source
 from layout_passes.pipelines.versions import version_warnings
 from layout_passes.simulator.counting.counts import KernelCounts, count
-from layout_passes.simulator.errors import RunError, UnsupportedError
-from layout_passes.simulator.host.signature import ValueType, checked_inputs, dtype_of
+from layout_passes.simulator.errors import InputError, RunError, UnsupportedError
+from layout_passes.simulator.host.elements import dtype_of, is_integer
+from layout_passes.simulator.host.signature import ValueType, checked_inputs
 from layout_passes.simulator.llvm.types import Array
 from layout_passes.simulator.program import Program
 from layout_passes.simulator.simulation import DEFAULT_TIME_LIMIT, simulate
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
     from layout_passes.pipelines.result import CompileResult
 
 DEVICES = ("sim", "hip", "cuda")
-FORMAT_VERSION = 1
 
 Parameters = Mapping[str, Array]
 
@@ -64,50 +62,10 @@ class Runnable:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Runnable:
         """Reads what `save` wrote. It holds code that will run, so load only files you trust."""
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if "module.fb" in archive.namelist():
-                    raise RunError(
-                        f"'{path}' is a vmfb, which lacks what the simulator and the reference need; give "
-                        "the MLIR, or a file from layout-run --save, or run it with iree-run-module"
-                    )
-                stored = json.loads(archive.read("program.json"))
-                if stored["version"] != FORMAT_VERSION:
-                    raise RunError(
-                        f"'{path}' is in version {stored['version']} of the format, and this release reads "
-                        f"version {FORMAT_VERSION}; compile it again"
-                    )
-                source = Source(stored["source_name"], archive.read("source.mlir"))
-                program = Program.from_json(stored["program"])
-                return Runnable(
-                    archive.read("module.vmfb"),
-                    program,
-                    source,
-                    stored["driver"],
-                    tuple(stored["input_flags"]),
-                )
-        except OSError as error:
-            raise RunError(f"cannot read '{path}': {error.strerror or error}") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError):
-            raise RunError(f"'{path}' is damaged, or is not a saved program; compile it again") from None
+        return Runnable(*read_saved(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        stored = {
-            "version": FORMAT_VERSION,
-            "source_name": self._source.name,
-            "driver": self._driver,
-            "input_flags": self._input_flags,
-            "program": self._program.to_json(),
-        }
-        data = io.BytesIO()
-        with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            archive.writestr("program.json", json.dumps(stored))
-            archive.writestr("module.vmfb", self.vmfb)
-            archive.writestr("source.mlir", self._source.data)
-        try:
-            write_atomically(path, data.getvalue())
-        except OSError as error:
-            raise RunError(f"cannot write '{path}': {error.strerror or error}") from None
+        write_saved(path, Saved(self.vmfb, self._program, self._source, self._driver, self._input_flags))
 
     def random_inputs(
         self, dynamic_sizes: int | Sequence[int] = (), *, seed: int = 0, function: str | None = None
@@ -163,22 +121,26 @@ class Runnable:
         function: str | None = None,
         parameters: Parameters | None = None,
     ) -> list[Comparison]:
-        """Compares each result with that of the same program computed in f32 on IREE's CPU back end."""
-        from layout_passes.pipelines.running.reference import compile_reference
-        from layout_passes.pipelines.running.runtime import LoadedModule
+        """Compares each result with the reference: the program's source, computed with NumPy in f32."""
+        from layout_passes.pipelines.reference import evaluate
 
         name = self._program.host.entry_point(function)
         types = input_types(self, name)
-        arrays = checked_inputs(name, types, inputs)
-        reference = LoadedModule(compile_reference(self._source, self._input_flags), "local-task", parameters)
-        expected = reference.call(name, arrays, types)
-        if len(results) != len(expected):
-            raise RunError(f"@{name} has {len(expected)} results, but {len(results)} were given to check")
-        dtypes = [type.dtype for type in types]
-        return [
-            compare(got, wanted, default_tolerance([*dtypes, got.dtype]) if tolerance is None else tolerance)
-            for got, wanted in zip(results, expected, strict=True)
-        ]
+        arrays = [each for each in checked_inputs(name, types, inputs) if not isinstance(each, ValueType)]
+        if len(arrays) != len(types):
+            raise InputError("checking needs the inputs' values, not only their types")
+        expected = evaluate(self._source, name, arrays, parameters, self._input_flags)
+        if len(results) != len(expected.results):
+            raise RunError(
+                f"@{name} has {len(expected.results)} results, but {len(results)} were given to check"
+            )
+        comparisons = []
+        for got, wanted in zip(results, expected.results, strict=True):
+            by_type = default_tolerance([*(type.dtype for type in types), wanted.dtype])
+            allowed = 0.0 if is_integer(wanted.dtype) else by_type if tolerance is None else tolerance
+            comparison = compare(np.asarray(got), wanted, allowed)
+            comparisons.append(replace(comparison, caveats=(*expected.caveats, *comparison.caveats)))
+        return comparisons
 
     def count(
         self,

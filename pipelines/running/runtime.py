@@ -13,7 +13,8 @@ import numpy as np
 from iree import runtime
 
 from layout_passes.simulator.errors import InputError, RunError
-from layout_passes.simulator.host.signature import Input, ValueType, dtype_of
+from layout_passes.simulator.host.elements import from_storage, is_integer, to_storage
+from layout_passes.simulator.host.signature import Input, ValueType
 from layout_passes.simulator.llvm.types import Array
 
 _ELEMENT_TYPES = {
@@ -30,6 +31,7 @@ _ELEMENT_TYPES = {
     "complex<f32>": "COMPLEX_64",
     "unused": "INT_8",
 }
+_NARROW_INTEGERS = [f"{sign}i{bits}" for sign in ("", "s", "u") for bits in range(2, 8)]
 # What `vm.fail` raises: a status code and the program's own message, which a stack trace may follow.
 _PROGRAM_STOPS = re.compile(
     r"Error invoking function: <vm>:0: \w+; (?P<message>.*?)(; )?(\n\[ ?\d+\] .*|\s*)\Z", re.DOTALL
@@ -92,7 +94,7 @@ class LoadedModule:
                     raise InputError("running on a device needs the inputs' values, not only their types")
                 if type.is_tensor:
                     arguments.push_ref(self._upload(value, type).ref)
-                elif value.dtype.kind in "biu":
+                elif is_integer(value.dtype):
                     arguments.push_int(int(value))
                 else:
                     arguments.push_float(float(value))
@@ -104,7 +106,7 @@ class LoadedModule:
             memory_type=runtime.MemoryType.DEVICE_LOCAL,
             allowed_usage=runtime.BufferUsage.DEFAULT,
             device=self.device,
-            buffer=_as_bytes(array),
+            buffer=to_storage(array),
         )
         return runtime.HalBufferView(buffer, array.shape, _element_type(type.element))
 
@@ -113,29 +115,34 @@ class LoadedModule:
             return np.asarray(value)
         view = value.deref(runtime.HalBufferView)
         element = next(
-            (name for name in _ELEMENT_TYPES if _element_type(name) == int(view.element_type)), None
+            (
+                name
+                for name in (*_ELEMENT_TYPES, *_NARROW_INTEGERS)
+                if _element_type(name) == int(view.element_type)
+            ),
+            None,
         )
         if element is None:
             raise RunError(
                 f"results of the runtime's element type {int(view.element_type):#x} are not supported"
             )
         # As bytes, because the runtime's arrays do not know every type.
-        raw = runtime.HalBufferView(view.get_buffer(), [view.byte_length], runtime.HalElementType.UINT_8)
+        size = ValueType(element, tuple(view.shape)).nbytes
+        raw = runtime.HalBufferView(view.get_buffer(), [size], runtime.HalElementType.UINT_8)
         data = np.array(runtime.DeviceArray(self.device, raw).to_host())
-        return data.view(dtype_of(element)).reshape(view.shape)
+        return from_storage(data, element, tuple(view.shape))
 
 
 def _element_type(element: str) -> int:
+    if element in _NARROW_INTEGERS:
+        sign, _, bits = element.partition("i")
+        return _element_type(f"{sign}i8") - 8 + int(bits)  # The low byte of a code is the width.
     return int(getattr(runtime.HalElementType, _ELEMENT_TYPES[element]))
-
-
-def _as_bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _providers(parameters: Mapping[str, Array]) -> list[Any]:
     indices: dict[str, Any] = defaultdict(runtime.ParameterIndex)
     for name, value in parameters.items():
         scope, _, key = name.rpartition("::")
-        indices[scope].add_buffer(key, _as_bytes(value))
+        indices[scope].add_buffer(key, to_storage(value))
     return [index.create_provider(scope=scope) for scope, index in indices.items()]

@@ -46,7 +46,7 @@ def import_host_program(hal_module: str | bytes) -> HostProgram:
             inputs = [_input_type(argument, functions) for argument in op.regions[0].blocks[0].arguments]
             if is_public and None not in inputs:
                 program.signatures[name] = [type for type in inputs if type]
-        program.constants = _serialised(constants)
+        program.constants = constant_bytes(constants)
     return program
 
 
@@ -119,7 +119,7 @@ def _assertions(value: ir.Value, functions: dict[str, ir.Operation]) -> Iterator
             yield from _assertions(callee.regions[0].blocks[0].arguments[use.operand_number], functions)
 
 
-def _serialised(constants: list[ir.Attribute]) -> list[bytes]:
+def constant_bytes(constants: list[ir.Attribute]) -> list[bytes]:
     """The bindings cannot read composites or resources, so IREE compiles a module that returns them."""
     if all(isinstance(constant, ir.StringAttr) for constant in constants):
         return [constant.value_bytes for constant in constants]

@@ -17,6 +17,7 @@ from layout_passes.simulator.errors import InputError, RunError, UnsupportedErro
 from layout_passes.simulator.host import scalars
 from layout_passes.simulator.host.code import HostProgram, Op
 from layout_passes.simulator.host.commands import Command, Copy, Fill, Launch
+from layout_passes.simulator.host.elements import to_storage
 from layout_passes.simulator.host.signature import Input, ValueType, checked_inputs
 from layout_passes.simulator.llvm.types import Array
 
@@ -100,23 +101,24 @@ class Machine:
         name = b"::".join([*scope, key]).decode()
         if self.parameters is None:
             return Span(Buffer(offset + length, f"parameter {name}", zeroed=True), offset, length)
-        value = self.parameters.get(name)
-        if value is None:
-            raise InputError(
-                f"the program needs the parameter '{name}' ({length} bytes), which was not given"
-            )
-        if value.nbytes < offset + length:
-            raise InputError(
-                f"the parameter '{name}' must hold {offset + length} bytes, but holds {value.nbytes}"
-            )
-        return Span(Buffer(value.nbytes, f"parameter {name}", value), offset, length)
+        data = parameter_bytes(self.parameters, name, offset + length)
+        return Span(Buffer(data.size, f"parameter {name}", data), offset, length)
+
+
+def parameter_bytes(parameters: Mapping[str, Array], name: str, at_least: int) -> Array:
+    if name not in parameters:
+        raise InputError(f"the program needs the parameter '{name}' ({at_least} bytes), which was not given")
+    data = to_storage(parameters[name])
+    if data.size < at_least:
+        raise InputError(f"the parameter '{name}' must hold {at_least} bytes, but holds {data.size}")
+    return data
 
 
 def _argument(number: int, value: Input, expected: ValueType) -> Any:
     if not expected.is_tensor:
         return scalars.normalised(0 if isinstance(value, ValueType) else value.item(), expected.element)
     type = ValueType(expected.element, value.shape)
-    contents = None if isinstance(value, ValueType) else value
+    contents = None if isinstance(value, ValueType) else to_storage(value)
     return Tensor(type, Span(Buffer(type.nbytes, f"input {number}", contents, zeroed=True), 0, type.nbytes))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from layout_passes.simulator.host.code import Op
-from layout_passes.simulator.host.signature import dtype_of
+from layout_passes.simulator.host.elements import dtype_of, from_storage
 
 
 def _bits(type: str) -> int:
@@ -48,7 +48,7 @@ def to_bytes(value: Any, type: str) -> bytes:
 
 def from_bytes(data: bytes, type: str) -> Any:
     """The VM fills the rest of a narrow integer's register with zeros."""
-    value = np.frombuffer(data, dtype_of(type), count=1)[0].item()
+    value = from_storage(np.frombuffer(data, np.uint8), type, ()).item()
     return value % (1 << _bits(type)) if type[0] == "i" else value
 
 

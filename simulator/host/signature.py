@@ -11,42 +11,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from layout_passes.simulator.errors import InputError, UnsupportedError
+from layout_passes.simulator.errors import InputError
+from layout_passes.simulator.host.elements import (
+    DTYPES,
+    dtype_of,
+    element_of,
+    integer_range,
+    is_integer,
+    stored_bits,
+    wrapped,
+)
 from layout_passes.simulator.llvm.types import Array
 
-_DTYPES: dict[str, Any] = {
-    "i1": np.bool_,
-    **{
-        f"{sign}i{bits}": f"{'u' if sign == 'u' else 'i'}{bits // 8}"
-        for sign in ("", "s", "u")
-        for bits in (8, 16, 32, 64)
-    },
-    "index": np.int64,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "f64": np.float64,
-    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-    "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "f8E5M2": ml_dtypes.float8_e5m2,
-    "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "f8E8M0FNU": ml_dtypes.float8_e8m0fnu,
-    "complex<f32>": np.complex64,
-    "unused": np.int8,
-}
 _MOST_ELEMENTS = 1 << 48
-
-
-def dtype_of(element: str) -> np.dtype[Any]:
-    """The NumPy type for an MLIR element type."""
-    if element not in _DTYPES:
-        raise UnsupportedError(f"inputs and results of type {element} are not supported")
-    result: np.dtype[Any] = np.dtype(_DTYPES[element])
-    return result
-
-
-def element_of(dtype: np.dtype[Any]) -> str:
-    return next((name for name, known in _DTYPES.items() if dtype == known), str(dtype))
 
 
 @dataclass(frozen=True)
@@ -77,7 +54,8 @@ class ValueType:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.sizes) * self.dtype.itemsize
+        """In a device's memory."""
+        return -(-math.prod(self.sizes) * stored_bits(self.dtype) // 8)
 
     def __str__(self) -> str:
         text = "x".join([*("?" if size is None else str(size) for size in self.shape), self.element])
@@ -94,13 +72,9 @@ Input = Array | ValueType
 def array_of(numbers: Sequence[int | float], element: str) -> Array:
     """The numbers as a vector. One that NumPy would wrap, truncate or overflow is refused."""
     dtype = dtype_of(element)
-    if dtype.kind in "biu":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        high -= low * (element[0] == "i")  # Signless integers take either sign.
-        for number in numbers:
-            if not low <= number <= high or number != int(number):
-                raise InputError(f"{number} does not fit {element}, which holds the integers {low} to {high}")
-        return np.array([int(number) % (1 << 64) for number in numbers], np.uint64).astype(dtype)
+    if is_integer(dtype):
+        _check_fit(numbers, element)
+        return wrapped(np.array([int(number) % (1 << 64) for number in numbers], np.uint64), element)
     largest = float(ml_dtypes.finfo(dtype).max)
     for number in numbers:
         # A number a little above the largest rounds down to it, as -3.4028235e38 does in f32.
@@ -110,6 +84,16 @@ def array_of(numbers: Sequence[int | float], element: str) -> Array:
             ):
                 raise InputError(f"{number} does not fit {element}, whose largest value is {largest:g}")
     return np.array(numbers, np.float64).astype(dtype)
+
+
+def _check_fit(numbers: Sequence[int | float], element: str) -> None:
+    held = integer_range(element)
+    assert held is not None
+    low, high = held.start, held.stop - 1
+    high -= low * (element[0] == "i")  # Signless integers take either sign.
+    for number in numbers:
+        if not low <= number <= high or number != int(number):
+            raise InputError(f"{number} does not fit {element}, which holds the integers {low} to {high}")
 
 
 def checked_inputs(function: str, expected: Sequence[ValueType], given: Sequence[Any]) -> list[Input]:
@@ -128,7 +112,7 @@ def checked_inputs(function: str, expected: Sequence[ValueType], given: Sequence
         sizes_fit = len(found.shape) == len(type.shape) and all(
             wanted in (None, size) for wanted, size in zip(type.shape, found.shape, strict=True)
         )
-        if not sizes_fit or found.element not in _DTYPES or found.dtype != type.dtype:
+        if not sizes_fit or found.element not in DTYPES or found.dtype != type.dtype:
             mistakes.append(f"input {number} of @{function} must be {type}, but is {found}")
     if mistakes:
         raise InputError("; ".join(mistakes))
@@ -140,11 +124,24 @@ def _converted(value: Any, type: ValueType) -> Input:
         return np.zeros((), type.dtype)
     if isinstance(value, ValueType):
         return value
-    if isinstance(value, int | float) and (isinstance(value, int) or type.dtype.kind not in "biu"):
+    if isinstance(value, int | float) and (isinstance(value, int) or not is_integer(type.dtype)):
         return array_of([value], type.element).reshape(())
     array = np.asarray(value)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype == np.bool_:  # A kernel would look only at the lowest bit of each byte.
+        return np.asarray(array.view(np.uint8) != 0)
+    held = integer_range(type.element)
+    if (
+        held is not None
+        and 2 < held.stop - held.start < 256
+        and array.itemsize == 1
+        and is_integer(array.dtype)
+    ):
+        # NumPy itself has no type under a byte, so bytes will do if their values fit.
+        values = array.astype(np.int16)
+        _check_fit([int(values.min(initial=0)), int(values.max(initial=0))], type.element)
+        return wrapped(values, type.element)
     # Signless integers take either sign, and a .npy file holds bf16 and fp8 as untyped bytes.
     is_signless = array.dtype.kind == "u" and type.element[0] == "i" and type.element != "i1"
     is_untyped = array.dtype.type is np.void and array.dtype.names is None and type.dtype.isbuiltin == 2

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -65,6 +67,24 @@ def _is_class(value: Array, classes: Array) -> Array:
     return result
 
 
+@cache
+def _two_over_pi() -> int:
+    """Its first 1,201 bits after the point, by Machin's formula."""
+
+    def arctan_of_inverse(n: int) -> int:
+        return sum((-1) ** k * ((1 << 1300) // ((2 * k + 1) * n ** (2 * k + 1))) for k in range(300))
+
+    return (2 << 1300 + 1201) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
+
+
+def _digits_of_two_over_pi(value: float, segment: int) -> float:
+    """The 53 bits that reducing the angle `value` multiplies it by, in the step `segment`."""
+    exponent = math.frexp(value)[1] + 1022 if math.isfinite(value) else 2047
+    skipped = 53 * (segment & 31) + max(exponent - 1077, 0)
+    digits = _two_over_pi() << skipped >> (1201 - 53) & (1 << 53) - 1
+    return math.ldexp(digits, -53 - skipped + 128 * (exponent >= 1968))
+
+
 _FLOAT: dict[str, Function] = {
     "llvm.fabs": np.abs,
     "llvm.copysign": np.copysign,
@@ -106,6 +126,7 @@ _FLOAT: dict[str, Function] = {
     "llvm.amdgcn.sqrt": lambda x: np.sqrt(_flushed(x)),
     "llvm.amdgcn.sin": lambda x: np.sin(2 * np.pi * x.astype(np.float64)).astype(x.dtype),
     "llvm.amdgcn.cos": lambda x: np.cos(2 * np.pi * x.astype(np.float64)).astype(x.dtype),
+    "llvm.amdgcn.trig.preop": np.vectorize(_digits_of_two_over_pi, [np.float64]),
     "llvm.amdgcn.fract": lambda x: x - np.floor(x),
     "llvm.amdgcn.frexp.mant": lambda x: _split(x)[0],
     "llvm.amdgcn.fmed3": lambda a, b, c: np.fmax(np.fmin(a, b), np.fmin(np.fmax(a, b), c)),

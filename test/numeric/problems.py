@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from layout_passes.pipelines.running.comparison import compare, default_tolerance
-from layout_passes.simulator.host.signature import dtype_of
+from layout_passes.simulator.host.elements import dtype_of
 
 
 class Problem:

@@ -15,10 +15,7 @@ from layout_passes.pipelines import RunError, Runnable
 from layout_passes.pipelines.commands.run import main
 from layout_passes.pipelines.running.comparison import compare
 from layout_passes.pipelines.running.flag_values import output_files, read_inputs
-from layout_passes.pipelines.running.reference import compile_reference
 from layout_passes.pipelines.running.runnable import program_of
-from layout_passes.pipelines.running.runtime import LoadedModule
-from layout_passes.pipelines.source import make_source
 from layout_passes.simulator.host.signature import ValueType
 from layout_passes.simulator.host.trace import trace
 
@@ -78,7 +75,7 @@ def test_a_program_of_several_dispatches(layer):
     assert fractions == sorted(fractions)
     assert fractions[-1] == pytest.approx(1)
     comparisons = layer.check(inputs, results, parameters=PARAMETERS, tolerance=1e-5)
-    assert [comparison.ok for comparison in comparisons] == [True, True]
+    assert [(comparison.ok, comparison.caveats) for comparison in comparisons] == [(True, ())] * 2
 
 
 def test_a_trace_gives_the_launches_for_a_shape(layer):
@@ -245,36 +242,23 @@ def test_a_comparison_finds_one_wrong_element_among_many():
     assert not compare(np.array([2**60 + 1]), np.array([2**60]), 2e-3).ok
 
 
-MASKED = """
-!rows = tensor<?x4xbf16>
-func.func @main(%q: !rows, %k: !rows, %v: !rows, %mask: tensor<?x?xbf16>) -> !rows {
-  %scale = arith.constant 0.5 : bf16
-  %result = iree_linalg_ext.attention <{indexing_maps = [
-      affine_map<(m, n, k, s) -> (m, k)>, affine_map<(m, n, k, s) -> (s, k)>,
-      affine_map<(m, n, k, s) -> (s, n)>, affine_map<(m, n, k, s) -> ()>,
-      affine_map<(m, n, k, s) -> (m, s)>, affine_map<(m, n, k, s) -> (m, n)>]}>
-      ins(%q, %k, %v, %scale, %mask : !rows, !rows, !rows, bf16, tensor<?x?xbf16>) outs(%q : !rows) {
-  ^bb0(%score: f32):
-    %capped = math.tanh %score : f32
-    iree_linalg_ext.yield %capped : f32
-  } -> !rows
-  return %result : !rows
-}"""
+@pytest.mark.parametrize(
+    ("result", "reference", "tolerance"),
+    [
+        ([1e200, 2e200], [1e200, 3e200], 1e-12),
+        ([1e-200, 2e-200], [1e-200, 3e-200], 1e-12),
+        ([-1e9, -1e9, 1, 5], [-1e9, -1e9, 1, 2], 2e-3),
+        ([np.inf, 1], [-np.inf, 1], 2e-3),
+        ([1, 1], [np.nan, 1], 2e-3),
+        ([np.nan, 1], [1, 1], np.inf),
+    ],
+)
+def test_extreme_values_do_not_hide_a_wrong_one(result, reference, tolerance):
+    assert not compare(np.float64(result), np.float64(reference), tolerance).ok
+    assert compare(np.float64(reference), np.float64(reference), tolerance).ok
 
 
-def test_the_reference_gets_masked_rows_and_score_regions_right():
-    query, key, value = arrays = (
-        np.random.default_rng(0).standard_normal((3, 3, 4)).astype(ml_dtypes.bfloat16)
-    )
-    mask = np.array([[0, -np.inf, 1], [-np.inf] * 3, [-1024] * 3], ml_dtypes.bfloat16)
-    inputs = [*arrays, mask]
-    reference = LoadedModule(compile_reference(make_source(MASKED), ()), "local-sync")
-    (result,) = reference.call("main", inputs, [ValueType.of(each) for each in inputs])
-    weights = np.exp(np.tanh(query.astype(float) @ key.astype(float).T / 2)) * [
-        [1, 0, np.e],
-        [0] * 3,
-        [1] * 3,
-    ]
-    expected = weights @ value.astype(float) / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
-    assert compare(result, expected, 2**-8).ok
-    assert not result[1].any()
+def test_a_comparison_says_what_it_found_among_large_integers_and_nans():
+    assert compare(np.int64([0, 2**60 + 1]), np.int64([0, 2**60]), 0).worst_index == (1,)
+    nans = np.float32([np.nan, np.nan, 1])
+    assert "note: 2 of 3 elements are NaN in the reference too" in str(compare(nans, nans, 2e-3))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,10 +16,12 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.lowering_config import LoweringConfig, MalformedConfig
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
 from layout_passes.loop_nest import INNER_TILED, LoopNest, element_type, read_maps, shape
-from layout_passes.pipelines.explaining.model import Contraction, Sizes
+from layout_passes.pipelines.explaining.model import Contraction, NamedIntrinsic, Sizes
 from layout_passes.tiling.plan_kernels import main_op
 
 SCORES = "scores = Q·K"
+# As IREE writes it in the attributes of scaled and data-tiled instructions.
+_NAMED_INTRINSIC = re.compile(r"intrinsic = (?P<name>\w+?_\d+x\d+x(?P<k>\d+)\w*)")
 
 
 def location_of(op: ir.Operation) -> str | None:
@@ -69,7 +72,12 @@ def _of_product(nest: LoopNest) -> Contraction:
         dims = ContractionDims(*(tuple(sorted(loops)) for loops in kinds))
     types = _types([op.operands[0], op.operands[1], op.operands[-1]])
     sizes, tile = _sizes(dims, bounds), _tile(dims, bounds, config)
-    return Contraction("C = A·B", location_of(op), types, sizes, tile, config.mma_kind)
+    intrinsic: Intrinsic | NamedIntrinsic | None = config.mma_kind
+    if intrinsic is None and (named := _NAMED_INTRINSIC.search(str(op.attributes.get("lowering_config")))):
+        intrinsic = NamedIntrinsic(named["name"])
+        if tile and tile.k:  # TileAndFuse counts K in instructions.
+            tile = replace(tile, k=tile.k * int(named["k"]))
+    return Contraction("C = A·B", location_of(op), types, sizes, tile, intrinsic)
 
 
 def _tile(dims: ContractionDims, bounds: Sequence[int | None], config: LoweringConfig) -> Sizes | None:

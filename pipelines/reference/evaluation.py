@@ -1,0 +1,107 @@
+"""From a program's source and inputs to its expected results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from layout_passes.base import walk
+from layout_passes.graph.onnx_attention import ConvertOnnxAttention
+from layout_passes.pipelines.reference.constants import Constants
+from layout_passes.pipelines.reference.control import BufferView
+from layout_passes.pipelines.reference.cpu_back_end import iree_compile
+from layout_passes.pipelines.reference.interpreter import Interpreter, body_of
+from layout_passes.pipelines.reference.torch_ops import set_aside_torch_ops
+from layout_passes.pipelines.reference.values import element_name, held, in_its_type
+from layout_passes.pipelines.source import Source
+from layout_passes.simulator.errors import RunError
+from layout_passes.simulator.host.elements import element_of
+from layout_passes.simulator.llvm.types import Array
+
+
+@dataclass(frozen=True)
+class Expected:
+    results: list[Array]
+    caveats: tuple[str, ...]
+    """What a match with these results does not show."""
+
+
+def evaluate(
+    source: Source,
+    function: str,
+    inputs: Sequence[Array],
+    parameters: Mapping[str, Array] | None = None,
+    input_flags: Sequence[str] = (),
+) -> Expected:
+    """`input_flags` are the `--iree-input-*` flags of the compile, which can change a function's types."""
+    with ir.Context() as context, ir.Location.unknown(), np.errstate(all="ignore"):
+        context.allow_unregistered_dialects = True
+        program, caveats, handlers = source.data, [], {}
+        if b"torch" in source.data:
+            program = ir.Module.parse(source.data).operation
+            caveats = _convert_onnx_attention(program)
+            handlers = set_aside_torch_ops(program)
+        flags = [*input_flags, "--compile-to=input", "--emit-mlir-bytecode"]
+        module = ir.Module.parse(iree_compile(program, flags, "import the program")).operation
+        if any(op.name == "hal.executable" for op in walk(module)):
+            raise RunError("the reference needs the program's source, and this one is partly compiled")
+        PassManager.parse("builtin.module(linalg-generalize-named-ops)").run(module)
+        run = Interpreter(module, Constants(module, parameters or {}), handlers)
+        for op in body_of(module):
+            if op.operation.name == "util.initializer":
+                run.run_function(op.operation, [])
+        signature = run.symbols[function].attributes["function_type"].value
+        arguments = [_argument(*pair) for pair in zip(inputs, signature.inputs, strict=True)]
+        results = [
+            _result(*pair) for pair in zip(run.call(function, arguments), signature.results, strict=True)
+        ]
+        return Expected(results, (*caveats, *_caveats_of(run)))
+
+
+def _convert_onnx_attention(module: ir.Operation) -> list[str]:
+    """The one rewrite that the reference shares with the compile. Returns a caveat if it applied."""
+    onnx, before = ConvertOnnxAttention(), _without_weights(module)
+    onnx.apply(module)
+    if _without_weights(module) == before:
+        return []
+    return [
+        f"the reference reads ONNX's attention through our own pass {onnx.name}, as the compile does, so "
+        "a mistake in that pass would not show; compare with ONNX Runtime"
+    ]
+
+
+def _without_weights(module: ir.Operation) -> str:
+    return str(module.get_asm(large_elements_limit=16, large_resource_limit=16, assume_verified=True))
+
+
+def _argument(value: Array, type: ir.Type) -> Any:
+    if str(type) != "!hal.buffer_view":
+        return held(value, element_name(type))
+    element = element_of(value.dtype)
+    return BufferView(held(value, element), element)
+
+
+def _result(value: Any, type: ir.Type) -> Array:
+    if isinstance(value, BufferView):
+        return in_its_type(value.array, value.element)
+    return in_its_type(value, element_name(type))
+
+
+def _caveats_of(run: Interpreter) -> list[str]:
+    caveats = []
+    if compiled := sorted({op.name for op in run.compiled_ops}):
+        caveats.append(
+            f"IREE's CPU back end computed {', '.join(compiled)} for the reference, in the program's own "
+            "types, so a mistake common to IREE's back ends would not show there"
+        )
+    if run.ops_with_stray_reads:
+        caveats.append(
+            f"with these inputs {', '.join(sorted(run.ops_with_stray_reads))} indexes outside its tensor, "
+            "which has no defined result; the reference took the nearest element"
+        )
+    return caveats

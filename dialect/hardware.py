@@ -57,6 +57,7 @@ class Hardware:
     buffer_loads: bool = True  # Whether loads past a bound give zero, and such stores are dropped.
     async_copy: Literal["cp.async", "direct-to-lds"] | None = None
     matrix_read: Literal["ldmatrix", "transpose"] | None = None
+    most_grid_threads: int = (1 << 32) - 1  # In one launch.
     repeated_writes_race: bool = False  # Whether threads may not write even one value to one shared address.
     shared_bytes_reserved: int = 0  # By the driver, per workgroup.
     most_subgroups_asked: int = 2  # Per SIMD, of the register allocator. It finds room for more by itself.
@@ -211,6 +212,7 @@ _SM_80 = Hardware(
     buffer_loads=False,
     async_copy="cp.async",
     matrix_read="ldmatrix",
+    most_grid_threads=1 << 41,
     repeated_writes_race=True,
     shared_bytes_reserved=1024,
     most_subgroups_asked=4,

@@ -20,7 +20,7 @@ _SIGNED = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
 def load_dialects(context: ir.Context) -> None:
     """IREE lets unknown ops through, so an op created before its dialect is loaded would silently be one."""
     for dialect in (
-        *("affine", "arith", "linalg", "math", "memref", "scf", "tensor", "ub", "vector"),
+        *("affine", "arith", "cf", "linalg", "math", "memref", "scf", "tensor", "ub", "vector"),
         *("amdgpu", "gpu", "llvm", "nvgpu", "nvvm", "rocdl"),
         *("flow", "hal", "iree_codegen", "iree_gpu", "iree_linalg_ext", "iree_vector_ext"),
     ):
@@ -134,6 +134,10 @@ class Builder:
 
     def select(self, condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
         return self.pure("arith.select", chosen.type, condition, chosen, otherwise)
+
+    def exceeds(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Whether one float is greater than another."""
+        return self.pure("arith.cmpf", "i1", left, right, predicate="2 : i64")
 
     def all_of(self, conditions: Sequence[ir.Value]) -> ir.Value:
         result = conditions[0]

@@ -3,107 +3,141 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from layout_passes.dialect.hardware import bits_of
-from layout_passes.formula.expr import FLOAT_CASTS, Expr, constant, negate, predicate, select
-from layout_passes.formula.polynomial import Polynomial
+from layout_passes.dag import fold
+from layout_passes.formula.expr import (
+    CONTRACT,
+    FIRST,
+    FLOAT_CASTS,
+    REDUCTIONS,
+    Expr,
+    constant,
+    negate,
+    select,
+)
+from layout_passes.formula.linear import Bound, HalfPlanes
+from layout_passes.formula.ranges import range_of
 
 __all__ = ["Bound", "separate_bounds"]
 
-# Slopes stay small enough for a tile's worth of them to fit in 32 bits.
-_STEEPEST = 1 << 16
-# The lowest f16. An additive mask this low leaves nothing of a key, next to one that it leaves alone.
-_VANISHING = -65504.0
-
-
-@dataclass(frozen=True)
-class Bound:
-    """Holds where `sum(slope * dim) + offset >= 0`, for the dims of a tile."""
-
-    slopes: tuple[int, ...]
-    offset: Expr
+# A finite mask counts as -inf only from the lowest f16 down, and on the assumption that no scaled product of
+# a query and a key is larger in size than this. docs/kernels.md states both.
+_HIGHEST_MASK = -65504.0
+_ASSUMED_SCORE = 30000.0
+_VANISHING_GAP = 110  # In f32, exp(-110) is zero.
 
 
 def separate_bounds(value: Expr, fill: float, dims: Sequence[Expr]) -> tuple[list[Bound], Expr]:
     """Bounds outside which `value` is `fill` (0 or -inf), and a simpler formula for it inside them all."""
-    bounds: list[Bound] = []
+    half_planes, bounds = HalfPlanes(dims), dict[Bound, None]()
     while True:
         found = {
             comparison: (bound, truth)
-            for condition, wanted in _needed(value, fill)
-            for comparison, truth in _conjuncts(condition, wanted)
-            if (bound := _as_bound(comparison, truth, dims)) is not None
+            for comparison, truth in _conjuncts(list(_needed(value, fill)))
+            if (bound := half_planes.bound(comparison, truth)) is not None
         }
         if not found:
             break
-        bounds += [bound for bound, _ in found.values() if bound not in bounds]
-        value = value.substitute(
-            {comparison: constant(truth, "i1") for comparison, (_, truth) in found.items()}
-        )
+        bounds |= dict.fromkeys(bound for bound, _ in found.values())
+        value = _assuming(value, {comparison: truth for comparison, (_, truth) in found.items()})
     if fill == -math.inf and not bounds:
         return _separate_finite_mask(value, dims)
-    return bounds, value
+    return list(bounds), value
 
 
-def _needed(value: Expr, fill: float) -> list[tuple[Expr, bool]]:
+def _assuming(value: Expr, truths: dict[Expr, bool]) -> Expr:
+    """A contraction's operands are other tiles, which the bounds do not apply to."""
+
+    def replace(node: Expr) -> Expr | None:
+        if node in truths:
+            return constant(truths[node], "i1")
+        return node if node.op in REDUCTIONS else None
+
+    return value.rewrite(replace)
+
+
+def _needed(value: Expr, fill: float) -> Iterator[tuple[Expr, bool]]:
     """Conditions, with the truth that each must have for `value` to be other than `fill`."""
-    if value.op == "arith.select":
-        condition, chosen, otherwise = value.args
-        if otherwise.number == fill:
-            return [(condition, True), *_needed(chosen, fill)]
-        if chosen.number == fill:
-            return [(condition, False), *_needed(otherwise, fill)]
-    elif value.op in FLOAT_CASTS or value.op == ("arith.mulf" if fill == 0 else "arith.addf"):
-        return [need for arg in value.args for need in _needed(arg, fill)]
-    return []
+    absorbing = "arith.mulf" if fill == 0 else "arith.addf"
+    seen, pending = set(), [value]
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.op == "arith.select":
+            condition, chosen, otherwise = node.args
+            if fill in (chosen.number, otherwise.number):
+                yield condition, otherwise.number == fill
+                pending.append(chosen if otherwise.number == fill else otherwise)
+        elif node.op == FIRST:
+            pending.append(node.args[0])
+        # Not every narrow float has an infinity.
+        elif node.op == absorbing or (node.op in FLOAT_CASTS and (fill == 0 or node.type[:2] != "f8")):
+            pending += reversed(node.args)
 
 
-def _conjuncts(condition: Expr, truth: bool) -> list[tuple[Expr, bool]]:
-    if condition.op == ("arith.andi" if truth else "arith.ori"):
-        return [part for arg in condition.args for part in _conjuncts(arg, truth)]
-    if condition.op == "arith.xori" and condition.args[1].number:
-        return _conjuncts(condition.args[0], not truth)
-    return [(condition, truth)]
-
-
-def _never_negative(integer: Polynomial) -> bool:
-    """Unlike a size, an offset that comes at run time may be negative, unless the program bounds it."""
-    bounds = [atom.detail.largest for atoms in integer.terms for atom in atoms if atom.op == "scalar"]
-    return integer.is_nonnegative() and all(each is not None and 0 <= each < 1 << 63 for each in bounds)
-
-
-def _as_bound(comparison: Expr, truth: bool, dims: Sequence[Expr]) -> Bound | None:
-    if comparison.op != "arith.cmpi" or predicate(comparison) < 2 or bits_of(comparison.args[0].type) < 32:
-        return None
-    left, right = map(Polynomial.of, comparison.args)
-    if predicate(comparison) >= 6 and not (_never_negative(left) and _never_negative(right)):
-        return None
-    # From 2, the predicates run lt, le, gt, ge: signed, then unsigned.
-    greater, inclusive = divmod((predicate(comparison) - 2) % 4, 2)
-    if not truth:
-        greater, inclusive = 1 - greater, 1 - inclusive
-    margin = (left - right if greater else right - left) - Polynomial.of(1 - inclusive)
-    linear = margin.split(dims)
-    if linear is None or not all(s.number is not None and abs(s.number) <= _STEEPEST for s in linear[0]):
-        return None
-    return Bound(tuple(slope.number for slope in linear[0]), linear[1])
+def _conjuncts(conditions: list[tuple[Expr, bool]]) -> Iterator[tuple[Expr, bool]]:
+    """The distinct parts of conditions that must all have their truth, likewise."""
+    seen, pending = set(), conditions[::-1]
+    while pending:
+        condition, truth = wanted = pending.pop()
+        if wanted in seen:
+            continue
+        seen.add(wanted)
+        if condition.op == ("arith.andi" if truth else "arith.ori"):
+            pending += [(arg, truth) for arg in reversed(condition.args)]
+        elif condition.op == "arith.xori" and condition.args[1].number:
+            pending.append((condition.args[0], not truth))
+        else:
+            yield wanted
 
 
 def _separate_finite_mask(scores: Expr, dims: Sequence[Expr]) -> tuple[list[Bound], Expr]:
-    """Exporters write the lowest finite number for -inf. That is the same only if no row loses every key."""
-    if scores.op == "arith.addf":
-        for plain, mask in (scores.args, scores.args[::-1]):
-            if mask.op != "arith.select" or None in (arms := [arm.number for arm in mask.args[1:]]):
-                continue
-            if max(arms) != 0 or min(arms) > _VANISHING or plain.op == "arith.addf":
-                continue
-            keep = mask.args[0] if arms[0] == 0 else negate(mask.args[0])
-            bounds, rest = separate_bounds(select(keep, plain, constant(-math.inf, "f32")), -math.inf, dims)
-            keeps_first_key = all(
-                b.slopes[0] >= 0 and _never_negative(Polynomial.of(b.offset)) for b in bounds
-            )
-            if rest == plain and keeps_first_key and plain.op != "arith.select":
-                return bounds, plain
+    """Exporters add the lowest finite number in place of -inf.
+
+    That is the same only if every row keeps a key, and nothing else can lift a masked score near to a kept
+    one. So each row must keep its first key, and the rest of the formula must have a bound.
+    """
+    for plain, mask in (scores.args, scores.args[::-1]) if scores.op == "arith.addf" else ():
+        if mask.op != "arith.select" or None in (arms := [arm.number for arm in mask.args[1:]]):
+            continue
+        if 0 not in arms or not sum(arms) <= min(_HIGHEST_MASK, -2 * _largest_size(plain) - _VANISHING_GAP):
+            continue
+        keep = mask.args[0] if arms[0] == 0 else negate(mask.args[0])
+        zero, hidden = constant(0, "f32"), constant(-math.inf, "f32")
+        bounds, rest = separate_bounds(select(keep, zero, hidden), -math.inf, dims)
+        if rest == zero and all(
+            b.is_certain and b.slopes[0] >= 0 and range_of(b.offset).low >= 0 for b in bounds
+        ):
+            return bounds, plain
     return [], scores
+
+
+def _is_scaled_product(node: Expr) -> bool:
+    if node.op == "arith.mulf":
+        return node.args[0].op == CONTRACT and not node.args[1].dims and not node.args[1].has_reduction
+    return node.op == CONTRACT
+
+
+def _largest_size(scores: Expr) -> float:
+    """A bound on the size of a float formula, given `_ASSUMED_SCORE`. It may be infinite, or NaN."""
+
+    def known(node: Expr) -> float | None:
+        if _is_scaled_product(node):
+            return _ASSUMED_SCORE
+        if node.op == "arith.sitofp":
+            return float(max(map(abs, range_of(node.args[0]))))
+        return 1.0 if node.op == "math.tanh" else None
+
+    def combine(node: Expr, sizes: list[float]) -> float:
+        if node.op == "constant":
+            return float(abs(node.number))
+        if node.op in ("arith.addf", "arith.subf", "arith.select", "arith.negf", "arith.extf"):
+            return sum(sizes)
+        if node.op == "arith.truncf" and node.type[:2] != "f8" and sizes[0] <= -_HIGHEST_MASK:
+            return sizes[0]
+        return math.prod(sizes) if node.op == "arith.mulf" else math.inf
+
+    return fold(scores, lambda node: [arg for arg in node.args if not arg.is_integer], combine, known)

@@ -7,29 +7,25 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from layout_passes.builder import Builder
-from layout_passes.formula.expr import Expr
+from layout_passes.dag import fold
+from layout_passes.formula.expr import FIRST, Expr
 
 __all__ = ["emit"]
 
 
 def emit(builder: Builder, formula: Expr, given: Callable[[Expr], ir.Value | None]) -> ir.Value:
     """`given` supplies the dims and loads, and any other subformula that it already has a value for."""
-    done: dict[Expr, ir.Value] = {}
 
-    def visit(node: Expr) -> ir.Value:
-        if node not in done:
-            done[node] = make(node) if (known := given(node)) is None else known
-        return done[node]
-
-    def make(node: Expr) -> ir.Value:
+    def make(node: Expr, operands: list[ir.Value]) -> ir.Value:
         if node.op == "constant":
             return builder.constant(node.number, node.type)
         if node.op == "scalar":
             value: ir.Value = node.detail.value
             return value
-        operands = [visit(arg) for arg in node.args]
+        if node.op == FIRST:
+            return operands[0]
         if node.op == "extract":
             return builder.pure("tensor.extract", node.type, node.detail.value, *operands)
         return builder.pure(node.op, node.type, *operands, **dict(node.detail))
 
-    return visit(formula)
+    return fold(formula, lambda node: node.args, make, given)

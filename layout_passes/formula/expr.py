@@ -4,69 +4,101 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
+from layout_passes.dag import fold
 from layout_passes.dialect.hardware import bits_of
 
-__all__ = ["Expr", "Source", "Unsupported", "apply", "constant", "dim", "select"]
+__all__ = ["Expr", "Source", "Unsupported", "apply", "compare", "constant", "dim", "select"]
+
+_T = TypeVar("_T")
 
 # These ops bind the dimensions among their arguments, as a sum binds its index.
 CONTRACT, ROW_MAX, ROW_SUM = "contract", "row_max", "row_sum"
 # exp(scores - row_max), which still depends on the dimensions that it takes the maximum over.
 WEIGHTS = "weights"
 REDUCTIONS = frozenset({CONTRACT, ROW_MAX, ROW_SUM, WEIGHTS})
+# Its first argument's value, in the layout of its second, which is a contraction that the value ignores.
+FIRST = "first"
 INTEGER_CASTS = frozenset(
     f"arith.{name}" for name in ("index_cast", "index_castui", "extsi", "extui", "trunci")
 )
+ZERO_EXTENSIONS = frozenset({"arith.index_castui", "arith.extui"})
 FLOAT_CASTS = frozenset({"arith.extf", "arith.truncf"})
+INTEGER_OPS = {"arith.addi": operator.add, "arith.subi": operator.sub, "arith.muli": operator.mul}
+# In the order of their numbers in MLIR.
+_INTEGER_RELATIONS = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 
 
 class Unsupported(Exception):
     """The kernel is not one that formulas can describe or the planner can tile. The text says why."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
-    """A value of the IR that a formula reads, with what is known of it if it is an integer."""
+    """A value of the IR that a formula reads. For an integer, the rest says what is known of it, unsigned."""
 
     number: int
-    value: Any = field(compare=False, repr=False)
+    value: Any = field(repr=False)
     divisor: int = 1
     least: int = 0
     largest: int | None = None
 
 
 class Expr:
-    """An MLIR scalar op on formulas, or a `dim`, `constant`, `scalar`, `load`, `extract` or reduction."""
+    """An MLIR scalar op on formulas, or a `dim`, `constant`, `scalar`, `load`, `extract` or reduction.
 
-    __slots__ = ("args", "detail", "dims", "key", "op", "type")
+    Equal formulas are one object, so comparing two takes no longer for being deep.
+    """
 
-    def __init__(self, op: str, type: str, args: Iterable[Expr] = (), detail: Hashable = None) -> None:
-        self.op, self.type, self.args = op, type, tuple(args)
-        self.detail: Any = detail
+    __slots__ = ("__weakref__", "_analyses", "args", "detail", "dims", "has_reduction", "key", "op", "type")
+    _existing: ClassVar[weakref.WeakValueDictionary[Hashable, Expr]] = weakref.WeakValueDictionary()
+
+    op: str
+    type: str
+    args: tuple[Expr, ...]
+    detail: Any
+    key: int
+    dims: frozenset[Expr]
+    has_reduction: bool
+    _analyses: dict[Hashable, Any]
+
+    def __new__(cls, op: str, type: str, args: Iterable[Expr] = (), detail: Hashable = None) -> Expr:
+        args = tuple(args)
+        # As text, 0.0 differs from -0.0, and NaN equals NaN.
+        identity = (op, type, args, repr(detail) if op == "constant" else detail)
+        if (existing := cls._existing.get(identity)) is not None:
+            return existing
+        self = super().__new__(cls)
+        self.op, self.type, self.args, self.detail, self._analyses = op, type, args, detail, {}
         # Python's own hashes vary between runs, and the generated code must not.
-        self.key: int = zlib.crc32(repr((op, type, [arg.key for arg in self.args], detail)).encode())
-        dims = frozenset([self]) if op == "dim" else frozenset().union(*(arg.dims for arg in self.args))
-        self.dims: frozenset[Expr] = dims - set(self.reduced) if op in REDUCTIONS - {WEIGHTS} else dims
+        self.key = zlib.crc32(repr((op, type, [arg.key for arg in args], detail)).encode())
+        dims = frozenset([self]) if op == "dim" else frozenset().union(*(arg.dims for arg in args))
+        self.dims = dims - set(self.reduced) if op in REDUCTIONS - {WEIGHTS} else dims
+        self.has_reduction = op in REDUCTIONS or any(arg.has_reduction for arg in args)
+        cls._existing[identity] = self
+        return self
 
     def __hash__(self) -> int:
         return self.key
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Expr)
-            and self.key == other.key
-            and (self.op, self.type, self.args, self.detail)
-            == (other.op, other.type, other.args, other.detail)
-        )
 
     def __repr__(self) -> str:
         return (
             f"{self.op}({', '.join(map(repr, self.args)) if self.op != 'dim' and self.args else self.detail})"
         )
+
+    @property
+    def is_integer(self) -> bool:
+        return self.type.startswith("i")
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        """What its value is computed from. A `dim` has its size for an argument, but no operand."""
+        return () if self.op == "dim" else self.args
 
     @property
     def size(self) -> Expr:
@@ -91,25 +123,28 @@ class Expr:
             if node not in seen:
                 seen.add(node)
                 yield node
-                if node.op != "dim" and not stop(node):
-                    pending.extend(reversed(node.args))
+                if not stop(node):
+                    pending.extend(reversed(node.operands))
+
+    def analysed(
+        self, rule: Callable[[Expr, list[_T]], _T], operands: Callable[[Expr], Sequence[Expr]]
+    ) -> _T:
+        """What `rule` makes of a node and of its results for the node's `operands`. Each node keeps it."""
+
+        def combine(node: Expr, results: list[_T]) -> _T:
+            result = node._analyses[rule] = rule(node, results)
+            return result
+
+        return fold(self, operands, combine, lambda node: node._analyses.get(rule))
 
     def rewrite(self, replace: Callable[[Expr], Expr | None]) -> Expr:
         """Replaces the outermost subformulas for which `replace` gives a result, and simplifies."""
-        done: dict[Expr, Expr] = {}
 
-        def visit(node: Expr) -> Expr:
-            if node not in done:
-                result = replace(node)
-                if result is None:
-                    args = node.args if node.op == "dim" else tuple(map(visit, node.args))
-                    result = (
-                        node if args == node.args else _folded(Expr(node.op, node.type, args, node.detail))
-                    )
-                done[node] = result
-            return done[node]
+        def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+            is_same = tuple(args) == node.operands
+            return node if is_same else _folded(Expr(node.op, node.type, args, node.detail))
 
-        return visit(self)
+        return fold(self, lambda node: node.operands, rebuilt, replace)
 
     def substitute(self, replacements: Mapping[Expr, Expr]) -> Expr:
         return self.rewrite(replacements.get)
@@ -125,7 +160,7 @@ class Expr:
 
     def _arithmetic(self, name: str, other: Expr | float) -> Expr:
         peer = other if isinstance(other, Expr) else constant(other, self.type)
-        return apply(f"arith.{name}{'i' if self.type.startswith('i') else 'f'}", self.type, self, peer)
+        return apply(f"arith.{name}{'i' if self.is_integer else 'f'}", self.type, self, peer)
 
     def to(self, type: str) -> Expr:
         """A float converted to another float type, or a signed integer to another integer type."""
@@ -143,7 +178,16 @@ def dim(name: str, size: Expr) -> Expr:
 
 
 def constant(number: float, type: str = "index") -> Expr:
-    return Expr("constant", type, (), int(number) if type.startswith("i") else float(number))
+    """An integer wraps to its type. It is kept signed, but for an i1, which is 0 or 1."""
+    if not type.startswith("i"):
+        return Expr("constant", type, (), float(number))
+    return Expr("constant", type, (), int(number) & 1 if type == "i1" else wrapped(int(number), type))
+
+
+def wrapped(number: int, type: str) -> int:
+    """The signed value of the bits of `number` that fit in `type`."""
+    half = 1 << (bits_of(type) - 1)
+    return (number + half) % (2 * half) - half
 
 
 def apply(op: str, type: str, *args: Expr, **attributes: str) -> Expr:
@@ -158,8 +202,34 @@ def negate(condition: Expr) -> Expr:
     return apply("arith.xori", "i1", condition, constant(1, "i1"))
 
 
+def laid_out_like(value: Expr, contractions: Sequence[Expr]) -> Expr:
+    """`value`, made to mention one of `contractions` if it does not. Only they give a tile a layout."""
+    is_free = contractions and set(contractions).isdisjoint(value.nodes())
+    return Expr(FIRST, value.type, [value, contractions[0]]) if is_free else value
+
+
+def both(first: Expr, second: Expr) -> Expr:
+    return apply("arith.andi", "i1", first, second)
+
+
+def compare(left: Expr, relation: str, right: Expr | int) -> Expr:
+    """`relation` is a predicate of `arith.cmpi`, such as "sle"."""
+    peer = right if isinstance(right, Expr) else constant(right, left.type)
+    return apply("arith.cmpi", "i1", left, peer, predicate=f"{_INTEGER_RELATIONS.index(relation)} : i64")
+
+
+def relation_of(comparison: Expr) -> str:
+    """The predicate of an `arith.cmpi`, such as "sle"."""
+    return _INTEGER_RELATIONS[predicate(comparison)]
+
+
 def at_least_zero(integer: Expr) -> Expr:
-    return apply("arith.cmpi", "i1", integer, constant(0, integer.type), predicate="5 : i64")
+    return compare(integer, "sge", 0)
+
+
+def is_zero(number: Expr) -> Expr:
+    """For a float."""
+    return apply("arith.cmpf", "i1", number, constant(0, number.type), predicate="1 : i64")
 
 
 def predicate(comparison: Expr) -> int:
@@ -167,15 +237,14 @@ def predicate(comparison: Expr) -> int:
     return int(dict(comparison.detail)["predicate"].partition(" ")[0])
 
 
-_INTEGER_OPS = {"arith.addi": operator.add, "arith.subi": operator.sub, "arith.muli": operator.mul}
 _NEUTRAL = {"arith.addi": 0, "arith.subi": 0, "arith.muli": 1, "arith.mulf": 1.0, "arith.addf": 0.0}
 
 
 def _folded(node: Expr) -> Expr:
     op, args = node.op, node.args
     numbers = [arg.number for arg in args]
-    if op in _INTEGER_OPS and node.type == "index" and None not in numbers:
-        return constant(_INTEGER_OPS[op](*numbers))
+    if op in INTEGER_OPS and node.type == "index" and None not in numbers:
+        return constant(INTEGER_OPS[op](*numbers))
     if op == "arith.muli" and 0 in numbers:
         return constant(0, node.type)
     if op in _NEUTRAL and numbers[1] == _NEUTRAL[op]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from iree.compiler import ir
 
@@ -19,22 +20,28 @@ from layout_passes.formula.expr import (
     apply,
     constant,
     dim,
+    is_zero,
+    laid_out_like,
     select,
 )
-from layout_passes.formula.polynomial import Polynomial, divisor_of, linearize
+from layout_passes.formula.polynomial import Polynomial, divisor_of, linearize, normalized
 from layout_passes.formula.trace import (
     DISPATCH_STORE,
     Indices,
     Tracer,
     indexing_maps,
-    known_facts,
     loops_of,
-    normalized,
+    tensor_of_binding,
 )
 
-__all__ = ["ATTENTION", "ONLINE_ATTENTION", "Store", "trace_kernel"]
+__all__ = ["ATTENTION", "ONLINE_ATTENTION", "Cut", "Shapes", "Store", "trace_kernel"]
 
 ATTENTION, ONLINE_ATTENTION = "iree_linalg_ext.attention", "iree_linalg_ext.online_attention"
+_LOWEST = -3.4e38
+_OPERAND_TYPES = frozenset(
+    {"i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}
+    | {"f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ"}
+)
 _SUBSPAN = "hal.interface.binding.subspan"
 
 
@@ -47,7 +54,26 @@ class Store:
     dims: Indices
 
 
-def trace_kernel(function: ir.Operation) -> list[Store]:
+class Cut(NamedTuple):
+    """One dimension of a slice, out of `whole` elements."""
+
+    offset: Expr
+    size: Expr
+    stride: Expr
+    whole: Expr
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What the formulas take for granted. MLIR verifies the same, but only of static sizes."""
+
+    equal_sizes: tuple[tuple[Expr, Expr], ...] = ()
+    """Pairs of sizes that two operands give one loop."""
+    cuts: tuple[Cut, ...] = ()
+    """Each lies inside its tensor."""
+
+
+def trace_kernel(function: ir.Operation) -> tuple[list[Store], Shapes]:
     """Raises Unsupported. A `load` has two arguments: an offset, and the end of its buffer, in elements."""
     tracer = _KernelTracer()
     stores = []
@@ -57,7 +83,7 @@ def trace_kernel(function: ir.Operation) -> list[Store]:
             stores.append(tracer.store(op))
         elif (not len(op.results) and op.name != "func.return") or op.name.startswith(("scf.", "func.call")):
             raise Unsupported(f"it contains {op.name}")
-    return stores
+    return stores, Shapes(tuple(tracer.equal_sizes), tuple(tracer.cuts))
 
 
 class _Reordered(Exception):
@@ -70,6 +96,8 @@ class _Reordered(Exception):
 class _KernelTracer(Tracer):
     def __init__(self) -> None:
         super().__init__()
+        self.equal_sizes: dict[tuple[Expr, Expr], None] = {}
+        self.cuts: dict[Cut, None] = {}
         self._depth = 0
         self._outermost: dict[ir.Operation, dict[int, Expr]] = {}
 
@@ -79,13 +107,26 @@ class _KernelTracer(Tracer):
         try:
             element = self.element(value, indices)
         except _Reordered as reordered:
-            indices = tuple(reordered.renaming.get(index, index) for index in indices)
+            indices = _renamed(indices, reordered.renaming)
             try:
                 element = self.element(value, indices)
             except _Reordered:
                 raise Unsupported("it reads one contraction's result in two different orders") from None
         target = self.element(op.operands[1], self.through_slice(op, value.type, indices))
         return Store(target, element, tuple(index for index in indices if index.op == "dim"))
+
+    def through_slice(self, op: ir.Operation, slice_type: ir.Type, indices: Indices) -> Indices:
+        if op.name == "tensor.extract_slice":
+            whole = self.shape(op.operands[0])
+        else:
+            *_, (binding,), dynamic = segments(op)[:-3]
+            whole = self.sizes(tensor_of_binding(binding).shape, dynamic)
+        for entries in zip(*self.slice_entries(op), whole, strict=True):
+            cut = Cut(*map(normalized, entries))
+            is_whole = cut == (constant(0), cut.whole, constant(1), cut.whole)
+            if not is_whole and any(each.number is None for each in cut):
+                self.cuts[cut] = None
+        return super().through_slice(op, slice_type, indices)
 
     def outside_scalar(self, value: ir.Value) -> Expr:
         op = defining_op(value)
@@ -95,7 +136,7 @@ class _KernelTracer(Tracer):
                 return assumed
         elif op is None or any(isinstance(operand.type, ir.ShapedType) for operand in op.operands):
             raise Unsupported(f"it contains {op.name if op else 'an argument'}")
-        return Expr("scalar", str(value.type), (), self.source(value, **known_facts(value)))
+        return Expr("scalar", str(value.type), (), self.source(value))
 
     def outside_element(self, value: ir.Value, indices: Indices) -> Expr:
         op = defining_op(value)
@@ -108,7 +149,7 @@ class _KernelTracer(Tracer):
         return super().outside_element(value, indices)
 
     def _load(self, subspan: ir.Operation, indices: Indices) -> Expr:
-        tensor = ir.Type.parse(str(subspan.result.type).partition(":")[2][:-1])
+        tensor = tensor_of_binding(subspan.result)
         if not isinstance(tensor, ir.RankedTensorType) or tensor.encoding is not None:
             raise Unsupported(f"it reads or writes a {tensor}")
         element = str(tensor.element_type)
@@ -136,6 +177,8 @@ class _KernelTracer(Tracer):
     def _reduce(self, op: ir.Operation, loops: dict[int, Expr], reduced: list[int], name: str) -> Indices:
         """Adds dims for the `reduced` loops. Equal names make two reductions share one loop later."""
         sizes = self.loop_sizes(op)
+        pairs = ((normalized(sizes[loop]), normalized(size)) for loop, size in self.operand_sizes(op))
+        self.equal_sizes |= dict.fromkeys(pair for pair in pairs if pair[0] != pair[1])
         added = {loop: _index(f"{name}{self._depth}.{i}", sizes[loop]) for i, loop in enumerate(reduced)}
         loops.update(added)
         dims = tuple(index for index in added.values() if index.op == "dim")
@@ -188,23 +231,27 @@ class _KernelTracer(Tracer):
             values = self.operand_of(op, 2, loops) if result == 0 else None
         finally:
             self._depth -= 1
+        scores = laid_out_like(scores, [product])
         weights, largest, total = (Expr(name, "f32", [scores, *keys]) for name in (WEIGHTS, ROW_MAX, ROW_SUM))
-        element = str(op.results[result].type.element_type)
-        if op.name == ONLINE_ATTENTION:
-            lowest = self._starting_maximum(op, first_result)
-            if (unit := _max_unit(op)) != 1:
-                # In these units, the maximum of a row with no keys would overflow.
-                largest = apply("arith.maximumf", "f32", largest * unit, constant(lowest, "f32"))
-        if values is None:
-            return (total if result == 2 else largest).to(element)
-        if values.type.startswith("i") or values.type == "f64":
-            raise Unsupported(f"its attention has values of type {values.type}")
-        weighted = Expr(CONTRACT, "f32", [weights, values, *keys])
+        wanted = total
+        if values is not None:
+            if values.is_integer or values.type == "f64":
+                raise Unsupported(f"its attention has values of type {values.type}")
+            wanted = Expr(CONTRACT, "f32", [weights, values, *keys])
         if op.name == ATTENTION:
-            empty = apply("arith.cmpf", "i1", total, constant(0, "f32"), predicate="1 : i64")
             inverse = apply("arith.divf", "f32", constant(1, "f32"), total)
-            weighted = weighted * select(empty, constant(0, "f32"), inverse)
-        return weighted.to(element)
+            wanted = wanted * select(is_zero(total), constant(0, "f32"), inverse)
+        else:
+            start, unit = self._starting_maximum(op, first_result), _max_unit(op)
+            # The op's own maximum is never below where it starts, and stays there in a row with no keys.
+            floor = constant(start, "f32")
+            maximum = select(is_zero(total), floor, apply("arith.maximumf", "f32", largest * unit, floor))
+            if result == 1:
+                wanted = maximum
+            elif start > _LOWEST:
+                shortfall = apply("arith.minimumf", "f32", largest - floor * (1 / unit), constant(0, "f32"))
+                wanted = wanted * apply("math.exp", "f32", shortfall)
+        return wanted.to(str(op.results[result].type.element_type))
 
     def _starting_maximum(self, op: ir.Operation, first: int) -> float:
         starts = []
@@ -220,6 +267,21 @@ def _index(name: str, size: Expr) -> Expr:
     return constant(0) if size.number == 1 else dim(name, size)
 
 
+def _renamed(indices: Indices, renaming: dict[Expr, Expr]) -> Indices:
+    """A store's dims under the names that an earlier store gave the same loops. No two may get one name."""
+    for old, new in renaming.items():
+        if old != new and not (old.op == new.op == "dim" and old.size == new.size):
+            raise Unsupported("its results read different parts of one contraction")
+    renamed = [renaming.get(index, index) for index in indices]
+    for position, index in enumerate(indices):
+        while index.op == "dim" and index not in renaming and renamed.count(renamed[position]) > 1:
+            renamed[position] = dim(f"{renamed[position].detail}'", index.size)
+    dims = [index for index in renamed if index.op == "dim"]
+    if len(set(dims)) < len(dims):
+        raise Unsupported("its results read different parts of one contraction")
+    return tuple(renamed)
+
+
 def _in_elements(byte_offset: Expr, size: int) -> Expr:
     """A binding's offset in elements. It stays a multiple of what it is known to be a multiple of."""
     if byte_offset.number is not None:
@@ -233,7 +295,7 @@ def _narrowest(operand: Expr) -> Expr:
     if operand.op == "arith.select" and operand.args[2].number == 0:
         kept = _narrowest(operand.args[1])
         return select(operand.args[0], kept, constant(0, kept.type))
-    while operand.op in ("arith.extf", "arith.extsi") and operand.args[0].type != "i1":
+    while operand.op in ("arith.extf", "arith.extsi") and operand.args[0].type in _OPERAND_TYPES:
         operand = operand.args[0]
     return operand
 
@@ -243,6 +305,8 @@ def _contract(lhs: Expr, rhs: Expr, reduced: Indices) -> Expr:
     kind = "i" if lhs.type.startswith("i") else "f"
     bits = max(32, bits_of(lhs.type), bits_of(rhs.type))
     lhs, rhs = _narrowest(lhs), _narrowest(rhs)
+    if odd := [each.type for each in (lhs, rhs) if each.type not in _OPERAND_TYPES]:
+        raise Unsupported(f"it multiplies values of type {odd[0]}")
     common = max(lhs.type, rhs.type, key=bits_of)
     if lhs.type != rhs.type and bits_of(lhs.type) == bits_of(rhs.type):
         common = "f16" if bits_of(common) == 8 else "f32"
@@ -253,9 +317,7 @@ def _masked(scores: Expr, mask: Expr) -> Expr:
     if not mask.type.startswith("i"):
         return scores + mask.to("f32")
     keep = mask if mask.type == "i1" else apply("arith.trunci", "i1", mask)
-    hidden = constant(-math.inf, "f32")
-    # A select that is known to hide everything would fold the first contraction away.
-    return scores + hidden if keep.number == 0 else select(keep, scores, hidden)
+    return select(keep, scores, constant(-math.inf, "f32"))
 
 
 def _max_unit(op: ir.Operation) -> float:

@@ -1,17 +1,34 @@
-"""Index arithmetic in a normal form, to read strides, alignment and bounds off it."""
+"""Index arithmetic in a normal form, to read strides, alignment and bounds off it.
+
+A formula and its polynomial agree modulo 2**64, which is all that an address needs. To compare or divide
+takes the true value, and so a range too. Arithmetic in fewer bits is opened up only if it cannot wrap.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from layout_passes.dialect.hardware import bits_of
-from layout_passes.formula.expr import INTEGER_CASTS, Expr, apply, constant
+from layout_passes.formula.expr import INTEGER_CASTS, INTEGER_OPS, Expr, apply, constant, wrapped
+from layout_passes.formula.ranges import keeps_value, range_of, range_of_type
 
-__all__ = ["Polynomial", "delinearize", "divide", "divisor_of", "largest_of", "linearize"]
+__all__ = [
+    "Polynomial",
+    "delinearize",
+    "divide",
+    "divide_as_written",
+    "divisor_of",
+    "largest_of",
+    "linearize",
+    "normalized",
+    "strides_of",
+]
 
 _Monomial = tuple[Expr, ...]
+# Multiplying out can double the size at every step. A formula that would pass these stays closed, as an atom.
+_MOST_TERMS, _HIGHEST_DEGREE = 64, 12
 
 
 class Polynomial:
@@ -25,26 +42,7 @@ class Polynomial:
 
     @classmethod
     def of(cls, expr: Expr | int) -> Polynomial:
-        if isinstance(expr, int):
-            return cls([((), expr)])
-        if expr.op == "constant":
-            return cls.of(expr.number)
-        # Indices fit in 32 bits wherever a program keeps them in 32 bits.
-        if expr.op in INTEGER_CASTS and min(bits_of(expr.type), bits_of(expr.args[0].type)) >= 32:
-            source = cls.of(expr.args[0])
-            # An unsigned 32-bit offset can pass 2**31, which a signed cast of it would get wrong.
-            if not expr.op.endswith("ui") or bits_of(expr.args[0].type) > 32 or source.is_nonnegative():
-                return source
-        if expr.op in ("arith.addi", "arith.subi", "arith.muli") and bits_of(expr.type) >= 32:
-            left, right = map(cls.of, expr.args)
-            return (
-                left * right
-                if expr.op == "arith.muli"
-                else left + right
-                if expr.op == "arith.addi"
-                else left - right
-            )
-        return cls([((expr,), 1)])
+        return cls([((), expr)]) if isinstance(expr, int) else expr.analysed(_polynomial, _opened)
 
     def __add__(self, other: Polynomial) -> Polynomial:
         return Polynomial([*self.terms.items(), *other.terms.items()])
@@ -85,13 +83,54 @@ class Polynomial:
             total = total + term
         return total
 
-    def is_nonnegative(self) -> bool:
-        """Whether that is evident: sizes and indices are, and so are their sums and products."""
+    def is_nonnegative(self, sizes: Container[Expr] = ()) -> bool:
+        """Whether that is evident from each term. Atoms among `sizes` are known not to be negative."""
         return all(
-            coefficient > 0
-            and all(atom.type == "index" and atom.op in ("dim", "scalar") for atom in monomial)
+            coefficient > 0 and all(atom in sizes or range_of(atom).low >= 0 for atom in monomial)
             for monomial, coefficient in self.terms.items()
         )
+
+
+def _opened(node: Expr) -> Sequence[Expr]:
+    """The operands of a node whose polynomial follows from theirs, and none for an atom."""
+    if node.op not in INTEGER_OPS and node.op not in INTEGER_CASTS:
+        return ()
+    is_wide = bits_of(node.type) == bits_of(node.args[0].type) == 64
+    return node.args if is_wide or keeps_value(node) else ()
+
+
+def _polynomial(node: Expr, operands: list[Polynomial]) -> Polynomial:
+    if node.op == "constant":
+        return Polynomial.of(range_of(node).low)
+    if len(operands) == 1:
+        return operands[0]
+    if operands and _is_small(node.op, *operands):
+        terms = INTEGER_OPS[node.op](*operands).terms
+        return Polynomial(
+            (monomial, wrapped(coefficient, "index")) for monomial, coefficient in terms.items()
+        )
+    return Polynomial([((node,), 1)])
+
+
+def _is_small(op: str, left: Polynomial, right: Polynomial) -> bool:
+    if op != "arith.muli":
+        return len(left.terms) + len(right.terms) <= _MOST_TERMS
+    degree = sum(max(map(len, each.terms), default=0) for each in (left, right))
+    return len(left.terms) * len(right.terms) <= _MOST_TERMS and degree <= _HIGHEST_DEGREE
+
+
+def normalized(integer: Expr) -> Expr:
+    """Its signed value as an index, in normal form."""
+    return Polynomial.of(integer).expr()
+
+
+def strides_of(offset: Expr, dims: Sequence[Expr]) -> list[Expr] | None:
+    """How far an address moves along each of `dims`. None for a gather, or if that is read from memory."""
+    linear = Polynomial.of(offset).split(dims)
+    if linear is None or any(node.op == "load" for stride in linear[0] for node in stride.nodes()):
+        return None
+    # The host checks strides before a launch, so they must be the same for every tile.
+    return None if any(stride.dims for stride in linear[0]) else linear[0]
 
 
 def divisor_of(expr: Expr) -> int:
@@ -106,19 +145,18 @@ def divisor_of(expr: Expr) -> int:
 
 def largest_of(size: Expr) -> int | None:
     """An upper bound of a size, if the program states one."""
-    total = 0
-    for monomial, coefficient in Polynomial.of(size).terms.items():
-        bounds = [atom.detail.largest if atom.op == "scalar" else None for atom in monomial]
-        if None in bounds or (monomial and coefficient < 0):
-            return None
-        total += coefficient * math.prod(bound or 0 for bound in bounds)
-    return total
+    largest = range_of(normalized(size)).high
+    return largest if largest < range_of_type("index").high else None
 
 
 def divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr] | None:
-    """The quotient and remainder without a division, where the ranges of the dims make them evident."""
+    """The quotient, rounded down, and the remainder, where the ranges of the dims make them evident.
+
+    The caller must know that the divisor is positive, and that neither formula wraps. With `s` below 7,
+    `7 * m + s` over 7 is `m`, and leaves `s`.
+    """
     top, bottom = Polynomial.of(dividend), Polynomial.of(divisor)
-    if len(bottom.terms) != 1 or not (top.is_nonnegative() and bottom.is_nonnegative()):
+    if len(bottom.terms) != 1:
         return None
     ((factors, scale),) = bottom.terms.items()
     whole, left = [], []
@@ -127,11 +165,29 @@ def divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr] | None:
             whole.append((tuple((Counter(monomial) - Counter(factors)).elements()), coefficient // scale))
         else:
             left.append((monomial, coefficient))
-    remainder, one = Polynomial(left), Polynomial.of(1)
-    highest = remainder.replaced({each: Polynomial.of(each.size) - one for each in dividend.dims})
-    if left and not (bottom - one - highest).is_nonnegative():
+    remainder = Polynomial(left)
+    if left and not _lies_below(remainder, bottom, dividend.dims):
         return None
     return Polynomial(whole).expr(), remainder.expr()
+
+
+def divide_as_written(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr] | None:
+    """`divide` for one of the program's own divisions, whose operands may be negative or may have wrapped."""
+    sizes = [each.size for each in dividend.dims]
+    # IREE merges loops and divides to get them back. A position among all their steps cannot wrap.
+    steps = Polynomial.of(math.prod(sizes, start=constant(1)))
+    is_natural = range_of(normalized(dividend)).low >= 0 or _lies_below(
+        Polynomial.of(dividend), steps, dividend.dims
+    )
+    is_positive = Polynomial.of(divisor).is_nonnegative(set(map(normalized, sizes)))
+    return divide(dividend, divisor) if is_natural and is_positive else None
+
+
+def _lies_below(value: Polynomial, end: Polynomial, dims: Collection[Expr]) -> bool:
+    """Whether it is evident that `0 <= value < end` at every point of `dims`."""
+    one, sizes = Polynomial.of(1), {normalized(each.size) for each in dims}
+    highest = value.replaced({each: Polynomial.of(each.size) - one for each in dims})
+    return value.is_nonnegative(sizes) and (end - one - highest).is_nonnegative(sizes)
 
 
 def linearize(indices: Sequence[Expr], sizes: Sequence[Expr]) -> Expr:

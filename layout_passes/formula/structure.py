@@ -19,12 +19,15 @@ from layout_passes.formula.expr import (
     dim,
 )
 from layout_passes.formula.kernel_trace import Store
-from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of
+from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of, normalized, strides_of
+from layout_passes.formula.ranges import range_of
 from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product, Tile
 
-__all__ = ["Structure", "Term", "extent_of", "run_of", "structure_of"]
+__all__ = ["TILE_REACH", "Structure", "Term", "extent_of", "run_of", "structure_of"]
 
 _LARGEST_HEAD = 1024
+TILE_REACH = (1 << 31) - 256
+"""The bytes that one tile may span in memory, since offsets within it are 32 bits wide."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,16 @@ class Structure:
     repeats: tuple[Expr, ...]  # Reduced one value at a time, around the stream.
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
+
+    def loads(self) -> list[Expr]:
+        """Every place in memory that is read or written."""
+        roots = (root for store in self.stores for root in (store.value, store.target))
+        return list(dict.fromkeys(node for root in roots for node in root.nodes() if node.op == "load"))
+
+    @property
+    def is_in_place(self) -> bool:
+        written = {store.target.detail for store in self.stores}
+        return any(n.op == "load" and n.detail in written for s in self.stores for n in s.value.nodes())
 
     def stored_dims(self, store: Store) -> tuple[str, ...]:
         """The tile that a store writes: rows, and the columns that it or its value has."""
@@ -96,7 +109,7 @@ def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
     inner = _outermost(own.args[0] if own.op == WEIGHTS else own for own, _ in sides)
     inner_sides = [node.args[1::-1] if stream in node.args[0].dims else node.args[:2] for node in inner]
     operands = [other for _, other in sides] + [operand for pair in inner_sides for operand in pair]
-    if any(_is_reduction(node) for operand in operands for node in operand.nodes()):
+    if any(operand.has_reduction for operand in operands):
         raise Unsupported("its contractions are nested more than two deep")
     if any(len(node.reduced) > 1 for node in inner):
         raise Unsupported("its head is spread over dimensions that are not adjacent in memory")
@@ -123,20 +136,46 @@ def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
         terms.append(_term(node, own, other, STREAM, _name(dims, "columns", column), dims, hardware))
     if any(term.product.own for term in terms[len(inner) :]) and inner:
         raise Unsupported("it has a contraction beside its chain of contractions")
-    _check_reach(stores, list(dims.values()))
     batch = tuple(each for each in parallel if each not in dims.values())
-    return _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
+    structure = _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
+    _check_results(structure)
+    _check_reach(structure)
+    return structure
 
 
-def _check_reach(stores: Sequence[Store], tiled: Sequence[Expr]) -> None:
-    """Offsets within a tile are 32 bits wide."""
-    roots = (root for store in stores for root in (store.value, store.target))
-    for load in {node for root in roots for node in root.nodes() if node.op == "load"}:
-        linear = Polynomial.of(load.args[0]).split(tiled)
-        for each, stride in zip(tiled, linear[0] if linear else (), strict=False):
-            rows = min(each.size.number or _LARGEST_HEAD, _LARGEST_HEAD)
-            if (rows - 1) * (stride.number or 0) * bits_of(load.type) // 8 >= 1 << 31:
-                raise Unsupported("the rows of one tile would lie more than 2 GiB apart")
+def _check_results(structure: Structure) -> None:
+    """One grid of workgroups must write every element of every result, and read none that another wrote."""
+    dims, stores = structure.dims, structure.stores
+    for term in structure.terms:
+        unspanned = (dims[name] for name in dims if name not in term.product.other.dims)
+        if not term.other.dims.isdisjoint(unspanned):
+            raise Unsupported("one of its products varies along the columns of another")
+    for store in stores:
+        if strides_of(store.target.args[0], [dims[name] for name in structure.stored_dims(store)]) is None:
+            raise Unsupported("it scatters a result")
+        # Along a dimension that a result lacks, every workgroup writes the same. There must be one to do so.
+        lacking = (each for each in (dims[ROWS], *structure.batch) if each not in store.dims)
+        if any(range_of(normalized(each.size)).low < 1 for each in lacking):
+            raise Unsupported("one result has a dynamic dimension that another lacks")
+    if structure.is_in_place:
+        targets = {store.target for store in stores}
+        written = {target.detail for target in targets}
+        strays = [load for load in structure.loads() if load.detail in written and load not in targets]
+        if strays or len({frozenset(store.dims) for store in stores}) > 1:
+            raise Unsupported("it overwrites what other workgroups read")
+
+
+def _check_reach(structure: Structure) -> None:
+    """Refuses static strides that are too large for the largest tile. The host checks the others."""
+    for load in structure.loads():
+        reach = 1
+        for each in structure.dims.values():
+            (stride,) = strides_of(load.args[0], [each]) or [constant(0)]
+            reach += (min(largest_of(each.size) or _LARGEST_HEAD, _LARGEST_HEAD) - 1) * abs(
+                stride.number or 0
+            )
+        if reach * bits_of(load.type) // 8 > TILE_REACH:
+            raise Unsupported("the rows of one tile would lie more than 2 GiB apart")
 
 
 def _with_problem(
@@ -219,7 +258,7 @@ def _term(
 ) -> Term:
     if other.type.startswith("f8") and not any(i.lhs_type == other.type for i in hardware.intrinsics):
         other = other.to("f16")
-    chained = any(_is_reduction(part) for part in own.nodes())
+    chained = own.has_reduction
     own = own if own.op == WEIGHTS else own.to(other.type)
     own_tile = None if chained else _tile(own, (ROWS, reduced), dims)
     return Term(
@@ -234,7 +273,7 @@ def _tile(formula: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:
     plane = [dims[name] for name in names]
     loads = [node for node in formula.nodes() if node.op == "load" and node.dims.issuperset(plane)]
     minor, run = run_of(loads[0], plane) if loads else (1, 1)
-    is_copy = formula in loads and Polynomial.of(formula.args[0]).split(plane) is not None
+    is_copy = formula in loads and strides_of(formula.args[0], plane) is not None
     return Tile(names, formula.type, minor, min(run, 128 // bits_of(formula.type)), is_copy)
 
 

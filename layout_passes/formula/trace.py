@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from layout_passes.builder import defining_op, segments
+from layout_passes.dag import fold
+from layout_passes.dialect.hardware import bits_of
 from layout_passes.formula.expr import Expr, Source, Unsupported, apply, constant
-from layout_passes.formula.polynomial import Polynomial, delinearize, divide, linearize
+from layout_passes.formula.polynomial import delinearize, divide, divide_as_written, linearize
 
 __all__ = ["DISPATCH_LOAD", "DISPATCH_STORE", "Indices", "Tracer", "indexing_maps"]
 
@@ -23,6 +26,9 @@ DISPATCH_STORE = "iree_tensor_ext.dispatch.tensor.store"
 ORDINAL = "iree_tensor_ext.dispatch.workload.ordinal"
 _SLICES = (DISPATCH_LOAD, "tensor.extract_slice")
 _DIVISIONS = {"arith.divsi": 0, "arith.divui": 0, "arith.floordivsi": 0, "arith.remsi": 1, "arith.remui": 1}
+# Slices of slices can double the places at which a tensor is read with every op.
+_MOST_READS = 64
+_LARGEST_SIZE = (1 << 53) - 1  # IREE assumes the same of a buffer's dimensions.
 
 
 def indexing_maps(op: ir.Operation) -> list[ir.AffineMap]:
@@ -39,16 +45,24 @@ def loops_of(map: ir.AffineMap) -> list[int]:
     return [result.position for result in map.results]
 
 
+def tensor_of_binding(binding: ir.Value) -> ir.Type:
+    """The type inside a `!iree_tensor_ext.dispatch.tensor`, which has no Python binding."""
+    return ir.Type.parse(str(binding.type).partition(":")[2][:-1])
+
+
 class Tracer:
     """Traces elementwise ops and views. Subclasses say where tracing ends, and what a reduction is."""
 
     def __init__(self) -> None:
         self._sources: dict[ir.Value, Source] = {}
         self._elements: dict[tuple[ir.Value, Indices], Expr] = {}
+        self._reads: Counter[ir.Value] = Counter()
         self._scalars: dict[ir.Value, Expr] = {}
 
-    def source(self, value: ir.Value, **facts: int | None) -> Source:
-        return self._sources.setdefault(value, Source(len(self._sources), value, **facts))  # type: ignore[arg-type]
+    def source(self, value: ir.Value) -> Source:
+        if value not in self._sources:
+            self._sources[value] = Source(len(self._sources), value, *_known_facts(value))
+        return self._sources[value]
 
     def outside_scalar(self, value: ir.Value) -> Expr:
         """A scalar that is no arithmetic on other scalars."""
@@ -61,6 +75,9 @@ class Tracer:
 
     def element(self, value: ir.Value, indices: Indices) -> Expr:
         if (value, indices) not in self._elements:
+            self._reads[value] += 1
+            if self._reads[value] > _MOST_READS:
+                raise Unsupported(f"one result reads a tensor at more than {_MOST_READS} places")
             self._elements[value, indices] = self._element(value, indices)
         return self._elements[value, indices]
 
@@ -82,6 +99,8 @@ class Tracer:
         elif op.name in ("tensor.expand_shape", "tensor.collapse_shape"):
             flat = linearize(indices, self.shape(value))
             return self.element(op.operands[0], delinearize(flat, self.shape(op.operands[0])))
+        elif op.name == "iree_linalg_ext.gather" and len(op.operands) == 3:
+            return self._gathered(op, indices)
         elif op.name.startswith("linalg.") and len(op.regions):
             map = indexing_maps(op)[len(op.operands) - len(op.results) + value.result_number]
             if len(map.results) == map.n_dims:
@@ -89,6 +108,17 @@ class Tracer:
                 yielded = op.regions[0].blocks[0].operations[-1].operands[value.result_number]
                 return self.in_body(op, loops)(yielded)
         return self.outside_element(value, indices)
+
+    def _gathered(self, gather: ir.Operation, indices: Indices) -> Expr:
+        """The leading indices pick a row of the table, and that gives the source's leading indices."""
+        source, table, _ = gather.operands
+        order = list(gather.attributes["dimension_map"])
+        batch = len(indices) - (source.type.rank - len(order))
+        picked = {}
+        for column, axis in enumerate(order):
+            entry = self.element(table, (*indices[:batch], constant(column))[: table.type.rank])
+            picked[axis] = entry if entry.type == "index" else apply("arith.index_cast", "index", entry)
+        return self.element(source, (*(picked[axis] for axis in range(len(order))), *indices[batch:]))
 
     def operand(self, value: ir.Value, indices: Indices) -> Expr:
         return self.scalar(value) if _is_scalar(value) else self.element(value, indices)
@@ -108,8 +138,17 @@ class Tracer:
         """Traces values of a structured op's body. Its arguments are its operands, unless `argument` says."""
         block = op.regions[0].blocks[0]
 
-        @functools.cache
+        done: dict[ir.Value, Expr] = {}
+
         def trace(value: ir.Value) -> Expr:
+            return fold(value, operands_inside, lambda each, _: one(each), done=done)
+
+        def operands_inside(value: ir.Value) -> list[ir.Value]:
+            inner = defining_op(value)
+            return _arithmetic_operands(value) if inner is not None and inner.block == block else []
+
+        def one(value: ir.Value) -> Expr:
+            """Where `value` is arithmetic, its operands are traced already."""
             inner = defining_op(value)
             if (value.owner if inner is None else inner.block) != block:
                 return outside(value) if outside else self.operand(value, ())
@@ -132,10 +171,11 @@ class Tracer:
         return trace
 
     def scalar(self, value: ir.Value) -> Expr:
-        if value not in self._scalars:
-            op = defining_op(value)
-            self._scalars[value] = (op and self._scalar_op(op, self.scalar)) or self.outside_scalar(value)
-        return self._scalars[value]
+        def one(each: ir.Value, _: list[Expr]) -> Expr:
+            op = defining_op(each)
+            return (op and self._scalar_op(op, self.scalar)) or self.outside_scalar(each)
+
+        return fold(value, _arithmetic_operands, one, done=self._scalars)
 
     def _scalar_op(self, op: ir.Operation, trace: Callable[[ir.Value], Expr]) -> Expr | None:
         if len(op.results) != 1 or str(op.result.type).startswith("complex"):
@@ -156,7 +196,9 @@ class Tracer:
 
     @staticmethod
     def _arithmetic(op: ir.Operation, type: str, args: Sequence[Expr]) -> Expr:
-        if op.name in _DIVISIONS and type == "index" and (parts := divide(*args)):
+        if type.startswith("i") and bits_of(type) > 64:
+            raise Unsupported(f"it computes in {type}")
+        if op.name in _DIVISIONS and type == "index" and (parts := divide_as_written(*args)):
             return parts[_DIVISIONS[op.name]]
         attributes = {
             name: str(op.attributes[name]) for name in ("predicate", "roundingmode") if name in op.attributes
@@ -192,12 +234,14 @@ class Tracer:
                 return self.shape(op.operands[len(op.operands) - len(op.results) + value.result_number])
         raise Unsupported(f"the shape that comes from {name} is not known")
 
+    def slice_entries(self, op: ir.Operation) -> list[Indices]:
+        """The offsets, sizes and strides of the slice that `op` loads, stores or extracts."""
+        parts = zip(("offsets", "sizes", "strides"), segments(op)[-3:], strict=True)
+        return [self.sizes(list(op.attributes[f"static_{name}"]), values) for name, values in parts]
+
     def through_slice(self, op: ir.Operation, slice_type: ir.Type, indices: Indices) -> Indices:
-        """The indices in the whole tensor of an element of the slice that `op` loads, stores or extracts."""
-        offsets, sizes, strides = (
-            self.sizes(list(op.attributes[f"static_{name}"]), values)
-            for name, values in zip(("offsets", "sizes", "strides"), segments(op)[-3:], strict=True)
-        )
+        """The indices in the whole tensor of an element of that slice."""
+        offsets, sizes, strides = self.slice_entries(op)
         kept = list(zip(slice_type.shape, indices, strict=True))
         result = []
         for offset, size, stride in zip(offsets, sizes, strides, strict=True):
@@ -205,41 +249,50 @@ class Tracer:
             result.append(offset if dropped else offset + kept.pop(0)[1] * stride)
         return tuple(result)
 
+    def operand_sizes(self, op: ir.Operation) -> Iterator[tuple[int, Expr]]:
+        """Each loop of a structured op with its extent, once for every operand that has the loop."""
+        for operand, map in zip(op.operands, indexing_maps(op), strict=True):
+            shape = () if _is_scalar(operand) else self.shape(operand)
+            for result, size in zip(map.results, shape, strict=True):
+                if isinstance(result, ir.AffineDimExpr):
+                    yield result.position, size
+
     def loop_sizes(self, op: ir.Operation) -> dict[int, Expr]:
         """The extent of each loop of a structured op, static where any operand makes it so."""
         sizes: dict[int, Expr] = {}
-        for operand, map in zip(op.operands, indexing_maps(op), strict=True):
-            for result, size in zip(
-                map.results, () if _is_scalar(operand) else self.shape(operand), strict=True
-            ):
-                if isinstance(result, ir.AffineDimExpr) and (result.position not in sizes or size.number):
-                    sizes[result.position] = size
+        for loop, size in self.operand_sizes(op):
+            if loop not in sizes or size.number:
+                sizes[loop] = size
         return sizes
 
 
-def normalized(offset: Expr) -> Expr:
-    return Polynomial.of(offset).expr()
+def _arithmetic_operands(value: ir.Value) -> list[ir.Value]:
+    op = defining_op(value)
+    is_arithmetic = op is not None and op.name.startswith(("arith.", "math.")) and _is_scalar(value)
+    return list(op.operands) if op is not None and is_arithmetic else []
 
 
-def known_facts(value: ir.Value) -> dict[str, int | None]:
-    """What `util.assume.int` promises of an integer, as the fields of a `Source`."""
+def _known_facts(value: ir.Value) -> tuple[int, int, int | None]:
+    """What the program promises of an integer: a divisor, and its least and largest unsigned values."""
     op = defining_op(value)
     if op is not None and op.name == ORDINAL:
-        return known_facts(op.operands[0])
+        return _known_facts(op.operands[0])
+    if op is not None and op.name == "hal.buffer_view.dim":
+        return 1, 0, _LARGEST_SIZE
     if op is None or op.name != "util.assume.int":
-        return {}
+        return 1, 0, None
     cases = [
         {key.strip(): int(number) for key, _, number in (pair.partition("=") for pair in pairs) if number}
         for case in op.attributes["assumptions"][value.result_number]
         for pairs in [str(case).partition("<")[2].rstrip(">").split(",")]
     ]
     bounds = [case.get("umax") for case in cases]
-    return {
+    return (
         # A case whose largest value is 0 states no divisor, and needs none.
-        "divisor": math.gcd(*(case.get("udiv", 0 if case.get("umax") == 0 else 1) for case in cases)),
-        "least": min(case.get("umin", 0) for case in cases),
-        "largest": None if None in bounds else max(bound or 0 for bound in bounds),
-    }
+        math.gcd(*(case.get("udiv", 0 if case.get("umax") == 0 else 1) for case in cases)),
+        min(case.get("umin", 0) for case in cases),
+        None if None in bounds else max(bound or 0 for bound in bounds),
+    )
 
 
 def _is_scalar(value: ir.Value) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from iree.compiler import ir
 
-from layout_passes.formula.expr import Expr, apply, at_least_zero, constant, select
+from layout_passes.formula.expr import Expr, apply, at_least_zero, both, constant, select
 from layout_passes.formula.polynomial import Polynomial, linearize
 
 __all__ = ["formula_of", "read_table"]
@@ -54,21 +54,33 @@ def _hex_bytes(text: str) -> bytes:
 
 
 def formula_of(
-    table: np.ndarray, element: str, indices: Sequence[Expr], plane: tuple[Expr, Expr] | None
+    table: np.ndarray,
+    element: str,
+    indices: Sequence[Expr],
+    plane: tuple[Expr, Expr] | None,
+    longest: Mapping[Expr, int] | None = None,
 ) -> Expr | None:
-    """A formula for `table[indices]` that reads no memory. `plane` is a row dimension and a key dimension."""
-    if (table == table.flat[0]).all():
+    """A formula for `table[indices]` that reads no memory. `plane` is a row dimension and a key dimension.
+
+    `longest` has the most that dynamic dims can be. The formula is checked on every element that they reach.
+    """
+    if (_bits(table) == _bits(table).flat[0]).all():
         return constant(table.flat[0].item(), element)
     # IREE flattens tables, and then only the way that one is read shows its shape.
-    as_read = _as_read(table, indices, plane or ())
+    as_read = _as_read(table, indices, plane or (), longest or {})
     for array, at in [(table, indices), *([as_read] if as_read else [])]:
         if found := _as_positions(array, element, at) or _as_band(array, element, at):
             return found
     return None
 
 
+def _bits(array: np.ndarray) -> np.ndarray:
+    """As these, 0.0 and -0.0 differ."""
+    return array.view(f"u{array.itemsize}") if array.dtype.kind == "f" else array
+
+
 def _as_read(
-    table: np.ndarray, indices: Sequence[Expr], plane: Sequence[Expr]
+    table: np.ndarray, indices: Sequence[Expr], plane: Sequence[Expr], longest: Mapping[Expr, int]
 ) -> tuple[np.ndarray, list[Expr]] | None:
     """The table with an axis for each dim that `indices` use, those of `plane` last, and those dims."""
     data = table.reshape(-1)
@@ -79,11 +91,7 @@ def _as_read(
     if linear is None or None in (strides := [each.number for each in (*linear[0], linear[1])]):
         return None
     *strides, start = strides
-    sizes = [each.size.number for each in dims]
-    if len(dims) == 2 and strides[1] == 1 and strides[0] > 1:
-        # A dynamic slice of a table can reach as far as the table does.
-        reach = ((data.size - start) // strides[0], strides[0] - start % strides[0])
-        sizes = [size or most for size, most in zip(sizes, reach, strict=True)]
+    sizes = [each.size.number or longest.get(each, 0) for each in dims]
     if not dims or not all(sizes) or min(start, *strides) < 0:
         return None
     if start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) >= data.size:
@@ -112,16 +120,18 @@ def _as_band(array: np.ndarray, element: str, indices: Sequence[Expr]) -> Expr |
         return None
     array, (row, column) = array.squeeze(), axes[-2:]
     matrix = array[(0,) * (array.ndim - 2)]
-    if not (matrix[1:, 1:] == matrix[:-1, :-1]).all() or not (array == matrix).all():
+    bits = _bits(matrix)
+    if not (bits[1:, 1:] == bits[:-1, :-1]).all() or not (_bits(array) == bits).all():
         return None
     diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])
-    edges = np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1
-    if len(edges) not in (1, 2) or (len(edges) == 2 and diagonals[0] != diagonals[-1]):
+    bits = _bits(diagonals)
+    edges = np.flatnonzero(bits[1:] != bits[:-1]) + 1
+    if len(edges) not in (1, 2) or (len(edges) == 2 and bits[0] != bits[-1]) or np.isnan(diagonals).any():
         return None
     diagonal = column - row + (matrix.shape[0] - 1)
     inside = at_least_zero(diagonal - int(edges[0]))
     if len(edges) == 2:
-        inside = apply("arith.andi", "i1", inside, at_least_zero(constant(int(edges[1]) - 1) - diagonal))
+        inside = both(inside, at_least_zero(constant(int(edges[1]) - 1) - diagonal))
     return select(
         inside, constant(diagonals[edges[0]].item(), element), constant(diagonals[0].item(), element)
     )

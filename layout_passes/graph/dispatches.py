@@ -79,13 +79,35 @@ def new_region(builder: Builder, types: Sequence[ir.Type | str], dims: Sequence[
     return builder.grouped(REGION, types, [dims, []], regions=2)
 
 
+def region_before(dispatch: ir.Operation, results: Sequence[tuple[Sequence[Expr], str]]) -> ir.Operation:
+    """An empty region that runs where `dispatch` does. Each result comes as its sizes and element type."""
+    builder = Builder.before(dispatch)
+    types = [tensor_type([size.number for size in sizes], element) for sizes, element in results]
+    dynamic = [size for sizes, _ in results for size in sizes if size.number is None]
+    region = new_region(builder, types, [emit(builder, size, lambda _: None) for size in dynamic])
+    _keep_affinity(dispatch, region)
+    return region
+
+
+def _keep_affinity(dispatch: ir.Operation, region: ir.Operation) -> None:
+    if "stream.affinity" in dispatch.attributes:
+        region.attributes["stream.affinity"] = dispatch.attributes["stream.affinity"]
+
+
+def declaration_of(load: ir.Operation) -> ir.Operation:
+    """The `util.global` that an op loads."""
+    module = load.parent
+    while module.name != "builtin.module":
+        module = module.parent
+    return ir.SymbolTable(module)[load.attributes["global"].value].operation
+
+
 def open_region(dispatch: ir.Operation) -> ir.Operation:
     """Replaces a dispatch with a `flow.dispatch.region` that holds the same ops."""
     _, arguments, _, result_dims = segments(dispatch)
     builder, block, results = Builder.before(dispatch), body_of(dispatch), stored_results(dispatch)
     region = new_region(builder, [result.type for result in dispatch.results], result_dims)
-    if "stream.affinity" in dispatch.attributes:
-        region.attributes["stream.affinity"] = dispatch.attributes["stream.affinity"]
+    _keep_affinity(dispatch, region)
     outside = dict(zip(block.arguments, arguments, strict=False))
     with builder.inside(region.regions[0]):
         terminator = builder.op("flow.return", (), results or ())

@@ -10,8 +10,8 @@ from iree.compiler import ir
 
 from layout_passes.base import FunctionPass
 from layout_passes.builder import Builder
+from layout_passes.dag import fold
 from layout_passes.diagnostics import Diagnostic
-from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, Unsupported, dim
 from layout_passes.formula.polynomial import Polynomial
 from layout_passes.formula.structure import extent_of
@@ -20,12 +20,12 @@ from layout_passes.graph.dispatches import (
     attention_dispatches,
     close_regions,
     hardware_of,
-    new_region,
     open_region,
+    region_before,
     tabulate,
 )
 from layout_passes.graph.host_trace import HostTracer, Tables
-from layout_passes.tiling.tile_ops import body_of, children, tensor_type
+from layout_passes.tiling.tile_ops import body_of, children
 
 __all__ = ["FuseMasks"]
 
@@ -51,8 +51,8 @@ class FuseMasks(FunctionPass):
 
 def _fuse(dispatch: ir.Operation, attention: ir.Operation, tables: Tables) -> bool:
     tracer = HostTracer(tables)
-    mask = _traced(attention, tracer) if has_mask(attention) else None
-    if mask is None or not mask.is_cheap():
+    mask = traced_mask(attention, tracer) if has_mask(attention) else None
+    if mask is None or mask.obstacle():
         return False
     with attention.location:
         reads = {each: _stored(each, mask.dims, dispatch, tracer) for each in mask.vectors()}
@@ -91,7 +91,7 @@ def has_mask(attention: ir.Operation) -> bool:
 
 
 @dataclass(frozen=True)
-class _Mask:
+class Mask:
     formula: Expr
     dims: list[Expr]
     plane: list[Expr]
@@ -111,25 +111,41 @@ class _Mask:
     def vectors(self) -> list[Expr]:
         """The awkward parts that vary along only the rows or only the keys, so are small to store."""
 
+        found: dict[Expr, bool] = {}
+
+        def has_awkward_part(node: Expr, operands: list[bool]) -> bool:
+            return not node.dims.isdisjoint(self.plane) and (any(operands) or self.is_awkward(node))
+
         def is_vector(node: Expr) -> bool:
             along_one = len(self.plane) == 2 and len(node.dims.intersection(self.plane)) == 1
-            return along_one and node.type != "index" and any(map(self.is_awkward, self.varying(node)))
+            return along_one and node.type != "index" and found[node]
 
+        fold(
+            self.formula,
+            lambda node: () if node.op == "extract" else node.operands,
+            has_awkward_part,
+            done=found,
+        )
         return list(
             filter(is_vector, self.formula.nodes(lambda node: node.op == "extract" or is_vector(node)))
         )
 
-    def is_cheap(self) -> bool:
-        vectors = self.vectors()
+    def obstacle(self) -> str | None:
+        """Why it is better left in memory, if it is."""
+        vectors = set(self.vectors())
         varying = [node for node in self.varying(self.formula, vectors) if node not in vectors]
-        if len(varying) > _MOST_OPS or any(map(self.is_awkward, varying)):
-            return False
+        if len(varying) > _MOST_OPS:
+            return f"it takes more than {_MOST_OPS} operations for each score"
+        if awkward := next(filter(self.is_awkward, varying), None):
+            return f"it takes {'a gather' if awkward.op == 'extract' else awkward.op} for each score"
         # Reading a mask as large as this one saves nothing, unless a comparison comes with it.
         reads_whole = any(node.op == "extract" and node.dims.issuperset(self.dims) for node in varying)
-        return not reads_whole or any(node.op == "arith.cmpi" for node in varying)
+        if reads_whole and not any(node.op == "arith.cmpi" for node in varying):
+            return "it is made from a tensor of its own size, which is no cheaper to read"
+        return None
 
 
-def _traced(attention: ir.Operation, tracer: HostTracer) -> _Mask | None:
+def traced_mask(attention: ir.Operation, tracer: HostTracer) -> Mask | None:
     mask = attention.operands[MASK]
     try:
         query, key, loops = (loops_of(indexing_maps(attention)[i]) for i in (0, 1, MASK))
@@ -142,7 +158,7 @@ def _traced(attention: ir.Operation, tracer: HostTracer) -> _Mask | None:
             max(reversed(group), key=lambda d: extent_of(d.size).typical) for group in (rows, keys) if group
         ]
         tracer.plane = (plane[0], plane[1]) if len(plane) == 2 else None
-        return _Mask(tracer.element(mask, tuple(dims)), dims, plane)
+        return Mask(tracer.element(mask, tuple(dims)), dims, plane)
     except (Unsupported, RecursionError):
         return None
 
@@ -150,10 +166,7 @@ def _traced(attention: ir.Operation, tracer: HostTracer) -> _Mask | None:
 def _stored(vector: Expr, dims: list[Expr], dispatch: ir.Operation, tracer: HostTracer) -> Expr:
     """Computes part of a mask in a dispatch of its own, before `dispatch`, and returns a read of it."""
     builder, used = Builder.before(dispatch), [each for each in dims if each in vector.dims]
-    dynamic = [emit(builder, each.size, lambda _: None) for each in used if each.size.number is None]
-    region = new_region(builder, [tensor_type([each.size.number for each in used], vector.type)], dynamic)
-    if "stream.affinity" in dispatch.attributes:
-        region.attributes["stream.affinity"] = dispatch.attributes["stream.affinity"]
+    region = region_before(dispatch, [([each.size for each in used], vector.type)])
     with builder.inside(region.regions[0]):
         builder.op("flow.return", (), [tabulate(builder, vector, used)])
     return Expr("extract", vector.type, used, tracer.source(region.result))

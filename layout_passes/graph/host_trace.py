@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from iree.compiler import ir
 
 from layout_passes.base import walk
 from layout_passes.builder import defining_op, segments
-from layout_passes.dialect.hardware import bits_of
-from layout_passes.formula.expr import Expr, Unsupported, apply, constant, predicate
+from layout_passes.formula.expr import Expr, Unsupported, apply, constant, relation_of
 from layout_passes.formula.polynomial import Polynomial, divide, linearize
+from layout_passes.formula.ranges import range_of
 from layout_passes.formula.trace import ORDINAL, Indices, Tracer
 from layout_passes.graph.constant_tables import formula_of, read_table
-from layout_passes.graph.dispatches import WORKGROUPS, stored_results
-from layout_passes.tiling.tile_ops import body_of, children
+from layout_passes.graph.dispatches import WORKGROUPS, declaration_of, stored_results
+from layout_passes.tiling.tile_ops import children
 
 __all__ = ["HostTracer", "Tables"]
 
-# By the numbers of arith.cmpi's predicates, less the unsigned ones.
-_RELATIONS: dict[int, Callable[[int, int], bool]] = dict(
-    enumerate((operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge))
-)
 Tables = dict[ir.Attribute, np.ndarray | None]
 
 
@@ -45,6 +40,17 @@ class HostTracer(Tracer):
         self._tables = {} if tables is None else tables
         self.plane: tuple[Expr, Expr] | None = None
         """A row dimension and a key dimension, over which a flattened constant may be a band."""
+        self._longest: dict[Expr, int] = {}
+
+    def element(self, value: ir.Value, indices: Indices) -> Expr:
+        # A program reads no tensor past its end, so a static shape bounds the dynamic dims that index it.
+        shape = value.type.shape if isinstance(value.type, ir.RankedTensorType) else ()
+        for size, index in zip(shape, indices, strict=False):
+            if size > 0 and len(index.dims) == 1 and (linear := Polynomial.of(index).split(list(index.dims))):
+                (each,), (stride,), start = index.dims, linear[0], linear[1].number
+                if stride.number == 1 and start is not None and 0 <= start < size:
+                    self._longest[each] = min(size - start, self._longest.get(each, size))
+        return super().element(value, indices)
 
     def outside_scalar(self, value: ir.Value) -> Expr:
         if not _is_inside_dispatch(value):
@@ -85,19 +91,20 @@ class HostTracer(Tracer):
         return self._global(op, indices) if op.name == "util.global.load" else None
 
     def _global(self, load: ir.Operation, indices: Indices) -> Expr | None:
-        module = load.parent
-        while module.name != "builtin.module":
-            module = module.parent
-        name = load.attributes["global"]
-        declared = ir.SymbolTable(module)[name.value].operation
+        name, declared = load.attributes["global"], declaration_of(load)
         if "is_mutable" in declared.attributes:
             return None
+        stores = [
+            op
+            for each in children(declared.block)
+            if each.name == "util.initializer"
+            for op in walk(each)
+            if op.name == "util.global.store" and op.attributes["global"] == name
+        ]
         if "initial_value" in declared.attributes:
-            return self._constant(declared.attributes["initial_value"], indices)
-        initializers = (op for op in children(body_of(module)) if op.name == "util.initializer")
-        stores = [op for each in initializers for op in walk(each) if op.name == "util.global.store"]
-        stored = [op.operands[0] for op in stores if op.attributes["global"] == name]
-        traced = self.element(stored[0], indices) if len(stored) == 1 else None
+            return None if stores else self._constant(declared.attributes["initial_value"], indices)
+        is_certain = len(stores) == 1 and stores[0].parent.name == "util.initializer"
+        traced = self.element(stores[0].operands[0], indices) if is_certain else None
         # An initializer's own values are out of reach of the function.
         return (
             None if traced is None or any(n.op in ("extract", "scalar") for n in traced.nodes()) else traced
@@ -109,7 +116,9 @@ class HostTracer(Tracer):
         if attr not in self._tables:
             self._tables[attr] = read_table(attr)
         table = self._tables[attr]
-        return None if table is None else formula_of(table, str(attr.type.element_type), indices, self.plane)
+        if table is None:
+            return None
+        return formula_of(table, str(attr.type.element_type), indices, self.plane, self._longest)
 
     @staticmethod
     def _arithmetic(op: ir.Operation, type: str, args: Sequence[Expr]) -> Expr:
@@ -140,14 +149,13 @@ def _divide_outer_part(flat: Expr, size: Expr) -> tuple[Expr, Expr]:
 
 def _evident_truth(comparison: Expr) -> bool | None:
     """Settles a comparison of positions with a number, such as torch's test for a negative index."""
-    relation = _RELATIONS.get(predicate(comparison))
-    if relation is None or bits_of(comparison.args[0].type) < 32:
+    relation, (left, right) = relation_of(comparison), map(range_of, comparison.args)
+    if relation in ("eq", "ne"):
+        return relation == "ne" if left.high < right.low or right.high < left.low else None
+    if relation.startswith("u") and min(left.low, right.low) < 0:
         return None
-    left, right = map(Polynomial.of, comparison.args)
-    terms = (left - right).terms
-    least = terms.pop((), 0)
-    if not terms:
-        return relation(least, 0)
-    only_grows = all(step > 0 and all(atom.op == "dim" for atom in atoms) for atoms, step in terms.items())
-    is_settled = least > 0 or (least == 0 and relation in (operator.lt, operator.ge))
-    return relation(least, 0) if only_grows and is_settled else None
+    smaller, larger = (left, right) if relation[1] == "l" else (right, left)
+    gap = int(relation[2] == "t")
+    if smaller.high + gap <= larger.low:
+        return True
+    return False if smaller.low + gap > larger.high else None

@@ -13,8 +13,17 @@ from layout_passes.base import FunctionPass
 from layout_passes.builder import Builder
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.hardware import Hardware
-from layout_passes.formula.emit import emit
-from layout_passes.formula.expr import Expr, Unsupported, apply, at_least_zero, constant, dim, select
+from layout_passes.formula.expr import (
+    Expr,
+    Unsupported,
+    apply,
+    at_least_zero,
+    both,
+    constant,
+    dim,
+    is_zero,
+    select,
+)
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
 from layout_passes.formula.structure import extent_of
 from layout_passes.formula.trace import indexing_maps, loops_of
@@ -23,8 +32,8 @@ from layout_passes.graph.dispatches import (
     close_regions,
     empty,
     hardware_of,
-    new_region,
     open_region,
+    region_before,
     tabulate,
 )
 from layout_passes.graph.fuse_masks import MASK, has_mask
@@ -38,7 +47,6 @@ from layout_passes.tiling.tile_ops import (
     generic,
     inputs_of,
     producers_in,
-    tensor_type,
 )
 
 __all__ = ["SplitCache"]
@@ -60,7 +68,7 @@ class SplitCache(FunctionPass):
         for dispatch, attention in attention_dispatches(function) if hardware else ():
             try:
                 loops = _Loops(attention) if attention.name == ATTENTION else None
-            except Unsupported:
+            except (Unsupported, RecursionError):
                 continue
             if loops and hardware and (parts := loops.parts_wanted(hardware)) > 1:
                 with attention.location:
@@ -82,11 +90,13 @@ class _Loops:
         }
         query, key, value, result = (set(self.maps[i]) for i in (0, 1, 2, -1))
         self.keys, self.rows, self.batch = (key & value) - result, (query & result) - key, key & result
-        self.statistics = [loop for loop in self.maps[-1] if loop in query or loop in key]
+        of_scores = query | key | set(self.maps[MASK] if has_mask(attention) else ())
+        self.statistics = [loop for loop in self.maps[-1] if loop in of_scores]
 
     def parts_wanted(self, hardware: Hardware) -> int:
         rows = [self.dims[loop].size.number for loop in self.rows]
-        if len(self.keys) != 1 or None in rows or math.prod(rows) > _MOST_ROWS:
+        is_empty = any(each.size.number == 0 for each in self.dims.values())
+        if is_empty or len(self.keys) != 1 or None in rows or math.prod(rows) > _MOST_ROWS:
             return 1
         subgroups = math.prod(self.dims[loop].size.number or 2 for loop in self.batch) * -(
             -math.prod(rows) // 16
@@ -100,15 +110,8 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, parts: 
     part = len(loops.dims)
     dims = {**loops.dims, part: dim("part", constant(parts))}
     outputs = [[part, *used] for used in (loops.maps[-1], loops.statistics, loops.statistics)]
-    builder, sizes = Builder.before(region), [[dims[loop].size for loop in used] for used in outputs]
-    dynamic = [
-        emit(builder, size, lambda _: None) for shape in sizes for size in shape if size.number is None
-    ]
-    partial = new_region(
-        builder, [tensor_type([size.number for size in shape], "f32") for shape in sizes], dynamic
-    )
-    if "stream.affinity" in region.attributes:
-        partial.attributes["stream.affinity"] = region.attributes["stream.affinity"]
+    partial = region_before(region, [([dims[loop].size for loop in used], "f32") for used in outputs])
+    builder = Builder.before(region)
     with builder.inside(partial.regions[0]):
         inputs, scores = list(attention.operands)[:-1], body_of(attention)
         needed = [*inputs, *(value for op in children(scores) for value in inputs_of(op))]
@@ -157,17 +160,13 @@ def _part_mask(loops: _Loops, part: Expr, mask: ir.Value | None) -> Expr:
     key, step = loops.dims[min(loops.keys)], _KEY_STEP * part.size.number
     steps = apply("arith.divui", "index", key.size + (step - 1), constant(step))
     length = (steps if key.size.number is None else constant(-(-key.size.number // step))) * _KEY_STEP
-    inside = apply(
-        "arith.andi", "i1", at_least_zero(key - part * length), at_least_zero((part + 1) * length - 1 - key)
-    )
+    inside = both(at_least_zero(key - part * length), at_least_zero((part + 1) * length - 1 - key))
     if mask is None:
         return inside
     given = _read(loops, mask, [loops.dims[loop] for loop in loops.maps[MASK]])
     if not given.type.startswith("i"):
         return select(inside, given.to("f32"), constant(-math.inf, "f32"))
-    return apply(
-        "arith.andi", "i1", inside, given if given.type == "i1" else apply("arith.trunci", "i1", given)
-    )
+    return both(inside, given if given.type == "i1" else apply("arith.trunci", "i1", given))
 
 
 def _merged(loops: _Loops, partial: list[ir.Value], parts: int) -> Expr:
@@ -182,5 +181,4 @@ def _merged(loops: _Loops, partial: list[ir.Value], parts: int) -> Expr:
     weights = [apply("math.exp", "f32", peak - highest) for peak in peaks]
     zero = constant(0, "f32")
     top, bottom = (sum((w * x for w, x in zip(weights, each, strict=True)), zero) for each in (sums, totals))
-    is_empty = apply("arith.cmpf", "i1", bottom, zero, predicate="1 : i64")
-    return select(is_empty, zero, apply("arith.divf", "f32", top, bottom))
+    return select(is_zero(bottom), zero, apply("arith.divf", "f32", top, bottom))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
+from layout_passes.dag import fold
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.threads.cross_lane import from_partner, lane_masks
 from layout_passes.threads.registers import Elements, Registers, Thread, natural_fragments, vector_type
@@ -100,8 +101,10 @@ class Body:
                 value if isinstance(value.type, ir.VectorType) else thread.vector_of([value] * len(elements))
             )
 
-        @functools.cache
-        def visit(value: ir.Value) -> ir.Value:
+        def operands_of(value: ir.Value) -> Sequence[ir.Value]:
+            return self.definitions[value][1] if value in self.definitions else ()
+
+        def make(value: ir.Value, operands: list[ir.Value]) -> ir.Value:
             if value in self.arguments:
                 position = self.arguments.index(value)
                 held = self.operand(position)
@@ -109,10 +112,9 @@ class Body:
                 return held.take(points) if isinstance(held, Registers) else held
             if value not in self.definitions:
                 return value
-            name, operands, attributes = self.definitions[value]
+            name, _, attributes = self.definitions[value]
             if name == "linalg.index":
                 return self._index(attributes["dim"].value, elements)
-            operands = [visit(operand) for operand in operands]
             if not any(isinstance(operand.type, ir.VectorType) for operand in operands):
                 return self._create(name, value.type, operands, attributes)
             if name == "memref.load":
@@ -124,7 +126,7 @@ class Body:
                 name, ir.VectorType.get([len(elements)], value.type), list(map(spread, operands)), attributes
             )
 
-        return spread(visit(wanted))
+        return spread(fold(wanted, operands_of, make))
 
     def _index(self, loop: int, elements: Elements) -> ir.Value:
         builder, words = self.thread.builder, vector_type(len(elements), "i32")

@@ -13,14 +13,12 @@ from iree.compiler import ir
 from layout_passes.builder import Int
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.nested_layout import NestedLayout
+from layout_passes.formula.structure import TILE_REACH
 from layout_passes.planning.shared_access import highest_origin, inside
 from layout_passes.threads.registers import Elements, Registers, Thread, groups_of, vector_type
 from layout_passes.tiling.tile_ops import GlobalView, element_type, strided_view
 
 __all__ = ["GlobalTile", "Place"]
-
-# A buffer resource covers this many bytes from the start of the tile. An access at 2 GiB falls outside.
-_BUFFER_BYTES = (1 << 31) - 256
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class GlobalTile:
         valid = builder.all_of(checks) if checks else None
         own, fixed = (sum(a * b for a, b in zip(each, strides, strict=True)) for each in (origin, offsets))
         if thread.hardware.buffer_loads:
-            index = builder.integer(own + fixed, "i32").value
+            index = builder.integer(own + self._behind() + fixed, "i32").value
             if valid is not None:
                 outside = builder.constant(
                     (1 << 34) // bits_of(self.element) - (1 << 32) * (bits_of(self.element) == 8), "i32"
@@ -91,20 +89,33 @@ class GlobalTile:
         start = Int(builder, self.view.offset) + builder.integer(own) + builder.integer(fixed)
         return Place(self.view.buffer, start.value, valid)
 
+    def _behind(self) -> Int | int:
+        """How many elements the tile's lowest address lies before its first element."""
+        builder, view = self.thread.builder, self.view
+        total: Int | int = 0
+        for dim in view.backward:
+            size, stride = (builder.integer(each[dim], "i32") for each in (view.sizes, view.strides))
+            total = total - stride.at_most(0) * (size - 1).at_least(0)
+        return total
+
     def _resource(self) -> ir.Value:
-        """A buffer resource that starts at the tile, so that offsets fit in 32 bits in any binding."""
+        """A buffer resource that starts at the tile, so that offsets fit in 32 bits in any binding.
+
+        It covers `TILE_REACH` bytes, so an access at 2 GiB falls outside.
+        """
         builder, view = self.thread.builder, self.view
 
         def make() -> ir.Value:
-            length = builder.integer(_BUFFER_BYTES * 8 // bits_of(self.element))
-            rest = strided_view(builder, view.buffer, Int(builder, view.offset), [length], [1]).result
+            length = builder.integer(TILE_REACH * 8 // bits_of(self.element))
+            start = Int(builder, view.offset) - (builder.integer(self._behind()) if view.backward else 0)
+            rest = strided_view(builder, view.buffer, start, [length], [1]).result
             fat = f"memref<?x{self.element}, #amdgpu.address_space<fat_raw_buffer>>"
-            groups = [[rest], [builder.constant(_BUFFER_BYTES, "i64")], []]
+            groups = [[rest], [builder.constant(TILE_REACH, "i64")], []]
             return builder.grouped(
                 "amdgpu.fat_raw_buffer_cast", [fat], groups, {"resetOffset": "unit"}
             ).result
 
-        return builder.once(("resource", view.buffer, view.offset), make)
+        return builder.once(("resource", view.buffer, view.offset, view.backward and view), make)
 
     def _alignment(self, elements: Elements) -> dict[str, str]:
         return {"alignment": f"{len(elements) * bits_of(self.element) // 8} : i64"}

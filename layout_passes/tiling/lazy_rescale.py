@@ -22,8 +22,6 @@ from layout_passes.tiling.tile_ops import (
 
 __all__ = ["LazyRescale"]
 
-_GREATER = "2 : i64"
-
 
 @dataclass(frozen=True)
 class LazyRescale(PlannedPass):
@@ -45,9 +43,7 @@ def _guard(maximum: ir.Operation, shrink: ir.Operation, rescales: list[ir.Operat
     slack = builder.constant(marked(maximum, "slack", 0), "f32")
 
     def exceeds(before: ir.Value, now: ir.Value, found: ir.Value) -> ir.Value:
-        above = builder.pure(
-            "arith.cmpf", "i1", now, builder.pure("arith.addf", "f32", before, slack), predicate=_GREATER
-        )
+        above = builder.exceeds(now, builder.pure("arith.addf", "f32", before, slack))
         return builder.pure("arith.ori", "i1", found, above)
 
     needed = generic(builder, [(old, (0,)), (peak, (0,))], (filled(builder, (), "i1", 0), ()), 1, exceeds)

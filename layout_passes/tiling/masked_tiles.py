@@ -14,10 +14,11 @@ __all__ = ["MaskEdgesOnly", "SkipMaskedTiles"]
 
 def _bounds(mask: ir.Operation) -> list[tuple[list[int], ir.Value]]:
     """For each bound, how much its margin changes across the tile along each dimension, and its corner."""
-    shape, corners = mask.result.type.shape, list(mask.operands)[1:-1]
+    shape, all_slopes = mask.result.type.shape, marked(mask, "slopes")
+    corners = list(mask.operands)[1 : 1 + len(all_slopes)]
     return [
         ([slope * (size - 1) for slope, size in zip(slopes, shape, strict=True)], corner)
-        for slopes, corner in zip(marked(mask, "slopes"), corners, strict=True)
+        for slopes, corner in zip(all_slopes, corners, strict=True)
     ]
 
 
@@ -30,7 +31,7 @@ class SkipMaskedTiles(PlannedPass):
     def rewrite(self, kernel: PlannedKernel) -> None:
         for mask in kernel.with_role("mask"):
             loop = mask.parent
-            if marked(loop, "role") != "stream":
+            if marked(loop, "role") != "stream" or not any(marked(mask, "decisive")):
                 continue
             builder = Builder.before(loop)
             start, stop = (Int(builder, bound) for bound in list(loop.operands)[:2])

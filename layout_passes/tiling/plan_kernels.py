@@ -14,7 +14,7 @@ from layout_passes.dialect.hardware import HARDWARE, Hardware, hardware_for
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.target import Target
 from layout_passes.formula.expr import Unsupported
-from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION, trace_kernel
+from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION, Shapes, trace_kernel
 from layout_passes.formula.structure import Structure, structure_of
 from layout_passes.formula.trace import indexing_maps
 from layout_passes.planning.cost import estimate
@@ -22,6 +22,7 @@ from layout_passes.planning.legality import plan_mistakes
 from layout_passes.planning.plan import Plan
 from layout_passes.planning.plan_file import read_plans
 from layout_passes.planning.planner import Candidate, Decision, Kernel, NoPlan, Preferences, choose_plan
+from layout_passes.tiling.launch_limits import Limit, check_at_launch, limits_of
 from layout_passes.tiling.tile_kernel import tile_kernel
 
 __all__ = ["PlanKernels", "Tileable", "main_op"]
@@ -65,6 +66,7 @@ class Tileable:
     location: ir.Location
     hardware: Hardware
     structure: Structure
+    shapes: Shapes
 
     @classmethod
     def of(cls, function: ir.Operation) -> Tileable:
@@ -78,7 +80,8 @@ class Tileable:
         if op is None:
             raise Unsupported("it has no contraction")
         try:
-            return cls(function, op.location, hardware, structure_of(trace_kernel(function), hardware))
+            stores, shapes = trace_kernel(function)
+            return cls(function, op.location, hardware, structure_of(stores, hardware), shapes)
         except RecursionError:
             raise Unsupported("its fused ops form too long a chain") from None
 
@@ -97,9 +100,12 @@ class Tileable:
             )
         return Decision(Candidate(plan, estimate(problem, plan, self.hardware)))
 
-    def tile(self, plan: Plan) -> None:
+    def tile(self, plan: Plan) -> list[Limit]:
+        """Returns what the host must check, for `check_at_launch`. Raises Unsupported."""
         with self.function.context:
+            limits = limits_of(self.structure, self.shapes, plan, self.hardware)
             tile_kernel(self.function, self.structure, plan, self.hardware, self.location)
+        return limits
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,10 @@ class PlanKernels(FunctionPass):
             return
         try:
             tileable = Tileable.of(function)
-            tileable.tile(self._decide(tileable).chosen.plan)
+            limits = tileable.tile(self._decide(tileable).chosen.plan)
+            if (variant := function.parent.parent) is not None and variant.name == "hal.executable.variant":
+                key = tuple(each.attributes["sym_name"].value for each in (variant.parent, variant, function))
+                check_at_launch(variant.parent.parent, {key: limits})
         except (Unsupported, NoPlan) as reason:
             yield Diagnostic.at(op.location, f"this kernel cannot be planned: {reason}")
 

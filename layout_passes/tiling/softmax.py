@@ -10,7 +10,7 @@ import numpy as np
 from iree.compiler import ir
 
 from layout_passes.builder import Builder
-from layout_passes.formula.expr import CONTRACT, Expr, select
+from layout_passes.formula.expr import CONTRACT, Expr, constant, select
 from layout_passes.tiling.tile_ops import elementwise, filled, generic, mark
 
 __all__ = ["LOWEST", "Softmax"]
@@ -22,6 +22,8 @@ LOG2_E = math.log2(math.e)
 _FP8_BOOST = 7
 # Weights then stay below e**6, which f16 holds with room to spare.
 _SLACK = 6
+# Below this, rounding a scaled score to f32 moves it by less than a half.
+_HUGE = float(1 << 23)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Softmax:
         slack = 0 if boost or exact_maximum else _SLACK
         if factored := _factored(scores):
             return cls(factored[0], factored[1] * LOG2_E, 1.0, boost, slack, weight_type, is_one_step)
+        if scores.op not in ("arith.addf", "arith.subf", "arith.select"):
+            # A last product would be fused with the subtraction of the maximum; see `_round_if_huge`.
+            scores = Expr("arith.addf", "f32", [scores, constant(0, "f32")], ())
         # An additive mask may be as low as a float goes, so it can only be scaled once the maximum is off.
         return cls(scores, 1.0, LOG2_E, boost, slack, weight_type, is_one_step)
 
@@ -83,9 +88,10 @@ class Softmax:
             exponent = arith("mulf", arith("subf", value, maximum), self.after)
             return builder.pure("math.exp2", "f32", arith("addf", exponent, boost))
 
-        if self.before != 1:
-            scores = mapped("scale", lambda x: arith("mulf", x, self.before), scores)
-        peak = reduced("peak", "maxnumf", scores, filled(builder, old.type.shape, "f32", -math.inf))
+        scaled = (
+            scores if self.before == 1 else mapped("scale", lambda x: arith("mulf", x, self.before), scores)
+        )
+        peak = reduced("peak", "maxnumf", scaled, filled(builder, old.type.shape, "f32", -math.inf))
         maximum = mapped("maximum", lambda a, b: arith("maxnumf", a, b), old, peak)
         mark(maximum.owner.operation, slack=self.slack)
         if not self.is_one_step:
@@ -93,13 +99,39 @@ class Softmax:
             total, *sums = (
                 mapped("rescale", lambda x, by: arith("mulf", x, by), t, shrink) for t in (total, *sums)
             )
-        weights = mapped("weights", lambda x, m: power(x, m, self.boost), scores, maximum)
+        factor: ir.Value | float = 1.0
+        if self.before != 1:
+            scores, factor = _round_if_huge(builder, scores, self.before, scaled, maximum)
+        weights = mapped(
+            "weights", lambda x, m: power(arith("mulf", x, factor), m, self.boost), scores, maximum
+        )
         total = reduced("total", "addf", weights, total)
         if (narrow := self.weight_type) != "f32":
             weights = mapped(
                 "narrow", lambda x: builder.pure("arith.truncf", narrow, x), weights, type=narrow
             )
         return weights, [*sums, maximum, total]
+
+
+def _round_if_huge(
+    builder: Builder, scores: ir.Value, factor: float, scaled: ir.Value, maximum: ir.Value
+) -> tuple[ir.Value, ir.Value]:
+    """A tile and a factor whose product is `scaled`: usually the `scores` and their own `factor`.
+
+    The GPU takes `score * factor - maximum` in one step, without rounding the product as the maximum was.
+    At 4e8 the two can be 32 apart for the very same score, and its weight overflows or vanishes. So a
+    subgroup that has such a maximum takes the rounded products, and a factor of 1.
+    """
+
+    def is_huge(peak: ir.Value, found: ir.Value) -> ir.Value:
+        size, limit = builder.pure("math.absf", "f32", peak), builder.constant(_HUGE, "f32")
+        return builder.pure("arith.ori", "i1", found, builder.exceeds(size, limit))
+
+    any_huge = generic(builder, [(maximum, (0,))], (filled(builder, (), "i1", 0), ()), 1, is_huge)
+    mark(any_huge, role="any")
+    condition = builder.op("tensor.extract", ["i1"], [any_huge.result]).result
+    factors = (builder.constant(number, "f32") for number in (1.0, factor))
+    return builder.branch(condition, lambda: [scaled], [scores]).result, builder.select(condition, *factors)
 
 
 def _factored(scores: Expr) -> tuple[Expr, float] | None:

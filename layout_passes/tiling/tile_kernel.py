@@ -11,12 +11,13 @@ from layout_passes.builder import Builder, Int
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.launch import PLANNED, Launch
 from layout_passes.formula.bands import Bound, separate_bounds
-from layout_passes.formula.expr import ROW_MAX, ROW_SUM, Expr, constant
+from layout_passes.formula.expr import ROW_MAX, ROW_SUM, Expr, constant, laid_out_like
+from layout_passes.formula.normalisation import shows_maximum
 from layout_passes.formula.structure import Structure, Term, extent_of
 from layout_passes.planning.plan import Plan, config_of, maps_of
 from layout_passes.planning.problem import ROWS, STREAM
 from layout_passes.tiling.softmax import LOWEST, Softmax
-from layout_passes.tiling.tile_ops import body_of, children, elementwise, erase_unused, filled, generic, mark
+from layout_passes.tiling.tile_ops import body_of, children, erase_unused, filled, generic, mark
 from layout_passes.tiling.tiles import Tiles
 
 __all__ = ["tile_kernel"]
@@ -64,7 +65,7 @@ class _Tiler:
         ]
         self.softmax = None
         if structure.problem.softmax:
-            exact_maximum = any(_shows_maximum(store.value) for store in structure.stores)
+            exact_maximum = any(shows_maximum(store.value) for store in structure.stores)
             length = structure.problem.extent(STREAM).size
             is_one_step = not structure.repeats and length is not None and length <= plan.tile(STREAM)
             first = self.outer[0]
@@ -95,14 +96,13 @@ class _Tiler:
     def _buffers(self, tiles: Tiles) -> dict[object, ir.Value]:
         """Each binding as a flat buffer. Formulas already count its offset."""
         buffers: dict[object, ir.Value] = {}
-        for store in self.structure.stores:
-            for load in (n for root in (store.value, store.target) for n in root.nodes() if n.op == "load"):
-                if load.detail not in buffers:
-                    old = load.detail.value.owner.operation
-                    kept = {name: old.attributes[name] for name in old.attributes}
-                    flat = f"memref<?x{load.type}, #hal.descriptor_type<storage_buffer>>"
-                    groups = [[self.builder.constant(0, "index")], [tiles.uniform(load.args[1])]]
-                    buffers[load.detail] = self.builder.grouped(old.name, [flat], groups, kept).result
+        for load in self.structure.loads():
+            if load.detail not in buffers:
+                old = load.detail.value.owner.operation
+                kept = {name: old.attributes[name] for name in old.attributes}
+                flat = f"memref<?x{load.type}, #hal.descriptor_type<storage_buffer>>"
+                groups = [[self.builder.constant(0, "index")], [tiles.uniform(load.args[1])]]
+                buffers[load.detail] = self.builder.grouped(old.name, [flat], groups, kept).result
         return buffers
 
     def _count(self, tiles: Tiles, name: str) -> Int | int:
@@ -181,7 +181,7 @@ class _Tiler:
 
     def _banded(self, tiles: Tiles, formula: Expr, bounds: list[Bound], fill: float) -> ir.Value:
         bounds = bounds + tiles.tail(_PLANE, STREAM)
-        return tiles.masked(tiles.tile(formula, _PLANE), _PLANE, bounds, fill, self.decisive)
+        return tiles.masked(_laid_out(tiles, formula, _PLANE), _PLANE, bounds, fill, self.decisive)
 
     def _product(self, tiles: Tiles, term: Term, own: ir.Value | None, start: ir.Value) -> ir.Value:
         builder, product, index = self.builder, term.product, self.structure.terms.index(term)
@@ -223,31 +223,17 @@ class _Tiler:
             }
         stores, scaled = self.structure.stores, {n: n * constant(s, "f32") for n, s in scales.items()}
         results = [(s.target, s.value.substitute(scaled), self.structure.stored_dims(s)) for s in stores]
-        written = {store.target.detail for store in stores}
-        computed: Iterable[ir.Value] = (_result(tiles, value, names) for _, value, names in results)
-        if any(node.op == "load" and node.detail in written for s in stores for node in s.value.nodes()):
+        computed: Iterable[ir.Value] = (_laid_out(tiles, value, names) for _, value, names in results)
+        if self.structure.is_in_place:
             # In place, every result is computed before the first overwrites what the others read.
             computed = list(computed)
         for (target, _, names), tile in zip(results, computed, strict=True):
             tiles.store(target, tile, names)
 
 
-def _result(tiles: Tiles, value: Expr, names: tuple[str, ...]) -> ir.Value:
-    """The tile of a result. One that reads no accumulator of its shape borrows the layout of one."""
-    tile = tiles.tile(value, names)
-    alike = {formula: known for formula, (known, spanned) in tiles.known.items() if spanned == names}
-    if not alike or any(node in alike for node in value.nodes()):
-        return tile
-    inputs = [(each, range(len(names))) for each in (tile, next(iter(alike.values())))]
-    return elementwise(tiles.builder, inputs, tiles.shape(names), value.type, lambda x, _: x).result
-
-
-def _shows_maximum(value: Expr) -> bool:
-    """Whether a result depends on what was taken off the scores. Dividing by the row's sum cancels that."""
-    nodes = list(value.nodes())
-    divisors = (node.args[1] for node in nodes if node.op == "arith.divf")
-    is_normalized = any(part.op == ROW_SUM for divisor in divisors for part in divisor.nodes())
-    return not is_normalized or any(node.op == ROW_MAX for node in nodes)
+def _laid_out(tiles: Tiles, value: Expr, names: tuple[str, ...]) -> ir.Value:
+    alike = [formula for formula, (_, spanned) in tiles.known.items() if spanned == names]
+    return tiles.tile(laid_out_like(value, alike), names)
 
 
 def _delinearize(number: Int, sizes: Sequence[Int]) -> list[Int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -184,6 +184,15 @@ def sliced(
     return builder.grouped(name, [result], [[source], *(values for values, _ in parts)], attributes)
 
 
+def mixed_entries(op: ir.Operation, name: str) -> list[ir.Value | int]:
+    """The `offsets`, `sizes` or `strides` of an op that ends in all three."""
+    marker, values = (
+        ir.ShapedType.get_dynamic_size(),
+        iter(segments(op)[("offsets", "sizes", "strides").index(name) - 3]),
+    )
+    return [next(values) if entry == marker else entry for entry in op.attributes[f"static_{name}"]]
+
+
 def static_or_none(entries: Sequence[Int | int]) -> list[int | None]:
     return [entry if isinstance(entry, int) else None for entry in entries]
 
@@ -215,7 +224,10 @@ def load_padded(
 
 @dataclass(frozen=True)
 class GlobalView:
-    """A tile of a binding. `run` aligned elements are adjacent along `minor`."""
+    """A tile of a binding. `run` aligned elements are adjacent along `minor`.
+
+    The strides of the dimensions in `backward` may be negative.
+    """
 
     buffer: ir.Value
     offset: ir.Value
@@ -223,16 +235,14 @@ class GlobalView:
     strides: tuple[ir.Value | int, ...]
     minor: int
     run: int
+    backward: tuple[int, ...]
 
     @classmethod
     def of(cls, op: ir.Operation) -> GlobalView:
-        (buffer,), (offset,), *dynamic = segments(op)
-        marker = ir.ShapedType.get_dynamic_size()
-        sizes, strides = (
-            tuple(values.pop(0) if entry == marker else entry for entry in op.attributes[f"static_{name}"])
-            for name, values in zip(("sizes", "strides"), dynamic, strict=True)
-        )
-        return cls(buffer, offset, sizes, strides, marked(op, "minor", len(sizes) - 1), marked(op, "run", 1))
+        (buffer,), (offset,), *_ = segments(op)
+        sizes, strides = (tuple(mixed_entries(op, name)) for name in ("sizes", "strides"))
+        minor, run = marked(op, "minor", len(sizes) - 1), marked(op, "run", 1)
+        return cls(buffer, offset, sizes, strides, minor, run, marked(op, "backward", ()))
 
     @classmethod
     def copied_by(cls, value: ir.Value) -> GlobalView | None:
@@ -249,11 +259,13 @@ def inputs_of(op: ir.Operation) -> list[ir.Value]:
     return [operand for nested in walk(op) for operand in nested.operands]
 
 
-def producers_in(block: ir.Block, values: Sequence[ir.Value]) -> list[ir.Operation]:
-    """The ops of `block` that `values` are computed by, in order."""
+def producers_in(
+    block: ir.Block, values: Sequence[ir.Value], given: Container[ir.Value] = ()
+) -> list[ir.Operation]:
+    """The ops of `block` that `values` are computed by, in order, once the `given` values are there."""
     needed, pending = set(), list(values)
     while pending:
-        op = defining_op(pending.pop())
+        op = None if (value := pending.pop()) in given else defining_op(value)
         if op is not None and op not in needed and op.block == block:
             needed.add(op)
             pending += inputs_of(op)

@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 from layout_passes.builder import Builder, Int
+from layout_passes.dag import fold
 from layout_passes.formula.bands import Bound
 from layout_passes.formula.emit import emit
-from layout_passes.formula.expr import Expr
-from layout_passes.formula.polynomial import Polynomial, divisor_of
+from layout_passes.formula.expr import Expr, both, constant, select
+from layout_passes.formula.polynomial import divisor_of, normalized, strides_of
+from layout_passes.formula.ranges import range_of
 from layout_passes.formula.structure import run_of
 from layout_passes.tiling import tile_ops
 from layout_passes.tiling.tile_ops import elementwise, loop_index, mark
@@ -63,7 +65,7 @@ class Tiles:
     def is_ragged(self, name: str) -> bool:
         """Whether some tile reaches past the end of the dimension."""
         size = self.dims[name].size
-        may_be_empty = any(node.op == "scalar" and node.detail.least == 0 for node in size.nodes())
+        may_be_empty = size.number is None and range_of(normalized(size)).low < 1
         return divisor_of(size) % self.sizes[name] != 0 or may_be_empty
 
     def tail(self, names: Names, name: str) -> list[Bound]:
@@ -79,23 +81,23 @@ class Tiles:
 
     def _view(self, load: Expr, names: Names) -> tuple[ir.Value, list[Int | int]]:
         plane = [self.dims[name] for name in names]
-        linear = Polynomial.of(load.args[0]).split(plane)
-        assert linear is not None
+        steps = strides_of(load.args[0], plane)
+        assert steps is not None
         sizes = [self._extent(name) for name in names]
-        strides = [self.integer(stride) for stride in linear[0]]
+        strides = [self.integer(step) for step in steps]
         offset = self.builder.integer(self.uniform(load.args[0]))
         view = tile_ops.strided_view(self.builder, self.buffers[load.detail], offset, sizes, strides)
         minor, run = run_of(load, plane)
         mark(view, minor=minor, run=math.gcd(run, self.sizes[names[minor]]))
+        if backward := [axis for axis, step in enumerate(steps) if range_of(step).low < 0]:
+            mark(view, backward=backward)
         return view.result, sizes
 
     def is_copy(self, formula: Expr, names: Names) -> bool:
         """Whether the formula is a strided tile of a binding."""
         plane = [self.dims[name] for name in names]
-        if formula.op != "load" or not formula.dims.issuperset(plane):
-            return False
-        linear = Polynomial.of(formula.args[0]).split(plane)
-        return linear is not None and all(Polynomial.of(stride).is_nonnegative() for stride in linear[0])
+        is_load = formula.op == "load" and formula.dims.issuperset(plane)
+        return is_load and strides_of(formula.args[0], plane) is not None
 
     def tile(self, formula: Expr, names: Names) -> ir.Value:
         """The tile of `formula` over the dimensions `names`. Loads past the end of a dimension give zero."""
@@ -107,16 +109,17 @@ class Tiles:
         return self._computed(formula, names)
 
     def _computed(self, formula: Expr, names: Names) -> ir.Value:
-        @functools.cache
-        def spanned(node: Expr) -> Names:
-            if node in self.known:
-                return self.known[node][1]
-            inner = {name for arg in node.args for name in spanned(arg)} if node.op != "dim" else set()
-            return tuple(name for name in names if name in inner or node == self.dims[name])
+        spans = {node: spanned for node, (_, spanned) in self.known.items()}
+
+        def spanned(root: Expr) -> Names:
+            def joined(node: Expr, parts: list[Names]) -> Names:
+                return tuple(n for n in names if node == self.dims[n] or any(n in part for part in parts))
+
+            return fold(root, lambda node: node.operands, joined, done=spans)
 
         def is_input(node: Expr) -> bool:
             # What varies along fewer dimensions is computed once for them, unless it is just an index.
-            narrower = spanned(node) != names and not node.type.startswith("i")
+            narrower = spanned(node) != names and not node.is_integer
             return not spanned(node) or node in self.known or narrower or self.is_copy(node, spanned(node))
 
         inputs = [node for node in formula.nodes(is_input) if is_input(node)]
@@ -158,7 +161,7 @@ class Tiles:
         builder, element = self.builder, tile_ops.element_type(tile)
         margins = [
             self.uniform(
-                sum((self.dims[n] * slope for n, slope in zip(names, b.slopes, strict=True)), b.offset)
+                sum((self.dims[n] * slope for n, slope in zip(names, b.slopes, strict=True)), b.safe_offset)
             )
             for b in bounds
         ]
@@ -176,6 +179,26 @@ class Tiles:
         inputs = [(tile, range(len(names))), *((margin, range(0)) for margin in margins)]
         op = elementwise(builder, inputs, self.shape(names), element, body)
         mark(op, role="mask", slopes=[b.slopes for b in bounds], decisive=[b in decisive for b in bounds])
+        doubtful = [bound for bound in bounds if not bound.is_certain]
+        return self._masked_as_written(op.result, names, doubtful, fill) if doubtful else op.result
+
+    def _masked_as_written(
+        self, tile: ir.Value, names: Names, bounds: Sequence[Bound], fill: float
+    ) -> ir.Value:
+        """Applies the program's own comparisons. As a mask, its edge is everywhere if one of them wraps."""
+        builder, element = self.builder, tile_ops.element_type(tile)
+        is_valid = functools.reduce(both, (bound.is_valid for bound in bounds))
+        keep = self.tile(functools.reduce(both, (bound.condition for bound in bounds)), names)
+        margin = self.uniform(select(is_valid, constant(0), constant(-1)))
+
+        def body(value: ir.Value, _: ir.Value, is_kept: ir.Value) -> ir.Value:
+            return builder.select(is_kept, value, builder.constant(fill, element))
+
+        whole = range(len(names))
+        op = elementwise(
+            builder, [(tile, whole), (margin, ()), (keep, whole)], self.shape(names), element, body
+        )
+        mark(op, role="mask", slopes=[[0] * len(names)], decisive=[False])
         return op.result
 
     def store(self, target: Expr, tile: ir.Value, names: Names) -> None:

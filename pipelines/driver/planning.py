@@ -10,10 +10,14 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.target import Target
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
+from layout_passes.graph.dispatches import REGION, WORKGROUPS
 from layout_passes.graph.fuse_masks import FuseMasks
+from layout_passes.graph.mend_slices import strided_slices
 from layout_passes.graph.score_indices import PinScoreIndices, is_score_index
+from layout_passes.graph.separate_results import SeparateResults
 from layout_passes.graph.split_cache import SplitCache
-from layout_passes.graph.torch_ops import FLEX_ATTENTION
+from layout_passes.graph.stored_masks import WarnStoredMasks
+from layout_passes.graph.torch_ops import FLEX_ATTENTION, operator_name
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
@@ -21,6 +25,7 @@ from layout_passes.pipelines.driver.messages import PlannerLimit
 from layout_passes.pipelines.result import Planning
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.planning.planner import NoPlan, Preferences, is_matrix_product, mma_obstacle
+from layout_passes.tiling.launch_limits import Limit, check_at_launch
 from layout_passes.tiling.plan_kernels import Tileable, main_op
 from layout_passes.verify_layouts import VerifyLayouts
 
@@ -35,10 +40,10 @@ def has_planned(compilation: Compilation) -> bool:
     return any(kernel.is_planned for kernel in compilation.kernels())
 
 
-def may_have_attention(compilation: Compilation) -> bool:
+def may_rewrite_graph(compilation: Compilation) -> bool:
     """Before input conversion attention goes by many names, and all of them contain that word."""
     return is_planning(compilation) and any(
-        "attention" in (str(op.attributes["name"]) if op.name == "torch.operator" else op.name).lower()
+        "attention" in operator_name(op).lower() or op.name in (REGION, WORKGROUPS)
         for op in walk(compilation.module)
     )
 
@@ -62,19 +67,23 @@ def rewrite_graph(compilation: Compilation) -> None:
         )
         compilation.report(Diagnostic.at(attention[0].location, message, severity="remark"))
         return
+    compilation.apply_to_module(SeparateResults())
     compilation.apply_to_module(FuseMasks())
+    if FuseMasks.name not in compilation.options.disabled_passes:
+        for warning in WarnStoredMasks().warnings(compilation.module):
+            compilation.report(warning)
     compilation.apply_to_module(SplitCache())
 
 
 def plan_kernels(compilation: Compilation) -> None:
-    undecided = []
+    undecided, limits = [], {}
     for kernel in compilation.kernels():
         with compilation.working_on(kernel, "planning"):
             tileable = _tileable(compilation, kernel)
             if tileable is None:
                 continue
             if why := _reason_to_plan(compilation, kernel, tileable):
-                _plan(compilation, kernel, tileable, why)
+                limits[kernel.key] = _plan(compilation, kernel, tileable, why)
             else:
                 undecided.append((kernel, tileable))
     compilation.offer([kernel for kernel, _ in undecided])
@@ -85,7 +94,8 @@ def plan_kernels(compilation: Compilation) -> None:
             if obstacle := mma_obstacle(tileable.structure.problem, tileable.hardware):
                 _warn_off_matrix_cores(compilation, kernel, tileable, obstacle)
             else:
-                _plan(compilation, kernel, tileable, _NO_MATRIX_INSTRUCTIONS)
+                limits[kernel.key] = _plan(compilation, kernel, tileable, _NO_MATRIX_INSTRUCTIONS)
+    check_at_launch(compilation.module, limits)
     _check_plans_were_used(compilation)
 
 
@@ -127,6 +137,8 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
         return "it is attention"
     if _is_forced(compilation):
         return "--kernel or --intrinsic asks for it"
+    if strided_slices(kernel.function):
+        return "IREE can drop the strides of its slices"
     return compilation.lessons.taken_over.get(kernel.name)
 
 
@@ -156,7 +168,8 @@ def _has_intrinsic(kernel: Kernel) -> bool:
     return any("mma_kind" in str(config) for config in configs)
 
 
-def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str) -> None:
+def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str) -> list[Limit]:
+    """Returns what the host must check before it launches the kernel."""
     options, arch = compilation.options, tileable.hardware.arch
     if (given := compilation.given_plans.get((kernel.name, arch))) is not None:
         decision = tileable.accept(given, str(options.plan))
@@ -176,11 +189,16 @@ def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str
             raise LayoutError([limit]) from None
     if decision.obstacle:
         _warn_off_matrix_cores(compilation, kernel, tileable, decision.obstacle)
-    tileable.tile(decision.chosen.plan)
+    try:
+        limits = tileable.tile(decision.chosen.plan)
+    except Unsupported as reason:
+        message = f"kernel '{kernel.name}' cannot run: {reason}"
+        raise LayoutError([Diagnostic.at(tileable.location, message)]) from None
     compilation.describe(kernel)
     compilation.record(
         kernel, planning=Planning(arch, tileable.structure.problem, decision, why, given is not None)
     )
+    return limits
 
 
 def _warn_off_matrix_cores(

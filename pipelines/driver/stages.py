@@ -12,6 +12,7 @@ from iree.compiler.passmanager import PassManager
 
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
+from layout_passes.graph.mend_slices import MendSlices
 from layout_passes.pipelines.driver import importing, iree_passes, planning
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels, on_every_kernel
@@ -38,6 +39,15 @@ class Stage:
 
 def note_user_configs(compilation: Compilation) -> None:
     compilation.user_configured = find_user_configured(compilation, compilation.kernels())
+
+
+def mend_slices(compilation: Compilation) -> None:
+    mend, kernels = MendSlices(), [kernel for kernel in compilation.kernels() if not kernel.is_planned]
+    if planning.is_planning(compilation):
+        compilation.apply(mend, kernels)
+        return
+    for warning in (each for kernel in kernels for each in mend.warnings_if_skipped(kernel.function)):
+        compilation.report(warning)
 
 
 def check_configs(compilation: Compilation) -> None:
@@ -85,9 +95,10 @@ def verify_vectors(compilation: Compilation) -> None:
 STAGES = (
     Stage("import", "start", importing.prepare_import),
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
-    Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
+    Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_rewrite_graph),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),
+    Stage("slices", "executable-sources", mend_slices),
     Stage("planned-tiles", "executable-sources", planning.anchor_planned, planning.has_planned),
     Stage("threads", "executable-sources", planning.distribute_planned, planning.has_planned),
     Stage("configs", "executable-configurations", check_configs),

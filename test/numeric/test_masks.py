@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from devices import DEVICE, obtain, on_targets
 
+from layout_passes.pipelines import CompileWarning, compile_string
+
 ROWS, KEYS, HEAD = 256, 320, 32
 M, S = np.ogrid[:ROWS, :KEYS]
 F16_LOWEST, F32_LOWEST = float(np.finfo(np.float16).min), float(np.finfo(np.float32).min)
@@ -83,6 +85,15 @@ class Form:
         return self.name
 
 
+def shifted(type, dynamic=False):
+    """Key s is seen from row m if `s <= m + shift`, in a type that may wrap."""
+    casts = (f"%{x}{x} = arith.index_cast %{x} : index to {type}\n" for x in "ms")
+    body = f"%last = arith.addi %mm, %shift : {type}\n%x = arith.cmpi sle, %ss, %last : {type}"
+    return computed("".join(casts) + body, arguments=f", %shift: {type}", dynamic=dynamic)
+
+
+FLAWED = np.tri(ROWS, KEYS + 1, 1, dtype=bool)
+FLAWED[-1] = np.arange(KEYS + 1) > 200
 PADDING = np.arange(KEYS) % 7 != 3
 WINDOW = np.where(abs(S - M) < 20, 0, -np.inf)
 SCATTERED = np.where((M % 3 == 0) | (S % 2 == 0), F32_LOWEST, 0).astype(np.float32)
@@ -144,6 +155,33 @@ FORMS = [
         S <= M - 150,
         (np.array([-150], np.int32),),
     ),
+    Form("run_time_shift", shifted("i64"), S <= M + 9, (np.int64(9),)),
+    Form("run_time_shift_in_i32", shifted("i32", dynamic=True), S <= M - 9, (np.int32(-9),)),
+    Form("shift_that_wraps", shifted("i64"), (M <= 99) & (S >= 0), (np.int64(2**63 - 100),), skips=False),
+    Form(
+        "window_of_the_largest_integer",
+        computed(
+            """%distance = arith.subi %m, %s : index
+    %near = arith.cmpi sle, %distance, %width : index
+    %past = arith.cmpi sle, %s, %m : index
+    %x = arith.andi %near, %past : i1""",
+            arguments=", %width: index",
+        ),
+        S <= M,
+        (np.int64(2**63 - 1),),
+    ),
+    Form(
+        "dynamic_slice_that_reaches_a_flaw",
+        program(
+            f"""%table = {table(FLAWED, "i1")}
+  %mask = tensor.extract_slice %table[0, 1] [%rows, %keys] [1, 1] : tensor<256x321xi1> to tensor<?x?xi1>""",
+            "i1",
+            rows="?",
+            keys="?",
+        ),
+        FLAWED[:, 1:],
+        skips=False,
+    ),
     Form(
         "sliding_window",
         computed("""%width = arith.constant 50 : index
@@ -194,3 +232,17 @@ def test_mask(form, target):
         (counts,) = runnable.count(inputs)
         share = counts.mma_flops / (4 * ROWS * KEYS * HEAD)
         assert (0 < share < 0.9) if form.skips else share >= 1
+
+
+def test_a_mask_that_stays_in_memory_is_warned_of():
+    text = computed(
+        """%one = arith.constant 1 : index
+    %period = arith.addi %m, %one : index
+    %phase = arith.remui %s, %period : index
+    %x = arith.cmpi eq, %phase, %shift : index""",
+        arguments=", %shift: index",
+    )
+    with pytest.warns(
+        CompileWarning, match="computed into memory .*81,920 bytes.* takes arith.remui for each"
+    ):
+        compile_string(text, target="gfx942", iree_flags=["--compile-to=flow"])

@@ -19,7 +19,8 @@ from layout_passes.formula.polynomial import (
 
 M, S = dim("m", constant(5)), dim("s", constant(7))
 LENGTH = Expr("scalar", "index", (), Source(0, None, divisor=32, largest=4096))
-SCORE = Expr("scalar", "f32", (), Source(1, None))
+ELEMENT = Expr("scalar", "f32", (), Source(1, None))
+SCORE = Expr("contract", "f32", [ELEMENT, ELEMENT])
 RELATIONS = [operator.lt, operator.le, operator.gt, operator.ge]
 
 
@@ -42,7 +43,7 @@ def test_a_division_is_removed_only_where_the_ranges_allow():
 def test_alignment_and_bounds_follow_from_assumptions():
     assert divisor_of(LENGTH * 3 + M * 48) == 48
     assert largest_of(LENGTH * 2 + 1) == 8193
-    assert largest_of(constant(9) - LENGTH) is None
+    assert largest_of(constant(9) - LENGTH) == 9
 
 
 @pytest.mark.parametrize(("number", "inverted"), list(itertools.product(range(2, 10), [False, True])))
@@ -62,3 +63,18 @@ def test_a_finite_mask_is_a_band_only_if_every_row_keeps_a_key(offset, is_band):
     scores = SCORE + select(seen, constant(0, "f32"), constant(-65504, "f32"))
     bounds, rest = separate_bounds(scores, -math.inf, [M, S])
     assert (len(bounds), rest) == ((1, SCORE) if is_band else (0, scores))
+
+
+@pytest.mark.parametrize(
+    ("added", "low", "is_band"),
+    [
+        (constant(100, "f32"), -65504, True),
+        (constant(1e4, "f32"), -65504, False),
+        (constant(1e4, "f32"), -3e38, True),
+        (ELEMENT, -3e38, False),
+    ],
+)
+def test_a_finite_mask_is_a_band_only_if_nothing_else_can_outweigh_it(added, low, is_band):
+    seen = apply("arith.cmpi", "i1", S, M, predicate="3 : i64")
+    scores = SCORE - added + select(seen, constant(0, "f32"), constant(low, "f32"))
+    assert len(separate_bounds(scores, -math.inf, [M, S])[0]) == is_band

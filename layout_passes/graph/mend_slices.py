@@ -1,0 +1,133 @@
+"""Rewrites the reads of slices that IREE's own kernels get wrong, as reads of the whole binding.
+
+For `cache[:, 1][table[p], c]` on a cache of 8 x 2 x 64, IREE computes `64 * row + c`, although rows are 128
+apart. And where it reads a vector out of `x[::2]`, it takes neighbours. `cache[table[p], 1, c]` and
+`x[2 * i]` are the same programs, and come out right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from layout_passes.base import FunctionPass, walk
+from layout_passes.builder import Builder, defining_op, segments
+from layout_passes.diagnostics import Diagnostic
+from layout_passes.formula.emit import emit
+from layout_passes.formula.expr import Expr, Unsupported, dim
+from layout_passes.formula.trace import DISPATCH_LOAD, Indices, Tracer, tensor_of_binding
+from layout_passes.graph.dispatches import tabulate
+from layout_passes.tiling.tile_ops import erase_unused, mixed_entries
+
+__all__ = ["MendSlices", "strided_slices"]
+
+_VIEWS = ("tensor.extract_slice", "tensor.expand_shape", "tensor.collapse_shape", "tensor.cast")
+_SLICES = (DISPATCH_LOAD, "tensor.extract_slice")
+
+
+@dataclass(frozen=True)
+class MendSlices(FunctionPass):
+    """Make a kernel read a strided slice, or gather from any slice, by indexing the whole binding."""
+
+    name = "mend-slices"
+
+    def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        try:
+            for view in strided_slices(function):
+                with view.location:
+                    _read_by_index(view)
+            for extract, views in _gathers_from_slices(function):
+                with extract.location:
+                    _read_whole(extract, views)
+        except Unsupported as reason:
+            yield Diagnostic.at(
+                function.location,
+                f"IREE would get a slice in this kernel wrong, and it cannot be rewritten, because {reason}; "
+                "index the whole tensor",
+            )
+
+    def warnings_if_skipped(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        found = [(view, "a slice with strides") for view in strided_slices(function)]
+        found += [(extract, "a gather from a slice") for extract, _ in _gathers_from_slices(function)]
+        for op, what in found:
+            message = f"IREE alone can take the wrong elements for {what}; leave out --configs=iree"
+            yield Diagnostic.at(op.location, message, severity="warning")
+
+
+def strided_slices(function: ir.Operation) -> list[ir.Operation]:
+    def is_strided(op: ir.Operation) -> bool:
+        pairs = zip(mixed_entries(op, "sizes"), mixed_entries(op, "strides"), strict=True)
+        return any(size != 1 and stride != 1 for size, stride in pairs)
+
+    return [op for op in walk(function) if op.name in _SLICES and is_strided(op)]
+
+
+def _read_by_index(view: ir.Operation) -> None:
+    """Makes the slice's users read a gather from it."""
+    tracer, users = _ViewTracer(view.result), list(view.result.uses)
+    dims = [dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(view.result))]
+    gathered = tabulate(Builder.after(view), tracer.outside_element(view.result, tuple(dims)), dims)
+    for use in users:
+        use.owner.operands[use.operand_number] = gathered
+
+
+def _gathers_from_slices(function: ir.Operation) -> Iterator[tuple[ir.Operation, list[ir.Operation]]]:
+    """Each with the views that it reads through, from the load on."""
+    for extract in walk(function):
+        if extract.name != "tensor.extract" or extract.parent == function or len(extract.operands) == 1:
+            continue
+        views = [defining_op(extract.operands[0])]
+        while views[0] is not None and views[0].name in _VIEWS:
+            views.insert(0, defining_op(views[0].operands[0]))
+        if views[0] is not None and views[0].name == DISPATCH_LOAD and any(map(_has_gaps, views)):
+            yield extract, views
+
+
+def _has_gaps(view: ir.Operation) -> bool:
+    """Whether it may skip elements. A run of whole rows does not."""
+    if view.name not in _SLICES:
+        return False
+    if view.name == DISPATCH_LOAD:
+        marker, dynamic = ir.ShapedType.get_dynamic_size(), iter(segments(view)[1])
+        whole = [
+            next(dynamic) if size == marker else size for size in tensor_of_binding(view.operands[0]).shape
+        ]
+    else:
+        whole = view.operands[0].type.shape
+    sizes, strides = mixed_entries(view, "sizes"), mixed_entries(view, "strides")
+    return any(stride != 1 for stride in strides) or sizes[1:] != whole[1:]
+
+
+class _ViewTracer(Tracer):
+    """Follows views only. It leaves index arithmetic as the program wrote it."""
+
+    def __init__(self, whole: ir.Value) -> None:
+        super().__init__()
+        self._whole = whole
+
+    def scalar(self, value: ir.Value) -> Expr:
+        return self.outside_scalar(value)
+
+    def outside_element(self, value: ir.Value, indices: Indices) -> Expr:
+        return Expr("extract", str(self._whole.type.element_type), indices, self.source(self._whole))
+
+
+def _read_whole(extract: ir.Operation, views: list[ir.Operation]) -> None:
+    load, builder = views[0], Builder.before(views[0])
+    (binding,), dynamic = segments(load)[:2]
+    tensor = tensor_of_binding(binding)
+    statics = {
+        f"static_{name}": ir.DenseI64ArrayAttr.get(entries)
+        for name, entries in (
+            ("offsets", [0] * tensor.rank),
+            ("sizes", tensor.shape),
+            ("strides", [1] * tensor.rank),
+        )
+    }
+    whole = builder.grouped(DISPATCH_LOAD, [tensor], [[binding], dynamic, [], dynamic, []], statics).result
+    tracer = _ViewTracer(whole)
+    element = tracer.element(extract.operands[0], tuple(map(tracer.scalar, list(extract.operands)[1:])))
+    extract.result.replace_all_uses_with(emit(Builder.before(extract), element, lambda _: None))
+    erase_unused([*views, extract])

@@ -11,7 +11,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) -
 # The tests start hundreds of Python processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-shared test-models test-browser test-install lint clean
+.PHONY: demo test test-shared test-models test-browser test-rocm test-install lint clean
 
 # Compiles SDXL's attention for an MI300X, then checks a small attention kernel in the simulator.
 demo: $(INSTALLED)
@@ -24,7 +24,7 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/lit -sv test/lit
-	$(PYTEST) -m "not shared and not torch and not browser"
+	$(PYTEST) -m "not shared and not torch and not browser and not rocm"
 
 # The tests against the outside data in ../shared. Without it they would all skip, so that is an error.
 test-shared: $(INSTALLED)
@@ -39,6 +39,11 @@ test-models: $(EXTRAS_INSTALLED)
 test-browser: $(INSTALLED)
 	command -v chromium >/dev/null || { $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qqy chromium; }
 	$(PYTEST) -m browser
+
+# Loads conda-forge's HIP runtime, on a machine without an AMD GPU. It needs micromamba.
+test-rocm: $(INSTALLED)
+	test -e .venv/rocm/lib/libamdhip64.so || micromamba create -qy -p "$(CURDIR)/.venv/rocm" -c conda-forge hip-runtime-amd
+	LAYOUT_TEST_ROCM="$(CURDIR)/.venv/rocm" $(BIN)/pytest -q -m rocm test/attention
 
 # Installs the committed project away from the checkout, from a wheel and from a git URL, and uses it.
 test-install:

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from layout_passes.pipelines.forks import NO_FORK
+
 if TYPE_CHECKING:
     from layout_passes.anchor_layouts import AnchorLayouts as AnchorLayouts
     from layout_passes.diagnostics import Diagnostic as Diagnostic
@@ -67,7 +69,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"layout_passes.{_HOMES[name]}"), name)
+    with NO_FORK:
+        return getattr(import_module(f"layout_passes.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

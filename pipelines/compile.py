@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import os
-import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from layout_passes.pipelines.driver.second_tries import run_until_settled
 from layout_passes.pipelines.driver.supervisor import Listener
 from layout_passes.pipelines.errors import CompileWarning
 from layout_passes.pipelines.files import write_atomically
+from layout_passes.pipelines.forks import ScratchFolder
 from layout_passes.pipelines.iree_flags import TUNING_SPEC, iree_compile_path
 from layout_passes.pipelines.options import CompileOptions, options_with
 from layout_passes.pipelines.result import CompileResult, KernelRecord
@@ -71,8 +71,7 @@ def compile_source(
     """
     iree_compile_path()  # Fails here, in plain words, on a machine without the compiler.
     flags = options.parsed_flags()
-    with tempfile.TemporaryDirectory(prefix="layout-compile-") as folder:
-        scratch = Path(folder)
+    with ScratchFolder("layout-compile-") as scratch:
         worker_flags = dumps.keeping_intermediates(flags, scratch) if keep_intermediates else flags
         request = Request(source.name, options, worker_flags, scratch, frozenset(observe), edit_stages)
         if options.plan is not None:

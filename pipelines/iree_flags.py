@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from layout_passes.pipelines.errors import OptionError
+from layout_passes.pipelines.forks import NO_FORK
 
 PHASES = (
     "start",
@@ -125,7 +126,8 @@ def separate_iree_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def iree_compile_path() -> Path:
     """IREE's own native `iree-compile`, found without loading the compiler into this process."""
-    spec = importlib.util.find_spec("iree.compiler")
+    with NO_FORK:
+        spec = importlib.util.find_spec("iree.compiler")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError(
             "compiling needs IREE's compiler: run `pip install iree-base-compiler`", name="iree.compiler"
@@ -140,9 +142,10 @@ def is_known_to_iree(flag: str) -> bool:
 @cache
 def _known_flags() -> dict[str, bool]:
     """Each flag's name, and whether it takes a value."""
-    listing = subprocess.run(
-        [iree_compile_path(), "--help-list-hidden"], capture_output=True, text=True, errors="replace"
-    )
+    with NO_FORK:
+        listing = subprocess.run(
+            [iree_compile_path(), "--help-list-hidden"], capture_output=True, text=True, errors="replace"
+        )
     listed = re.findall(r"^ +--([\w-]+)(=<)?", listing.stdout, re.MULTILINE)
     return {name: bool(value) for name, value in listed}
 

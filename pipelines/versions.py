@@ -2,6 +2,8 @@
 
 from importlib import metadata
 
+from layout_passes.pipelines.forks import NO_FORK
+
 TESTED_IREE = "3.14"
 _IREE_PACKAGES = ("iree-base-compiler", "iree-base-runtime")
 
@@ -11,7 +13,8 @@ def iree_versions() -> dict[str, str]:
     found = {}
     for package in _IREE_PACKAGES:
         try:
-            found[package] = metadata.version(package)
+            with NO_FORK:  # It imports a parser.
+                found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
     return found

@@ -16,6 +16,7 @@ from layout_passes.pipelines.attention import dlpack
 from layout_passes.pipelines.attention.dlpack import HOST, DeviceArray, Place
 from layout_passes.pipelines.attention.errors import AttentionError
 from layout_passes.pipelines.attention.gpu import GPU_KINDS, open_gpu
+from layout_passes.pipelines.attention.inputs import check_not_traced, is_tensor
 from layout_passes.pipelines.attention.problem import ITEM_BYTES, Operand, Result, Shape
 from layout_passes.simulator.llvm.types import Array
 
@@ -62,10 +63,6 @@ def _dtype_name(dtype: Any) -> str:
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
-
-
-def is_tensor(array: Any) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
 
 
 def meta_operand(tensor: Any) -> Operand:
@@ -169,6 +166,7 @@ class Library:
 class _Torch(Library):
     def __init__(self, query: Any) -> None:
         self._torch, self._device = sys.modules["torch"], query.device
+        check_not_traced(self._torch)
         self._kind = "hip" if self._torch.version.hip else "cuda"
         super().__init__((self._kind, self._device.index) if query.is_cuda else HOST)
         if query.is_cuda:
@@ -176,14 +174,7 @@ class _Torch(Library):
             self.stream = self._torch._C._cuda_getCurrentRawStream(self.place[1])
 
     def view(self, name: str, array: Any) -> View:
-        if not isinstance(array, self._torch.Tensor):
-            return super().view(name, array)
-        if array.is_nested or array.layout is not self._torch.strided or not (array.is_cuda or array.is_cpu):
-            kind = "nested" if array.is_nested else f"{array.layout} on {array.device}"
-            raise AttentionError(f"{name} is a tensor that is {kind}, but must be dense, on the CPU or a GPU")
-        if array.is_neg():
-            raise AttentionError(f"{name} is a lazily negated view: call resolve_neg() on it")
-        if not array.is_cuda:
+        if not isinstance(array, self._torch.Tensor) or not array.is_cuda:
             return super().view(name, array)
         pointer = array.data_ptr()
         operand = Operand(tuple(array.shape), array.stride(), _dtype_name(array.dtype), pointer % ALIGNMENT)
@@ -225,6 +216,10 @@ class _CuPy(Library):
     def view(self, name: str, array: Any) -> View:
         if not isinstance(array, self._cupy.ndarray):
             return super().view(name, array)
+        if any(
+            step % array.itemsize for size, step in zip(array.shape, array.strides, strict=True) if size > 1
+        ):
+            raise AttentionError(f"{name}'s strides are no multiples of its elements: pass a contiguous copy")
         operand = Operand(
             array.shape, tuple(step // array.itemsize for step in array.strides), array.dtype.name
         )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from layout_passes.pipelines.attention.errors import NO_MASK_GRADIENT, AttentionError
+from layout_passes.pipelines.attention.inputs import check_plain
 from layout_passes.pipelines.attention.variant import Job
 
 Run = Callable[[Job, dict[str, Any]], list[Any]]
@@ -32,10 +33,15 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
             raise AttentionError("attention has no second derivative here: drop create_graph=True")
         if (gradient := gradients[0]) is None:
             return (None,) * (1 + len(inputs))
+        if gradient.is_neg() or gradient._is_zerotensor():  # Autograd's doing, which the caller cannot undo.
+            gradient = gradient.clone()
+        arrays = dict(zip(_NAMES, inputs, strict=False))
+        arrays |= {"output": output, "grad_output": gradient, "lse": lse}
+        check_plain(arrays)
         # The gradient of a sum is one number, broadcast. A copy costs less than a kernel that gathers.
-        gradient = gradient if gradient.stride(-1) == 1 else gradient.contiguous()
-        saved = {"output": output, "grad_output": gradient, "lse": lse}
-        results = ctx.run("backward", dict(zip(_NAMES, inputs, strict=False)) | saved)
+        if gradient.stride(-1) != 1:
+            arrays["grad_output"] = gradient.contiguous()
+        results = ctx.run("backward", arrays)
         return (None, *results, *[None] * (len(inputs) - 3))
 
 

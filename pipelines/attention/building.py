@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 
 from iree.compiler import ir
@@ -14,6 +14,7 @@ from layout_passes.pipelines.attention.programs import program_text
 from layout_passes.pipelines.attention.schedule import schedule_of
 from layout_passes.pipelines.attention.variant import Variant
 from layout_passes.pipelines.compile import compile_source
+from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import CompileResult
 from layout_passes.pipelines.source import make_source
@@ -40,19 +41,16 @@ def compile_variant(variant: Variant, engine: str, options: CompileOptions) -> C
         for name, data in result.intermediates.items()
         if name.endswith(_IMAGES) or (name.endswith((".optimized.ll", ".rocmasm")) and "rocm" in name)
     }
-    kernels = {
-        name: Kernel(
-            next(f for f in files if f.endswith(_IMAGES) and name.encode() in files[f]), block, shared
-        )
-        for name, block, shared in _exports(result.snapshots["executable-targets"])
-    }
+    with NO_FORK:
+        kernels = _kernels(result, files)
+        host_program = import_host_program(result.snapshots["hal"])
     return Compiled(
         variant,
         str(options.target),
         engine,
         iree_versions().get("iree-base-compiler", "unknown"),
         [*version_warnings(), *(diagnostic.message for diagnostic in result.warnings)],
-        schedule_of(import_host_program(result.snapshots["hal"])),
+        schedule_of(host_program),
         kernels,
         files,
     )
@@ -66,13 +64,27 @@ def _check_is_planned(variant: Variant, result: CompileResult) -> None:
         raise LayoutError([Diagnostic("error", _SOURCE_NAME, 0, 0, message)])
 
 
-def _exports(module_text: str) -> Iterator[tuple[str, list[int], int]]:
-    """Each kernel's name, workgroup size and dynamic shared memory."""
-    with ir.Context():
-        module = ir.Module.parse(module_text)
-        for export in (op for op in walk(module.operation) if op.name == "hal.executable.export"):
-            attributes = export.attributes
+def _kernels(result: CompileResult, files: Mapping[str, bytes]) -> dict[str, Kernel]:
+    kernels, planned = {}, {kernel.name for kernel in result.kernels if kernel.planning}
+    with ir.Context() as context:
+        context.enable_multithreading(False)  # A forked child would wait for LLVM's threads for ever.
+        module = ir.Module.parse(result.snapshots["executable-targets"])
+        ops = list(walk(module.operation))
+        functions = {op.attributes["sym_name"].value: op for op in ops if op.name == "llvm.func"}
+        for attributes in (op.attributes for op in ops if op.name == "hal.executable.export"):
+            name = attributes["sym_name"].value
+            image = next(each for each in files if each.endswith(_IMAGES) and name.encode() in files[each])
+            block = [size.value for size in attributes["workgroup_size"]]
             shared = (
                 attributes["workgroup_local_memory"].value if "workgroup_local_memory" in attributes else 0
             )
-            yield attributes["sym_name"].value, [size.value for size in attributes["workgroup_size"]], shared
+            # IREE reads the grid's size for one thing: the step of the loop that it puts around a kernel.
+            loops = name not in planned and any(map(_reads_grid_size, walk(functions[name])))
+            kernels[name] = Kernel(image, block, shared, loops)
+    return kernels
+
+
+def _reads_grid_size(op: ir.Operation) -> bool:
+    if op.name == "llvm.call" and "callee" in op.attributes:
+        return bool(op.attributes["callee"].value == "__ockl_get_num_groups")
+    return bool(op.name == "nvvm.read.ptx.sreg.nctaid.x")

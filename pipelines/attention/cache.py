@@ -23,6 +23,7 @@ from layout_passes import __version__
 from layout_passes.pipelines.attention.compiled import FORMAT_VERSION, Compiled, Unreadable, pack, unpack
 from layout_passes.pipelines.attention.errors import AttentionError, CacheWarning
 from layout_passes.pipelines.attention.variant import Variant
+from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.versions import iree_versions
 
@@ -56,13 +57,13 @@ class PlanCache:
     def __init__(self, folder: Path, most_bytes: int, most_in_memory: int = _IN_MEMORY) -> None:
         self._folder, self._most_bytes, self._most_in_memory = folder, most_bytes, most_in_memory
         self._memory: OrderedDict[str, Compiled] = OrderedDict()
-        self._lock = threading.Lock()
-        self._building: dict[str, threading.Lock] = {}
+        # By process too: a forked child must not wait for a build that only its parent will finish.
+        self._building: dict[tuple[int, str], threading.Lock] = {}
 
     def get(self, key: str, build: Callable[[], Compiled]) -> Compiled:
         """Threads that miss on one key wait for one build. Other keys are not held up."""
-        with self._lock:
-            turn = self._building.setdefault(key, threading.Lock())
+        with NO_FORK:
+            turn = self._building.setdefault((os.getpid(), key), threading.Lock())
         try:
             with turn:
                 found = self.find(key)
@@ -72,14 +73,14 @@ class PlanCache:
                     self._write(key, compiled)
                 return compiled
         finally:
-            with self._lock:
-                self._building.pop(key, None)
+            with NO_FORK:
+                self._building.pop((os.getpid(), key), None)
 
     def find(self, key: str) -> Compiled | None:
         return self._memory.get(key) or self._read(key)
 
     def _remember(self, key: str, compiled: Compiled) -> None:
-        with self._lock:
+        with NO_FORK:
             self._memory[key] = compiled
             self._memory.move_to_end(key)
             while len(self._memory) > self._most_in_memory:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from layout_passes.pipelines.attention.arrays import is_tensor, library_of
+from layout_passes.pipelines.attention.arrays import library_of
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.devices import Device, common_place
 from layout_passes.pipelines.attention.dlpack import Place
 from layout_passes.pipelines.attention.execution import Execution, bind, without_kernels
-from layout_passes.pipelines.attention.problem import Settings, describe
+from layout_passes.pipelines.attention.inputs import is_tensor, plain_inputs
+from layout_passes.pipelines.attention.problem import CausalMask, Settings, describe
 from layout_passes.pipelines.attention.variant import Job, Variant
+from layout_passes.pipelines.forks import NO_FORK
 
 _MOST_EXECUTIONS = 512
-
-
-def named_inputs(query: Any, key: Any, value: Any, attn_mask: Any) -> dict[str, Any]:
-    inputs = {"query": query, "key": key, "value": value}
-    return inputs if attn_mask is None else inputs | {"attn_mask": attn_mask}
 
 
 class Caller:
@@ -36,6 +34,8 @@ class Caller:
 
     def attend(self, inputs: dict[str, Any], return_lse: bool) -> Any:
         """The forward pass, recorded for autograd where torch would record its own."""
+        inputs, causal_mask = plain_inputs(inputs)
+        run = functools.partial(self._run, causal_mask)
         if is_tensor(inputs["query"]):
             torch = sys.modules["torch"]
             kind = "cuda" if inputs["query"].is_cuda else "cpu"
@@ -47,21 +47,27 @@ class Caller:
                     for name, x in inputs.items()
                 }
             if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs.values()):
-                from layout_passes.pipelines.attention.autograd import differentiable
+                with NO_FORK:
+                    from layout_passes.pipelines.attention.autograd import differentiable
 
-                output, lse = differentiable(self.run, inputs)
+                output, lse = differentiable(run, inputs)
                 return (output, lse) if return_lse else output
-        return tuple(self.run("forward+lse", inputs)) if return_lse else self.run("forward", inputs)[0]
+        return tuple(run("forward+lse", inputs)) if return_lse else run("forward", inputs)[0]
 
-    def run(self, job: Job, inputs: dict[str, Any]) -> list[Any]:
+    def gradients(self, inputs: dict[str, Any]) -> list[Any]:
+        inputs, causal_mask = plain_inputs(inputs)
+        return self._run(causal_mask, "backward", inputs)
+
+    def _run(self, causal_mask: CausalMask | None, job: Job, inputs: dict[str, Any]) -> list[Any]:
         library = library_of(inputs["query"])
         views = [library.view(name, array) for name, array in inputs.items()]
-        layout = (job, *[view[:2] for view in views])
+        layout = (job, causal_mask, *[view[:2] for view in views])
         execution = self._executions.get(layout)
         if execution is None:
             named = dict(zip(inputs, views, strict=True))
             place = common_place({name: view.place for name, view in named.items()})
-            problem = describe(job, {name: view.operand for name, view in named.items()}, self._settings)
+            operands = {name: view.operand for name, view in named.items()}
+            problem = describe(job, operands, self._settings, causal_mask)
             device = self._device_for(place)
             if problem.is_empty:
                 execution = without_kernels(problem)

@@ -11,12 +11,13 @@ from typing import Any
 from warnings import warn
 
 from layout_passes.pipelines.attention import engines
-from layout_passes.pipelines.attention.arrays import ArraySpec, is_tensor, library_of, meta_operand
+from layout_passes.pipelines.attention.arrays import ArraySpec, library_of, meta_operand
 from layout_passes.pipelines.attention.cache import FOLDER_VARIABLE, SIZE_VARIABLE, cache_for, key_of
-from layout_passes.pipelines.attention.caller import Caller, named_inputs
+from layout_passes.pipelines.attention.caller import Caller
 from layout_passes.pipelines.attention.compiled import Compiled
-from layout_passes.pipelines.attention.devices import Device, common_place, find_device
+from layout_passes.pipelines.attention.devices import Device, common_place, device_name, find_device
 from layout_passes.pipelines.attention.errors import NO_MASK_GRADIENT, AttentionError
+from layout_passes.pipelines.attention.inputs import is_tensor, named_inputs, plain_inputs
 from layout_passes.pipelines.attention.plan import AttentionPlan
 from layout_passes.pipelines.attention.problem import Problem, Settings, describe
 from layout_passes.pipelines.attention.variant import Job, Variant
@@ -60,7 +61,7 @@ def scaled_dot_product_attention(
     simulator for host arrays. With `return_lse` the result is a pair: the output, and each row's log-sum-exp.
     Raises AttentionError for the arguments, and RunError for the device.
     """
-    request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
+    request = _request(dropout_p, is_causal, scale, enable_gqa, device_name(device, query), engine, options)
     return request.caller.attend(named_inputs(query, key, value, attn_mask), return_lse)
 
 
@@ -81,7 +82,9 @@ def attention_support(
 ) -> AttentionSupport:
     """Whether the forward pass, or with `backward` the backward pass, can be computed. Nothing compiles."""
     try:
-        request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
+        request = _request(
+            dropout_p, is_causal, scale, enable_gqa, device_name(device, query), engine, options
+        )
         problems, found = request.examine(named_inputs(query, key, value, attn_mask), "forward", backward)
         if problems[-1].is_empty:
             return AttentionSupport(True, None, "the arrays are empty, so no kernel runs")
@@ -108,7 +111,7 @@ def plan_attention(
     options: CompileOptions | None = None,
 ) -> AttentionPlan:
     """Compiles for arrays or ArraySpecs like these. A device such as "hip:gfx942" needs no GPU here."""
-    request = _request(dropout_p, is_causal, scale, enable_gqa, device, engine, options)
+    request = _request(dropout_p, is_causal, scale, enable_gqa, device_name(device, query), engine, options)
     job: Job = "forward+lse" if return_lse or backward else "forward"
     problems, found = request.examine(named_inputs(query, key, value, attn_mask), job, backward)
     if problems[0].is_empty:
@@ -150,6 +153,7 @@ class _Request:
 
     def examine(self, inputs: dict[str, Any], job: Job, backward: bool) -> tuple[list[Problem], Device]:
         """The forward problem, the backward one if asked for, and their device."""
+        inputs, causal_mask = plain_inputs(inputs, allow_meta=True)
         has_heads = self.settings.enable_gqa or any(len(getattr(x, "shape", ())) > 3 for x in inputs.values())
         operands, places = {}, {}
         for name, array in inputs.items():
@@ -159,11 +163,15 @@ class _Request:
                 operands[name] = array.operand(name, has_heads)
             else:
                 operands[name], places[name], *_ = library_of(array, name).view(name, array)
-        place, problems = common_place(places), [describe(job, operands, self.settings)]
+        if causal_mask and _is_any_length(inputs["query"]):
+            causal_mask = causal_mask._replace(rows=operands["query"].shape[-2])
+        if causal_mask and _is_any_length(inputs["key"]):
+            causal_mask = causal_mask._replace(keys=operands["key"].shape[-2])
+        place, problems = common_place(places), [describe(job, operands, self.settings, causal_mask)]
         if backward:
             if getattr(inputs.get("attn_mask"), "requires_grad", False):
                 raise AttentionError(NO_MASK_GRADIENT)
-            problems.append(problems[0].for_backward(self.settings))
+            problems.append(problems[0].for_backward(self.settings, causal_mask))
         return problems, find_device(self._device, place)
 
     def choose(self, variant: Variant, device: Device) -> engines.Choice:
@@ -191,6 +199,10 @@ class _Request:
         return compiled
 
 
+def _is_any_length(array: Any) -> bool:
+    return isinstance(array, ArraySpec) and None in array.shape[-2:-1]
+
+
 _shared_request = functools.lru_cache(maxsize=64)(_Request)
 
 
@@ -199,7 +211,7 @@ def _request(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    device: Any,
+    device: str | None,
     engine: str | None,
     options: CompileOptions | None,
 ) -> _Request:
@@ -213,7 +225,7 @@ def _request(
     settings = Settings(bool(is_causal), None if scale is None else _finite(scale), bool(enable_gqa))
     variable = os.environ.get
     environment = (variable(FOLDER_VARIABLE), variable(SIZE_VARIABLE), variable(KERNEL_VARIABLE))
-    return _shared_request(settings, None if device is None else str(device), engine, options, environment)
+    return _shared_request(settings, device, engine, options, environment)
 
 
 def _finite(scale: Any) -> float:

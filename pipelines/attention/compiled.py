@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import encodings.cp437  # noqa: F401  zipfile would import it late, which a fork could interrupt.
 import hashlib
 import io
 import json
@@ -13,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from layout_passes.pipelines.attention.schedule import Schedule
 from layout_passes.pipelines.attention.variant import Variant
+from layout_passes.pipelines.forks import NO_FORK
 
 if TYPE_CHECKING:
     from layout_passes.simulator.program import Program
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DIGEST_DIGITS = 64
 
 
@@ -32,6 +34,8 @@ class Kernel:
     image: str
     block: list[int]
     shared_bytes: int
+    takes_any_grid: bool = False
+    """Whether it loops over its work in steps of the grid's size, so that fewer workgroups do all of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +49,14 @@ class Compiled:
     kernels: Mapping[str, Kernel] = field(repr=False)
     files: Mapping[str, bytes] = field(repr=False)
     """The code objects, and for AMD targets the LLVM IR and assembly that the simulator reads."""
+    reads_low_bit: bool = False
+    """Whether it sees only the lowest bit of a boolean mask's bytes, as in version 1 of the format."""
 
     @cached_property
     def simulated(self) -> Program:
-        from layout_passes.simulator.host.code import HostProgram
-        from layout_passes.simulator.program import DeviceModule, Program
+        with NO_FORK:
+            from layout_passes.simulator.host.code import HostProgram
+            from layout_passes.simulator.program import DeviceModule, Program
 
         stems = {kernel.image.removesuffix(".hsaco") for kernel in self.kernels.values()}
         texts = ([self.files[stem + end].decode() for end in (".optimized.ll", ".rocmasm")] for stem in stems)
@@ -77,10 +84,10 @@ def unpack(data: bytes) -> tuple[dict[str, Any], list[Compiled]]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             header = json.loads(archive.read("plan.json"))
-            if header["version"] != FORMAT_VERSION:
+            if header["version"] not in range(1, FORMAT_VERSION + 1):
                 raise Unreadable(
                     f"is in version {header['version']} of the format, "
-                    f"and this release reads {FORMAT_VERSION}"
+                    f"and this release reads up to {FORMAT_VERSION}"
                 )
             return header, [_program(archive, *numbered) for numbered in enumerate(header.pop("programs"))]
     except (zipfile.BadZipFile, LookupError, TypeError, ValueError):
@@ -94,4 +101,6 @@ def _program(archive: zipfile.ZipFile, number: int, stored: dict[str, Any]) -> C
         "kernels": {name: Kernel(**kernel) for name, kernel in stored["kernels"].items()},
         "files": {name: archive.read(f"{number}/{name}") for name in stored["files"]},
     }
+    mask = parts["variant"].mask
+    parts["reads_low_bit"] = stored.get("reads_low_bit", mask is not None and mask.type == "i8")
     return Compiled(**stored | parts)

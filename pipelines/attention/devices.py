@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from layout_passes.pipelines.attention.dlpack import HOST, Place
 from layout_passes.pipelines.attention.errors import AttentionError
@@ -44,6 +47,21 @@ def common_place(places: Mapping[str, Place]) -> Place | None:
 
 def _named(place: Place) -> str:
     return "the host" if place == HOST else f"{place[0]}:{place[1]}"
+
+
+def device_name(device: Any, query: Any) -> str | None:
+    """Our name for a `device` argument, which may be another library's name or object."""
+    if device is None:
+        return None
+    name = str(device)
+    if name == "cpu":
+        return SIMULATOR
+    if not isinstance(device, str) and device == getattr(query, "device", None):
+        return None
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.version.hip and re.fullmatch(r"cuda(:\d+)?", name):
+        return name.replace("cuda", "hip")  # PyTorch for ROCm calls AMD's GPUs that.
+    return name
 
 
 def find_device(name: str | None, place: Place | None) -> Device:

@@ -66,8 +66,9 @@ def borrow(name: str, array: Any, stream: int | None) -> tuple[Operand, int, obj
         raise AttentionError(f"{name} cannot be passed through DLPack: {error}") from None
     tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
     kind = _TYPE_CODES.get(tensor.code, f"DLPack type {tensor.code}, of width ")
+    dtype = "bool" if (tensor.code, tensor.bits) == (_BOOL, 8) else f"{kind}{tensor.bits}"
     operand = Operand.dense(
-        tensor.shape[: tensor.ndim], "bool" if tensor.code == _BOOL else f"{kind}{tensor.bits}"
+        tensor.shape[: tensor.ndim], dtype if tensor.lanes == 1 else f"vectors of {tensor.lanes} {dtype}"
     )
     if tensor.strides:
         operand = operand._replace(strides=tuple(tensor.strides[: tensor.ndim]))

@@ -11,6 +11,7 @@ from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.errors import AttentionError
 from layout_passes.pipelines.attention.variant import Variant
 from layout_passes.pipelines.driver.messages import PlannerLimit
+from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.iree_flags import iree_compile_path
 from layout_passes.pipelines.options import CompileOptions
 
@@ -74,7 +75,8 @@ def _too_wide(variant: Variant, limit: int) -> Obstacle | None:
 
 
 def _compile(variant: Variant, engine: str, options: CompileOptions) -> Compiled:
-    from layout_passes.pipelines.attention.building import compile_variant
+    with NO_FORK:
+        from layout_passes.pipelines.attention.building import compile_variant
 
     return compile_variant(variant, engine, options)
 

@@ -6,6 +6,7 @@ import math
 import struct
 from collections.abc import Sequence
 from typing import Any, Protocol
+from warnings import warn
 
 import numpy as np
 
@@ -13,8 +14,11 @@ from layout_passes.pipelines.attention.arrays import ALIGNMENT, Library, View, h
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.devices import SIMULATOR, Device
 from layout_passes.pipelines.attention.dlpack import HOST
+from layout_passes.pipelines.attention.grids import fitted
 from layout_passes.pipelines.attention.problem import ITEM_BYTES, Problem, Result
 from layout_passes.pipelines.attention.schedule import Work
+from layout_passes.pipelines.errors import CompileWarning
+from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.simulator.errors import KernelFault, TooLargeError
 
 _SIMULATED_SECONDS = 120
@@ -29,11 +33,29 @@ def bind(problem: Problem, compiled: Compiled, device: Device) -> Execution:
     lengths = [each.span + each.skew // ITEM_BYTES[each.dtype] for each in problem.operands.values()]
     (scale,) = struct.unpack("I", struct.pack("f", problem.scale))
     work = compiled.schedule.evaluate([*lengths, *problem.integers(compiled.variant), scale])
-    return (
+    launches = [fitted(each, compiled.kernels[each.kernel], device.target) for each in work.launches]
+    work = work._replace(launches=launches)
+    execution: Execution = (
         _Simulated(problem, compiled, work)
         if device.kind == SIMULATOR
         else _OnGpu(problem, compiled, work, device)
     )
+    if not compiled.reads_low_bit:
+        return execution
+    return lambda library, views: execution(library, [*views[:3], _as_zeros_and_ones(views[3]), *views[4:]])
+
+
+def _as_zeros_and_ones(mask: View) -> View:
+    if mask.place != HOST:
+        warn(
+            "this plan was saved by release 0.1, whose kernels are right only if each byte of a boolean mask "
+            "is 0 or 1: build it again",
+            CompileWarning,
+            stacklevel=1,
+        )
+        return mask
+    values = np.lib.stride_tricks.as_strided(host_memory(mask) != 0, mask.operand.shape, mask.operand.strides)
+    return mask._replace(data=values)
 
 
 def without_kernels(problem: Problem) -> Execution:
@@ -115,10 +137,11 @@ class _Simulated:
 
     def __call__(self, library: Library, views: Sequence[View]) -> list[Any]:
         # Imported here, so that a process which only uses a GPU does not pay for it.
-        from layout_passes.simulator.buffers import Buffer, Span
-        from layout_passes.simulator.counting.profile import estimated_seconds
-        from layout_passes.simulator.host.commands import Launch
-        from layout_passes.simulator.simulation import SimulatedDevice
+        with NO_FORK:
+            from layout_passes.simulator.buffers import Buffer, Span
+            from layout_passes.simulator.counting.profile import estimated_seconds
+            from layout_passes.simulator.host.commands import Launch
+            from layout_passes.simulator.simulation import SimulatedDevice
 
         program, work = self._compiled.simulated, self._work
         inputs = zip(self._problem.operands, map(host_memory, views), strict=True)

@@ -14,10 +14,11 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from pathlib import Path
 from typing import Any, ClassVar
 
 from layout_passes.dialect.hardware import HARDWARE
+from layout_passes.pipelines.forks import claim_driver
+from layout_passes.pipelines.gpu_libraries import NEEDS, hip_library_names, load_library
 from layout_passes.simulator.errors import RunError
 
 _PARAMETERS, _PARAMETER_BYTES = 1, 2
@@ -29,13 +30,17 @@ class Gpu:
     kind: ClassVar[str]
     default_stream: ClassVar[int]
     """DLPack's number for the default stream, which the driver takes too."""
-    _needs: ClassVar[str]
     _names: ClassVar[dict[str, str]]
     _end_of_extras: ClassVar[int]
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._library = self._open()
+        self._library = load_library(self.kind, self._library_names())
+        if lacking := [name for name in self._names.values() if not hasattr(self._library, name)]:
+            raise RunError(
+                f"the device {self.kind} needs {NEEDS[self.kind]}, but {self._library._name} has no "
+                f"{lacking[0]}: install a newer one"
+            )
         self._modules: dict[bytes, c_void_p] = {}
         self._functions: dict[tuple[bytes, str], c_void_p] = {}
         self._loading = threading.Lock()
@@ -46,7 +51,7 @@ class Gpu:
             self._call("start", 0)
             self._call("count", byref(count))
         except RunError as error:
-            raise RunError(f"the device {self.kind} needs {self._needs}, but {error}") from None
+            raise RunError(f"the device {self.kind} needs {NEEDS[self.kind]}, but {error}") from None
         if index >= count.value:
             raise RunError(f"there is no device {self.kind}:{index}: the driver sees {count.value}")
         self.target = self._identify()
@@ -69,19 +74,8 @@ class Gpu:
     def _allow_shared_memory(self, function: c_void_p, size: int) -> None:
         """Only NVIDIA's driver has to be asked."""
 
-    def _open(self) -> ctypes.CDLL:
-        names = self._library_names()
-        for name in names:
-            try:
-                return ctypes.CDLL(name)
-            except OSError:
-                continue
-        raise RunError(
-            f"the device {self.kind} needs {self._needs}, but {names[0]} cannot be loaded; "
-            "install the driver, or use device='sim:gfx942'"
-        )
-
     def _call(self, job: str, *arguments: Any) -> None:
+        claim_driver(self.kind)
         self._check(job, getattr(self._library, self._names[job])(*arguments))
 
     def _check(self, job: str, status: int) -> None:
@@ -93,7 +87,7 @@ class Gpu:
         """A kernel. Its module is never unloaded, as a stream or a captured graph may still refer to it."""
         if (image, name) not in self._functions:
             module, function = c_void_p(), c_void_p()
-            with self._loading, self:
+            with self, self._loading:
                 if image not in self._modules:
                     self._call("load", byref(module), image)
                     self._modules[image] = module
@@ -124,10 +118,12 @@ class Gpu:
         pointer = c_void_p()
         self._call("allocate", byref(pointer), c_size_t(max(size, 1)))
         allocation = Allocation(pointer.value or 0)
-        weakref.finalize(allocation, self._free, pointer).atexit = False
+        weakref.finalize(allocation, self._free, pointer, os.getpid()).atexit = False
         return allocation
 
-    def _free(self, pointer: c_void_p) -> None:
+    def _free(self, pointer: c_void_p, owner: int) -> None:
+        if os.getpid() != owner:  # A forked child has only the number.
+            return
         with self:  # Whoever took the array may have queued work on it, on any stream.
             self._call("wait for all")
             self._call("free", pointer)
@@ -151,7 +147,6 @@ class Allocation:
 
 class _Cuda(Gpu):
     kind, default_stream, _end_of_extras = "cuda", 1, 0
-    _needs = "an NVIDIA GPU and its driver"
     _names: ClassVar[dict[str, str]] = {
         "start": "cuInit",
         "count": "cuDeviceGetCount",
@@ -212,7 +207,6 @@ class _Cuda(Gpu):
 
 class _Hip(Gpu):
     kind, default_stream, _end_of_extras = "hip", 0, 3
-    _needs = "an AMD GPU and ROCm's HIP library, version 6 or later"
     _names: ClassVar[dict[str, str]] = {
         "start": "hipInit",
         "count": "hipGetDeviceCount",
@@ -233,16 +227,9 @@ class _Hip(Gpu):
     _thread = threading.local()
 
     def _library_names(self) -> list[str]:
-        # PyTorch ships its own copy, and its streams mean nothing to any other.
-        maps = Path("/proc/self/maps")
-        lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
-        loaded = [line.split(maxsplit=5)[-1] for line in lines if "/libamdhip64" in line]
-        installed = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", "libamdhip64.so")
-        return [*loaded[:1], *(f"libamdhip64.so{version}" for version in ("", ".7", ".6")), installed]
+        return hip_library_names()
 
     def _identify(self) -> str:
-        if not hasattr(self._library, self._names["properties"]):
-            raise RunError(f"the device hip needs {self._needs}, and the one installed is older")
         properties = ctypes.create_string_buffer(self._PROPERTIES_BYTES)
         self._call("properties", properties, self.index)
         # After the product's name, `gcnArchName` is the only text. Looking for it needs no struct layout.

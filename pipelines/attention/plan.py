@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from layout_passes import __version__
-from layout_passes.pipelines.attention.caller import Caller, named_inputs
+from layout_passes.pipelines.attention.caller import Caller
 from layout_passes.pipelines.attention.compiled import Compiled, Unreadable, pack, unpack
-from layout_passes.pipelines.attention.devices import Device, find_device
+from layout_passes.pipelines.attention.devices import Device, device_name, find_device
 from layout_passes.pipelines.attention.dlpack import HOST, Place
 from layout_passes.pipelines.attention.errors import AttentionError
+from layout_passes.pipelines.attention.inputs import named_inputs
 from layout_passes.pipelines.attention.problem import Settings
 from layout_passes.pipelines.attention.variant import Variant
 from layout_passes.pipelines.files import write_atomically
@@ -57,7 +58,7 @@ class AttentionPlan:
         device: Any = None,
     ) -> Any:
         """As `scaled_dot_product_attention`. Host arrays go to the device that the plan was made for."""
-        return self._caller(device).attend(named_inputs(query, key, value, attn_mask), return_lse)
+        return self._caller(device, query).attend(named_inputs(query, key, value, attn_mask), return_lse)
 
     def backward(
         self,
@@ -73,7 +74,9 @@ class AttentionPlan:
     ) -> tuple[Any, ...]:
         """The gradients of query, key and value, given what `execute` returned with `return_lse=True`."""
         saved = {"output": output, "grad_output": grad_output, "lse": lse}
-        return tuple(self._caller(device).run("backward", named_inputs(query, key, value, attn_mask) | saved))
+        return tuple(
+            self._caller(device, query).gradients(named_inputs(query, key, value, attn_mask) | saved)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         header = {"library": __version__, "settings": self._settings._asdict(), "device": self._device}
@@ -95,8 +98,8 @@ class AttentionPlan:
         except KeyError:
             raise AttentionError(f"'{path}' is a cache entry, not a saved plan") from None
 
-    def _caller(self, device: Any) -> Caller:
-        name = None if device is None else str(device)
+    def _caller(self, device: Any, query: Any) -> Caller:
+        name = device_name(device, query)
         if name not in self._callers:
             self._callers[name] = Caller(
                 self._settings, functools.partial(self._device_for, name), self._program_for

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from layout_passes.pipelines.attention.errors import AttentionError
 from layout_passes.pipelines.attention.variant import (
     ANY_STRIDE,
     COLUMN,
     DEPTH,
+    FURTHEST,
     GROUP,
     HEAD,
     KEY,
@@ -29,7 +30,8 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "bool": 1}
 
 _WIDEST_LOAD = 16
 _MASK_RUN = 8
-_TALLEST_TILE = 512
+# No plan's tile is larger. A plain kernel for one row takes 1024 keys at a time, and a head is never cut.
+_LARGEST_TILE = {GROUP: 512, ROW: 512, KEY: 1024, DEPTH: 1024, COLUMN: 1024}
 _TILE_REACH = (1 << 31) - 256
 
 
@@ -55,6 +57,14 @@ class Settings(NamedTuple):
     is_causal: bool = False
     scale: float | None = None
     enable_gqa: bool = False
+
+
+class CausalMask(NamedTuple):
+    """A mask that no memory holds: the triangle whose diagonal meets `corner`."""
+
+    corner: Literal["upper left", "lower right"]
+    rows: int
+    keys: int
 
 
 class Result(NamedTuple):
@@ -90,14 +100,16 @@ class Problem:
             integers += [strides[loop] for loop in variant.strided_loops(access)]
         return integers
 
-    def for_backward(self, settings: Settings) -> Problem:
+    def for_backward(self, settings: Settings, causal_mask: CausalMask | None = None) -> Problem:
         """The backward pass of a forward problem, given a dense gradient."""
         output = Operand.dense(self.results[0].shape, self.results[0].dtype)
         saved = {"output": output, "grad_output": output, "lse": Operand.dense(output.shape[:-1], "float32")}
-        return describe("backward", {**self.operands, **saved}, settings)
+        return describe("backward", {**self.operands, **saved}, settings, causal_mask)
 
 
-def describe(job: Job, operands: Mapping[str, Operand], settings: Settings) -> Problem:
+def describe(
+    job: Job, operands: Mapping[str, Operand], settings: Settings, causal_mask: CausalMask | None = None
+) -> Problem:
     """`operands` are in the order of `Variant.inputs`. Raises AttentionError."""
     query, key, value = operands["query"], operands["key"], operands["value"]
     _check_types(operands, settings)
@@ -117,11 +129,15 @@ def describe(job: Job, operands: Mapping[str, Operand], settings: Settings) -> P
     leading = tuple([*batch, heads] if has_heads else batch)[: None if rank > 2 else 0][-(rank - 2) :]
     output = (*leading, rows, columns)
     _check_others(operands, (*leading, rows, keys), output)
+    if causal_mask:
+        _check_causal_mask(causal_mask, rows, keys, settings)
+    is_causal = settings.is_causal or causal_mask is not None
+    lower_right = causal_mask is not None and causal_mask.corner == "lower right"
 
     sizes = {f"batch{i}": size for i, size in enumerate(batch)}
     outer = tuple(sizes)
     sizes |= {HEAD: shared, GROUP: heads // shared, ROW: rows, KEY: keys, DEPTH: depth, COLUMN: columns}
-    one_row = rows == 1 and not settings.is_causal and job != "backward"
+    one_row = rows == 1 and (lower_right or not is_causal) and job != "backward"
     strides, accesses = {}, []
     for name, operand in operands.items():
         shape, steps = operand.shape, operand.strides
@@ -147,7 +163,7 @@ def describe(job: Job, operands: Mapping[str, Operand], settings: Settings) -> P
     default_scale = math.isclose(scale, depth**-0.5, rel_tol=1e-7)
     heads_and_sizes = (shared, sizes[GROUP], depth, columns)
     variant = Variant(
-        job, tuple(accesses), len(batch), *heads_and_sizes, one_row, settings.is_causal, default_scale
+        job, tuple(accesses), len(batch), *heads_and_sizes, one_row, is_causal, default_scale, lower_right
     )
     results = [Result(output, query.dtype, output), Result(output[:-1], "float32", output[:-1])]
     if job == "backward":
@@ -240,6 +256,17 @@ def _check_others(operands: Mapping[str, Operand], scores: Shape, output: Shape)
             raise AttentionError(f"{name} has shape {operands[name].shape}, but these inputs give {wanted}")
 
 
+def _check_causal_mask(mask: CausalMask, rows: int, keys: int, settings: Settings) -> None:
+    if settings.is_causal:
+        raise AttentionError("attn_mask is a CausalBias and is_causal=True is given too: drop one")
+    # With other lengths, what PyTorch computes depends on its back end.
+    if (mask.rows, mask.keys) != (rows, keys):
+        raise AttentionError(
+            f"attn_mask is a CausalBias for {mask.rows} queries and {mask.keys} keys, but "
+            f"there are {rows} and {keys}: make it with those lengths"
+        )
+
+
 def _check_reach(
     name: str, operand: Operand, strides: Mapping[str, int], sizes: Mapping[str, int], one_row: bool
 ) -> None:
@@ -251,10 +278,18 @@ def _check_reach(
     if operand.skew % item:
         raise AttentionError(f"{name} does not start at a multiple of its {item}-byte elements: {remedy}")
     if max(operand.shape, default=0) > LONGEST:
-        raise AttentionError(f"{name} has shape {operand.shape}, and no size may be above {LONGEST}")
+        raise AttentionError(
+            f"{name} has shape {operand.shape}, and no size may be above {LONGEST}: split the call"
+        )
+    if max(strides.values()) > FURTHEST:
+        raise AttentionError(
+            f"{name} has the strides {operand.strides}, and none may be above 2^48: {remedy}"
+        )
     tiled = (GROUP if one_row else ROW, KEY, DEPTH, COLUMN)
-    reach = sum(strides.get(loop, 0) * min(sizes[loop], _TALLEST_TILE) for loop in tiled)
+    reach = sum(strides.get(loop, 0) * min(sizes[loop], _LARGEST_TILE[loop]) for loop in tiled)
     if reach > min(LONGEST, _TILE_REACH // item):
+        if name == "attn_mask":  # Its rows are this far apart even when it is contiguous.
+            remedy += ", or fewer queries at a time"
         raise AttentionError(
             f"{name}'s strides {operand.strides} spread one tile further than 32 bits reach: {remedy}"
         )

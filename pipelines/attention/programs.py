@@ -16,6 +16,7 @@ import numpy as np
 from layout_passes.pipelines.attention.variant import (
     COLUMN,
     DEPTH,
+    FURTHEST,
     GROUP,
     HEAD,
     KEY,
@@ -53,7 +54,9 @@ def _forward(w: _Writer) -> list[_Tensor]:
     def attend() -> list[_Tensor]:
         inputs = [w.read(name) for name in ("query", "key", "value")]
         mask = [w.read("attn_mask")] if variant.mask else []
-        if variant.is_causal:
+        if mask and mask[0].element == "i8":
+            mask = [w.map(mask[0].loops, "i1", mask, w.is_true)]
+        if variant.is_causal and not variant.one_row:  # A last row sees every key.
             mask = [w.map((ROW, KEY), "i1", [], w.is_visible)]
         if variant.job == "forward":
             return w.attention("attention", inputs, mask, [w.empty((*rows, COLUMN), variant.type)])
@@ -91,9 +94,7 @@ def _backward(w: _Writer) -> list[_Tensor]:
         power = w.f32("math.exp2", w.f32("arith.subf", w.f32("arith.mulf", score, factor), offset))
         if not mask and not variant.is_causal:
             return power
-        return w.select(
-            w.op(f"arith.trunci {mask} : i8 to i1") if mask else w.is_visible(), power, w.number(0)
-        )
+        return w.select(w.is_true(mask) if mask else w.is_visible(), power, w.number(0))
 
     def slope(p: str, dp: str, mean: str) -> str:
         return w.narrow(w.f32("arith.mulf", p, w.f32("arith.subf", dp, mean)))
@@ -138,7 +139,7 @@ class _Writer:
             self._integer(f"{access.name}_offset", access.run)
             for loop in variant.strided_loops(access):
                 is_outer = loop in (*variant.batch, HEAD, GROUP)
-                self._integer(f"{access.name}_{loop}", access.run, most=1 << 48 if is_outer else LONGEST)
+                self._integer(f"{access.name}_{loop}", access.run, most=FURTHEST if is_outer else LONGEST)
         self._arguments.append("%scale: f32")
         self.sizes[_PADDED] = -(-variant.columns // _PADDING) * _PADDING
         self.scale = self.number(variant.depth**-0.5) if variant.default_scale else "%scale"
@@ -179,8 +180,16 @@ class _Writer:
         return self.op(f"linalg.index {self._current.index(loop)} : index")
 
     def is_visible(self) -> str:
-        """PyTorch's causal mask starts at the top left, whatever the lengths."""
-        return self.op(f"arith.cmpi sge, {self._index(ROW)}, {self._index(KEY)} : index")
+        """PyTorch's `is_causal` starts at the top left, whatever the lengths."""
+        last_key = self._index(ROW)
+        if self.variant.lower_right:
+            earlier_keys = self.op(f"arith.subi %size_{KEY}, %size_{ROW} : index")
+            last_key = self.op(f"arith.addi {last_key}, {earlier_keys} : index")
+        return self.op(f"arith.cmpi sge, {last_key}, {self._index(KEY)} : index")
+
+    def is_true(self, byte: str) -> str:
+        """As in NumPy and PyTorch. IREE's op would look only at the lowest bit."""
+        return self.op(f"arith.cmpi ne, {byte}, {self.op('arith.constant 0 : i8')} : i8")
 
     def _kept(self, loops: Loops) -> tuple[str, ...]:
         # The sums keep their loops, so that they stay contractions.

@@ -15,6 +15,9 @@ HEAD, GROUP, ROW, KEY, DEPTH, COLUMN = "head", "group", "row", "key", "depth", "
 LONGEST = (1 << 30) - 1
 """The largest size of a loop, and stride within a tile. Kernels count those in 32 bits."""
 
+FURTHEST = 1 << 48
+"""The largest stride from one batch entry or head to the next."""
+
 ANY_STRIDE = 0
 """The `run` of an array whose last dimension is not contiguous."""
 
@@ -46,6 +49,8 @@ class Variant:
     one_row: bool
     is_causal: bool
     default_scale: bool
+    lower_right: bool = False
+    """Whether the causal triangle's diagonal ends at the last key, and need not start at the first."""
 
     @property
     def type(self) -> str:
@@ -123,9 +128,10 @@ class Variant:
 
     def _essentials(self) -> dict[str, object]:
         key, value = self.inputs[1:3]
+        causal = "causal from the lower right" if self.lower_right else "causal" if self.is_causal else None
         return {
             "type": self.type,
-            "mask": self.mask and self.mask.type.replace("i8", "bool"),
+            "mask": self.mask.type.replace("i8", "bool") if self.mask else causal,
             "batch dimensions": self.batch_rank,
             "query heads": self.heads * self.group,
             "key and value heads": (self.heads // key.repeat, self.heads // value.repeat),

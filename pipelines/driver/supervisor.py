@@ -23,6 +23,7 @@ from layout_passes.pipelines.driver.messages import (
     Step,
 )
 from layout_passes.pipelines.errors import OptionError
+from layout_passes.pipelines.forks import NO_FORK
 
 _SECONDS_FOR_A_STEP = 600
 _SECONDS_FOR_A_KERNEL = 30
@@ -128,8 +129,9 @@ def _time_limit(request: Request, step: Step) -> float:
 def _watch(request: Request, listener: Listener) -> _Outcome:
     request_path = request.scratch / "request"
     request_path.write_bytes(pickle.dumps(request))
-    read_end, write_end = os.pipe()
-    with Connection(read_end, writable=False) as messages:
+    with NO_FORK:  # A child that kept a writing end would hide the worker's start and its end.
+        read_end, write_end = os.pipe()
+        messages = Connection(read_end, writable=False)
         try:
             process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, request_path, str(write_end), *map(str, sys.path)],
@@ -139,14 +141,14 @@ def _watch(request: Request, listener: Listener) -> _Outcome:
             )
         finally:
             os.close(write_end)
-        with process:
-            try:
-                outcome = _listen(request, messages, process, listener)
-                if not outcome.timed_out:
-                    outcome.status = process.wait()
-                return outcome
-            finally:
-                process.kill()
+    with messages, process:
+        try:
+            outcome = _listen(request, messages, process, listener)
+            if not outcome.timed_out:
+                outcome.status = process.wait()
+            return outcome
+        finally:
+            process.kill()
 
 
 def _listen(
@@ -167,7 +169,9 @@ def _listen(
                 channels.remove(log_pipe)
         if messages in ready:
             try:
-                deadline = _take(messages.recv(), outcome, request, deadline)
+                message = messages.recv_bytes()
+                with NO_FORK:  # It imports the modules of what it holds.
+                    deadline = _take(pickle.loads(message), outcome, request, deadline)
             except (EOFError, OSError):
                 channels.remove(messages)
         if not ready:

@@ -40,6 +40,7 @@ def evaluate(
 ) -> Expected:
     """`input_flags` are the `--iree-input-*` flags of the compile, which can change a function's types."""
     with ir.Context() as context, ir.Location.unknown(), np.errstate(all="ignore"):
+        context.enable_multithreading(False)  # A forked child would wait for LLVM's threads for ever.
         context.allow_unregistered_dialects = True
         program, caveats, handlers = source.data, [], {}
         if b"torch" in source.data:

@@ -11,6 +11,7 @@ from warnings import warn
 import numpy as np
 
 from layout_passes.pipelines.errors import CompileWarning, OptionError
+from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.options import CompileOptions, check_choice, options_with
 from layout_passes.pipelines.running.comparison import Comparison, compare, default_tolerance
 from layout_passes.pipelines.running.inputs import random_array, with_sizes
@@ -101,7 +102,8 @@ class Runnable:
                 progress=progress,
             )
         else:
-            from layout_passes.pipelines.running.runtime import LoadedModule
+            with NO_FORK:
+                from layout_passes.pipelines.running.runtime import LoadedModule
 
             types = input_types(self, name)
             arrays = checked_inputs(name, types, inputs)
@@ -122,7 +124,8 @@ class Runnable:
         parameters: Parameters | None = None,
     ) -> list[Comparison]:
         """Compares each result with the reference: the program's source, computed with NumPy in f32."""
-        from layout_passes.pipelines.reference import evaluate
+        with NO_FORK:
+            from layout_passes.pipelines.reference import evaluate
 
         name = self._program.host.entry_point(function)
         types = input_types(self, name)
@@ -183,7 +186,8 @@ def compile_runnable(
     source: Source, options: CompileOptions, **driver_options: Any
 ) -> tuple[Runnable, CompileResult]:
     """`driver_options` go to `compile_source`."""
-    from layout_passes.pipelines.compile import compile_source
+    with NO_FORK:
+        from layout_passes.pipelines.compile import compile_source
 
     flags = options.parsed_flags()
     if flags.outputs_mlir or flags.output_format != "vm-bytecode" or flags.compile_mode != "std":
@@ -193,7 +197,8 @@ def compile_runnable(
     if flags.compile_from in ("executable-targets", "hal", "vm") or flags.split_input_file:
         raise OptionError("running needs one program with its kernels still to compile, and this is not one")
     result = compile_source(source, options, observe=["hal"], keep_intermediates=True, **driver_options)
-    program = Program.from_dumps(result.snapshots["hal"], result.intermediates)
+    with NO_FORK:
+        program = Program.from_dumps(result.snapshots["hal"], result.intermediates)
     is_nvidia = flags.value("iree-cuda-target") or any(name.endswith(".ptx") for name in result.intermediates)
     input_flags = tuple(flag for flag in flags.library if flag.lstrip("-").startswith("iree-input-"))
     return Runnable(result.output, program, source, "cuda" if is_nvidia else "hip", input_flags), result

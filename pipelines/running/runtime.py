@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +14,8 @@ from typing import Any
 import numpy as np
 from iree import runtime
 
+from layout_passes.pipelines.forks import NO_FORK, claim_driver, is_inherited
+from layout_passes.pipelines.gpu_libraries import HIP_PATH_VARIABLE, NEEDS, hip_library_names, load_library
 from layout_passes.simulator.errors import InputError, RunError
 from layout_passes.simulator.host.elements import from_storage, is_integer, to_storage
 from layout_passes.simulator.host.signature import Input, ValueType
@@ -36,7 +40,6 @@ _NARROW_INTEGERS = [f"{sign}i{bits}" for sign in ("", "s", "u") for bits in rang
 _PROGRAM_STOPS = re.compile(
     r"Error invoking function: <vm>:0: \w+; (?P<message>.*?)(; )?(\n\[ ?\d+\] .*|\s*)\Z", re.DOTALL
 )
-_MAKERS = {"hip": "an AMD GPU and ROCm's HIP library", "cuda": "an NVIDIA GPU and its driver"}
 
 
 @contextmanager
@@ -53,11 +56,38 @@ def _explained(what: str, remedy: str = "") -> Iterator[None]:
         raise RunError(f"{what}{remedy}. IREE's runtime says: {cause}") from None
 
 
-@cache
 def open_device(driver: str) -> Any:
-    remedy = f"; it needs {_MAKERS[driver]}, or use --device=sim" if driver in _MAKERS else ""
+    if driver in NEEDS:
+        claim_driver(driver)
+    elif driver == "local-task" and is_inherited(driver):
+        driver = "local-sync"  # The same work, without the threads that only the parent has.
+    with NO_FORK:
+        return _device(driver)
+
+
+@cache
+def _device(driver: str) -> Any:
+    if driver == "cuda":
+        load_library(driver, ["libcuda.so"])  # By IREE's name for it. IREE would drop the loader's error.
+    remedy = f"; it needs {NEEDS[driver]}, or use --device=sim" if driver in NEEDS else ""
     with _explained(f"cannot open the device {driver}", remedy):
-        return runtime.get_driver(driver).create_default_device()
+        device = (_hip_driver() if driver == "hip" else runtime.get_driver(driver)).create_default_device()
+    # A forked child must never close it, as that would wait for those threads.
+    os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(device)))
+    return device
+
+
+def _hip_driver() -> Any:
+    """On its own, IREE would look only for the bare name libamdhip64.so."""
+    library = load_library("hip", hip_library_names())
+    given = os.environ.get(HIP_PATH_VARIABLE)
+    os.environ[HIP_PATH_VARIABLE] = f"file:{library._name}"
+    try:
+        return runtime.get_driver("hip")
+    finally:
+        del os.environ[HIP_PATH_VARIABLE]
+        if given is not None:
+            os.environ[HIP_PATH_VARIABLE] = given
 
 
 def read_parameter_archive(path: str) -> dict[str, Array]:

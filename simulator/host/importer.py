@@ -25,7 +25,8 @@ def import_host_program(hal_module: str | bytes) -> HostProgram:
     """Reads the text that `iree-compile --compile-to=hal` writes."""
     program = HostProgram()
     constants: list[ir.Attribute] = []
-    with ir.Context(), ir.Location.unknown():
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)  # A forked child would wait for LLVM's threads for ever.
         module = ir.Module.parse(hal_module)
         functions = {}
         for view in module.body.operations:

@@ -53,7 +53,8 @@ class Case:
             if len(shape) > 1 and shape[-2] > 2:
                 keep[..., 2, :] = False
             if self.mask_type == "bool":
-                return convert(keep)
+                true_bytes = np.resize(np.uint8([1, 2, 128, 255, 254, 1, 64]), shape)
+                return convert((keep * true_bytes).view(bool))
             return convert(np.where(keep, rng.standard_normal(shape), -np.inf).astype(TYPES[self.mask_type]))
 
         shapes = (self.query, self.key, self.value or self.key, self.mask)

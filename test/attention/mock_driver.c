@@ -1,6 +1,8 @@
 // Stands in for libcuda.so.1 and libamdhip64.so. Device memory is the host's, and a launch goes to a hook.
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 typedef int (*Hook)(const char *name, const unsigned *sizes, void *stream, void *parameters, size_t bytes);
 
@@ -14,21 +16,39 @@ static int launch(char *name, unsigned *sizes, void *stream, void **parameters, 
   return hook(name, sizes, stream, extra[1], *(size_t *)extra[3]);
 }
 
+// Pages are taken only when touched, so a test can have more memory than the machine. The size goes in front.
+static int allocate(void **pointer, size_t size) {
+  size_t *start = mmap(0, size + 256, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) return 2;
+  *start = size + 256;
+  *pointer = (char *)start + 256;
+  allocations++;
+  return 0;
+}
+
+static int release(char *pointer) {
+  allocations--;
+  return munmap(pointer - 256, *(size_t *)(pointer - 256));
+}
+
 #define BOTH(cuda, hip, parameters, body) int cuda parameters body int hip parameters body
-#define LAUNCH(name, end)                                                                          \
+#define LAUNCH(name, end, threads)                                                                    \
   int name(char *function, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz, \
            unsigned shared, void *stream, void **parameters, void **extra) {                       \
+    if (!x || !y || !z || x > INT32_MAX || y > 65535 || z > 65535) return 1;                       \
+    if ((size_t)x * bx > threads) return 9;                                                        \
     return launch(function, (unsigned[]){x, y, z, bx, by, bz, shared}, stream, parameters, extra, end); \
   }
 
-LAUNCH(cuLaunchKernel, 0)
-LAUNCH(hipModuleLaunchKernel, 3)
+// HIP counts a grid's threads in 32 bits, and answers hipErrorInvalidConfiguration beyond.
+LAUNCH(cuLaunchKernel, 0, SIZE_MAX)
+LAUNCH(hipModuleLaunchKernel, 3, UINT32_MAX)
 BOTH(cuInit, hipInit, (unsigned flags), { return start_status; })
 BOTH(cuDeviceGetCount, hipGetDeviceCount, (int *count), { *count = 2; return 0; })
 BOTH(cuModuleGetFunction, hipModuleGetFunction, (char **function, void *module, char *name),
      { *function = strdup(name); return 0; })
-BOTH(cuMemAlloc_v2, hipMalloc, (void **pointer, size_t size), { allocations++; return posix_memalign(pointer, 256, size); })
-BOTH(cuMemFree_v2, hipFree, (void *pointer), { allocations--; free(pointer); return 0; })
+BOTH(cuMemAlloc_v2, hipMalloc, (void **pointer, size_t size), { return allocate(pointer, size); })
+BOTH(cuMemFree_v2, hipFree, (void *pointer), { return release(pointer); })
 BOTH(cuMemcpyHtoD_v2, hipMemcpyHtoD, (void *to, void *from, size_t size), { copies++; memcpy(to, from, size); return 0; })
 BOTH(cuMemcpyDtoH_v2, hipMemcpyDtoH, (void *to, void *from, size_t size), { copies++; memcpy(to, from, size); return 0; })
 BOTH(cuStreamSynchronize, hipStreamSynchronize, (void *stream), { waits++; return 0; })

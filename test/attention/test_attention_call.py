@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from layout_passes.pipelines import (
     plan_attention,
 )
 from layout_passes.pipelines import scaled_dot_product_attention as attention
-from layout_passes.pipelines.attention import building, engines
+from layout_passes.pipelines.attention import building, compiled, engines, programs
 from layout_passes.pipelines.attention.arrays import host_memory, library_of
 from layout_passes.pipelines.compile import compile_source
 from layout_passes.pipelines.driver.messages import PlannerLimit
@@ -97,6 +98,37 @@ def test_anything_with_dlpack_is_taken():
 
     inputs = PLAIN.arrays()
     np.testing.assert_array_equal(attention(*map(Wrapped, inputs)), attention(*inputs))
+
+
+def test_numpys_own_kinds_of_array_are_read_by_value_or_refused(tmp_path):
+    query, key, value = inputs = PLAIN.arrays()
+    np.save(tmp_path / "value", value)
+    swapped, mapped = key.astype(key.dtype.newbyteorder()), np.load(tmp_path / "value.npy", mmap_mode="r")
+    np.testing.assert_array_equal(attention(query, swapped, mapped), attention(*inputs))
+    with pytest.raises(AttentionError, match=r"key is a MaskedArray, a subclass of numpy\.ndarray"):
+        attention(query, np.ma.masked_less(key, 0), value)
+
+
+def test_the_device_may_be_the_querys_own():
+    inputs = PLAIN.arrays()
+    np.testing.assert_array_equal(attention(*inputs, device=inputs[0].device), attention(*inputs))
+
+
+def test_a_plan_of_the_first_format_takes_any_true_byte(monkeypatch, tmp_path):
+    """Its kernels, like these, look at the lowest bit."""
+    case = CASES["decode"]
+    inputs = case.arrays()
+    monkeypatch.setenv("LAYOUT_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as old:
+        old.setattr(programs._Writer, "is_true", lambda w, byte: w.op(f"arith.trunci {byte} : i8 to i1"))
+        old.setattr(compiled, "FORMAT_VERSION", 1)
+        old.setattr(
+            compiled, "asdict", lambda x: {k: v for k, v in asdict(x).items() if k != "reads_low_bit"}
+        )
+        plan_attention(*inputs, **case.settings, device="sim").save(tmp_path / "plan")
+    AttentionPlan.load(tmp_path / "plan").save(tmp_path / "again")
+    output = AttentionPlan.load(tmp_path / "again").execute(*inputs)
+    assert_close(output, reference(*inputs, **case.settings)[0])
 
 
 def test_a_boolean_mask_reaches_the_kernel_as_it_is():
@@ -265,6 +297,6 @@ class TestPlans:
         (tmp_path / "cut").write_bytes((tmp_path / "plan").read_bytes()[:-1])
         with pytest.raises(AttentionError, match="is damaged"):
             AttentionPlan.load(tmp_path / "cut")
-        monkeypatch.setattr("layout_passes.pipelines.attention.compiled.FORMAT_VERSION", 2)
-        with pytest.raises(AttentionError, match="is in version 1 of the format, and this release reads 2"):
+        monkeypatch.setattr("layout_passes.pipelines.attention.compiled.FORMAT_VERSION", 1)
+        with pytest.raises(AttentionError, match="version 2 of the format, and this release reads up to 1"):
             AttentionPlan.load(tmp_path / "plan")

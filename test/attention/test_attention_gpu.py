@@ -1,121 +1,31 @@
 """The launch path, against a mock of each driver. The HIP mock's kernels run in the simulator."""
 
-import ctypes
 import gc
-import shutil
-import struct
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 from attention_cases import CASES, assert_close, reference
+from mock_gpu import Foreign, to_host
 
 from layout_passes.pipelines import AttentionError, RunError, attention_support, plan_attention
 from layout_passes.pipelines import scaled_dot_product_attention as attention
-from layout_passes.pipelines.attention import calls, dlpack, gpu
+from layout_passes.pipelines.attention import dlpack
 from layout_passes.pipelines.attention.problem import Operand
-from layout_passes.simulator.buffers import Buffer, Span
-from layout_passes.simulator.host.commands import Launch
-from layout_passes.simulator.simulation import SimulatedDevice
 
 PLAIN = CASES["plain"]
-HOOK = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), *[ctypes.c_void_p] * 2, ctypes.c_size_t
-)
-
-
-class Driver:
-    def __init__(self, path):
-        self.library, self.launches, self.on_launch = ctypes.CDLL(str(path)), [], lambda *_: 0
-        self._hook = HOOK(self._launched)
-        ctypes.c_void_p.in_dll(self.library, "hook").value = ctypes.cast(self._hook, ctypes.c_void_p).value
-
-    def __getattr__(self, name):
-        return ctypes.c_int.in_dll(self.library, name)
-
-    def _launched(self, name, sizes, stream, parameters, size):
-        self.launches.append({"sizes": sizes[:7], "stream": stream or 0, "device": self.current.value})
-        return self.on_launch(name.decode(), tuple(sizes[:3]), ctypes.string_at(parameters, size))
-
-    def simulate(self, inputs):
-        """Runs the forward kernel of `inputs` on the memory that each launch points at."""
-        (compiled,) = plan_attention(*inputs, device="hip:gfx942")._programs
-        lengths = [each.nbytes + 64 for each in inputs] + [inputs[0].nbytes]
-
-        def run(name, grid, parameters):
-            numbers = struct.unpack(f"4Q{len(parameters) // 4 - 8}I", parameters)
-            memory = [
-                (ctypes.c_uint8 * size).from_address(at) for at, size in zip(numbers, lengths, strict=False)
-            ]
-            spans = tuple(
-                Span(Buffer(len(each), "memory", np.asarray(each)), 0, len(each)) for each in memory
-            )
-            SimulatedDevice(compiled.simulated).submit(Launch(name, grid, numbers[4:], spans))
-            np.asarray(memory[-1])[:] = spans[-1].data
-            return any(address % 64 for address in numbers[:4])
-
-        self.on_launch = run
-
-
-@pytest.fixture
-def use_library(monkeypatch):
-    def use(path):
-        for kind in gpu.GPU_KINDS.values():
-            monkeypatch.setattr(kind, "_library_names", lambda _: [str(path)])
-
-    def forget():
-        gpu.open_gpu.cache_clear()
-        calls._shared_request.cache_clear()
-
-    forget()
-    yield use
-    forget()
-
-
-@pytest.fixture
-def driver(tmp_path, use_library):
-    if shutil.which("cc") is None:
-        pytest.skip("the mock driver needs a C compiler")
-    source = Path(__file__).with_name("mock_driver.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "mock.so", source], check=True)
-    use_library(tmp_path / "mock.so")
-    return Driver(tmp_path / "mock.so")
-
-
-class Foreign:
-    """Another library's array on a GPU, `skew` bytes past an aligned address."""
-
-    def __init__(self, array, place, skew=16):
-        memory = np.zeros(array.nbytes + 256, np.uint8)
-        start = -memory.ctypes.data % 64 + skew
-        memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-        self._array = dlpack.DeviceArray(
-            array.shape, array.dtype.name, place, memory.ctypes.data + start, memory
-        )
-        self.__dlpack_device__, self.streams = self._array.__dlpack_device__, []
-
-    def __dlpack__(self, stream=None):
-        self.streams.append(stream)
-        return self._array.__dlpack__()
-
-
-def to_host(array):
-    operand, pointer, capsule = dlpack.borrow("array", array, None)
-    return dlpack.as_numpy(operand, pointer, capsule, operand.dtype).copy()
 
 
 def test_host_arrays_are_copied_there_and_back(driver):
     inputs = PLAIN.arrays()
-    driver.simulate(inputs)
+    driver.simulate(plan_attention(*inputs, device="hip:gfx942"))
     assert_close(attention(*inputs, device="hip"), reference(*inputs)[0])
     assert (driver.copies.value, driver.allocations.value) == (4, 0)
 
 
 def test_arrays_on_the_gpu_are_passed_by_pointer_and_the_result_stays_there(driver):
     inputs = PLAIN.arrays()
-    driver.simulate(inputs)
     arrays = [Foreign(each, ("hip", 1)) for each in inputs]
+    driver.simulate(plan_attention(*inputs, device="hip:gfx942"), arrays)
     output = attention(*arrays)
     assert output.__dlpack_device__() == (10, 1)
     assert_close(to_host(output), reference(*inputs)[0])
@@ -177,7 +87,7 @@ def test_unusable_gpus_are_named(driver):
     assert "there is no device hip:2: the driver sees 2" in reason("hip:2")
     driver.major.value = 7
     assert "is an sm_70, and the kernels need sm_80" in reason("cuda")
-    (ctypes.c_char * 64).in_dll(driver.library, "architecture").value = b"gfx90a:xnack-"
+    driver.pretend("gfx90a:xnack-")
     assert "is a gfx90a, and there are kernels only for gfx942" in reason("hip")
     driver.start_status.value = 100
     assert "needs an NVIDIA GPU and its driver, but cuInit failed: the mock says no" in reason("cuda")
@@ -185,7 +95,7 @@ def test_unusable_gpus_are_named(driver):
 
 def test_a_plan_for_another_gpu_is_refused(driver):
     plan = plan_attention(*PLAIN.arrays(), device="hip:gfx942")
-    (ctypes.c_char * 64).in_dll(driver.library, "architecture").value = b"gfx1100"
+    driver.pretend("gfx1100")
     with pytest.raises(AttentionError, match="the kernels are for gfx942, but hip:0 is a gfx1100"):
         plan.execute(*PLAIN.arrays())
 

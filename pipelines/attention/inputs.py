@@ -1,0 +1,117 @@
+"""Makes sure that an array means what its memory holds, before any of it is read.
+
+Many tensors do not: a DTensor holds one shard, a CausalBias nothing at all. So only known types are taken.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from layout_passes.pipelines.attention.errors import AttentionError
+from layout_passes.pipelines.attention.problem import CausalMask
+
+_NUMPY_TYPES = (np.ndarray, np.memmap, np.matrix)
+
+
+def named_inputs(query: Any, key: Any, value: Any, attn_mask: Any) -> dict[str, Any]:
+    inputs = {"query": query, "key": key, "value": value}
+    return inputs if attn_mask is None else inputs | {"attn_mask": attn_mask}
+
+
+def is_tensor(array: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
+
+
+def plain_inputs(
+    inputs: dict[str, Any], allow_meta: bool = False
+) -> tuple[dict[str, Any], CausalMask | None]:
+    """The arrays to read, and what a CausalBias in the mask's place stands for. Raises AttentionError."""
+    causal_mask = _causal_mask(inputs.get("attn_mask"))
+    if causal_mask:
+        inputs = {name: array for name, array in inputs.items() if name != "attn_mask"}
+    check_plain(inputs, allow_meta)
+    return inputs, causal_mask
+
+
+def check_plain(inputs: Mapping[str, Any], allow_meta: bool = False) -> None:
+    for name, array in inputs.items():
+        obstacle = _tensor_obstacle(array, allow_meta) if is_tensor(array) else _array_obstacle(array)
+        if obstacle:
+            raise AttentionError(f"{name} is {obstacle}")
+
+
+def check_not_traced(torch: Any) -> None:
+    """A tracer would record the result's allocation and miss the launch, and so replay garbage."""
+    modes = torch._C._TorchDispatchModeKey
+    is_recording = torch._C._len_torch_dispatch_stack() and any(
+        torch._C._get_dispatch_mode(mode) is not None for mode in (modes.PROXY, modes.FAKE)
+    )
+    if is_recording or torch.jit.is_tracing():
+        raise AttentionError(
+            "torch is tracing this call, and cannot see its kernels: trace or export "
+            "torch.nn.functional.scaled_dot_product_attention instead"
+        )
+
+
+def _causal_mask(mask: Any) -> CausalMask | None:
+    bias = sys.modules.get("torch.nn.attention.bias")
+    if bias is None or type(mask) is not bias.CausalBias:
+        return None
+    if not hasattr(mask, "variant"):  # What an op on a CausalBias returns has the type, but no meaning.
+        raise AttentionError(
+            "attn_mask was computed from a CausalBias, which holds no values: pass the one that "
+            "causal_upper_left or causal_lower_right returned"
+        )
+    if mask.variant == bias.CausalVariant.UPPER_LEFT:
+        return CausalMask("upper left", mask.seq_len_q, mask.seq_len_kv)
+    if mask.variant == bias.CausalVariant.LOWER_RIGHT:
+        return CausalMask("lower right", mask.seq_len_q, mask.seq_len_kv)
+    raise AttentionError(f"attn_mask is a CausalBias of the unknown kind {mask.variant!r}: pass a tensor")
+
+
+def _subclass(array: Any, plain: str) -> str:
+    return (
+        f"a {type(array).__name__}, a subclass of {plain} whose values may not be those in its memory: "
+        f"convert it to a plain {plain}"
+    )
+
+
+def _array_obstacle(array: Any) -> str | None:
+    if isinstance(array, np.ndarray):
+        return None if type(array) in _NUMPY_TYPES else _subclass(array, "numpy.ndarray")
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(array, cupy.ndarray) and type(array) is not cupy.ndarray:
+        return _subclass(array, "cupy.ndarray")
+    return None
+
+
+def _tensor_obstacle(tensor: Any, allow_meta: bool) -> str | None:
+    torch = sys.modules["torch"]
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return _subclass(tensor, "torch.Tensor")
+    if (
+        torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
+        or torch._is_functional_tensor(tensor)
+    ):
+        return "a wrapper made by vmap, grad or another transform: call attention outside it"
+    if tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
+        kind = "nested" if tensor.is_nested else "quantised" if tensor.is_quantized else tensor.layout
+        return f"a tensor that is {kind}, but must be dense and not quantised"
+    if tensor.is_neg() or tensor.is_conj():
+        return "a lazily negated or conjugated view: call resolve_neg() and resolve_conj() on it"
+    if tensor.is_meta and allow_meta:
+        return None
+    if not (tensor.is_cuda or tensor.is_cpu):
+        return f"a tensor on the device {tensor.device}, but must be on the CPU or a GPU"
+    if tensor._is_zerotensor():
+        return "one of autograd's zero tensors, which have no memory: call clone() on it"
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        return "a tensor whose memory has been freed: gather or reload it first"
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        return "a dual tensor, but attention has no forward-mode derivative here: use the backward pass"
+    return None

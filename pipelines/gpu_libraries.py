@@ -1,0 +1,56 @@
+"""Finds a GPU's driver library, so that the attention call and IREE's runtime use the same one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from layout_passes.simulator.errors import RunError
+
+HIP_PATH_VARIABLE = "IREE_HIP_DYLIB_PATH"
+"""IREE's: entries between semicolons, each a folder that has libamdhip64.so, or `file:` and a library."""
+
+NEEDS = {
+    "hip": "an AMD GPU and ROCm's HIP library, version 6 or later",
+    "cuda": "an NVIDIA GPU and its driver",
+}
+
+# Only ROCm's development package has the first.
+_HIP_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")
+
+
+def hip_library_names() -> list[str]:
+    """What to try, in order."""
+    # PyTorch ships its own copy, and its streams mean nothing to any other.
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+    loaded = [line.split(maxsplit=5)[-1] for line in lines if "/libamdhip64" in line]
+    chosen = [
+        entry.removeprefix("file:") if entry.startswith("file:") else os.path.join(entry, _HIP_NAMES[0])
+        for entry in os.environ.get(HIP_PATH_VARIABLE, "").split(";")
+        if entry
+    ]
+    rocm = os.environ.get("ROCM_PATH") or "/opt/rocm"
+    usual = [*_HIP_NAMES, *(os.path.join(rocm, "lib", name) for name in _HIP_NAMES)]
+    return [*loaded[:1], *(chosen or usual)]
+
+
+def load_library(kind: str, names: Sequence[str]) -> ctypes.CDLL:
+    """The first of `names` that loads. The RunError has the loader's words, which may name a dependency."""
+    failures = []
+    for name in names:
+        try:
+            return ctypes.CDLL(name)
+        except OSError as error:
+            failures.append(str(error) if str(error).startswith(name) else f"{name}: {error}")
+    remedy = (
+        f"install ROCm, or point ROCM_PATH or {HIP_PATH_VARIABLE} at it"
+        if kind == "hip"
+        else "install the driver"
+    )
+    raise RunError(
+        f"the device {kind} needs {NEEDS[kind]}, but {os.path.basename(names[0])} cannot be loaded; "
+        f"{remedy}, or use the simulator (the device sim). The loader says:\n  " + "\n  ".join(failures)
+    )

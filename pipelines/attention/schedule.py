@@ -1,18 +1,18 @@
 """The launches of a compiled program, as integer formulas of its arguments.
 
 IREE's host program decides buffers, grids and push constants. Interpreting it all is too slow for a decoder
-whose length grows with every call, so only the arithmetic that the launches need is kept.
+whose length grows with every call, so only the arithmetic that the launches and their checks need is kept.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from layout_passes.simulator.errors import UnsupportedError
+from layout_passes.simulator.errors import InputError, UnsupportedError
 from layout_passes.simulator.host.code import HostProgram, Op
 
 _WORD = 0xFFFFFFFF
@@ -66,12 +66,17 @@ class Schedule:
     literals: list[int]
     steps: list[tuple[str, int, int]]
     work: Work
+    checks: list[tuple[int, str]] = field(default_factory=list)
+    """The host program's assertions: what must not be 0, and the cause to give if it is."""
 
     def evaluate(self, arguments: Sequence[int]) -> Work:
-        """The arguments are those of `@main`, with each buffer's length in its place."""
+        """The arguments are those of `@main`, with each buffer's length in its place. Raises RunError."""
         table = [*arguments, *self.literals]
         for name, left, right in self.steps:
             table.append(_FUNCTIONS[name](table[left], table[right]))
+        for place, cause in self.checks:
+            if not table[place]:
+                raise InputError(cause)
         launches = [
             Launch(
                 kernel,
@@ -88,7 +93,7 @@ class Schedule:
     def from_json(stored: dict[str, Any]) -> Schedule:
         allocations, launches, results = stored["work"]
         work = Work(allocations, [Launch(*launch) for launch in launches], results)
-        return Schedule(stored["literals"], stored["steps"], work)
+        return Schedule(stored["literals"], stored["steps"], work, stored.get("checks", []))
 
 
 def schedule_of(host: HostProgram) -> Schedule:
@@ -114,12 +119,18 @@ class _Slicer:
     def schedule(self) -> Schedule:
         for number, op in enumerate(self.ops):
             is_transfer = op.name.startswith("hal.") and any(word in op.name for word in _TRANSFERS)
-            if is_transfer or (op.name == _DISPATCH and number >= len(self.entry.ops)):
+            if is_transfer or (op.name in (_DISPATCH, "cf.assert") and number >= len(self.entry.ops)):
                 raise _unexpected(op)
         launches = [self.launch(op) for op in self.ops if op.name == _DISPATCH]
         (end,) = (op for op in self.ops if op.name == "util.return")
         results = [self.binding(*self.makers[view].operands[:2]) for view in end.operands]
-        return Schedule(self.literals, self.steps, Work(list(self.allocations.values()), launches, results))
+        checks = [
+            (self.number(op.operands[0]), op.attributes["msg"])
+            for op in self.entry.ops
+            if op.name == "cf.assert"
+        ]
+        work = Work(list(self.allocations.values()), launches, results)
+        return Schedule(self.literals, self.steps, work, checks)
 
     def launch(self, op: Op) -> Launch:
         bounds = accumulate(op.attributes["operandSegmentSizes"], initial=0)

@@ -1,13 +1,24 @@
 """Strides, offsets and grids at the edge of 32 bits, on the mock GPU, where unused memory is free."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from attention_cases import CASES, TOLERANCES, assert_close, reference
 from mock_gpu import Foreign, to_host
 
-from layout_passes.pipelines import ArraySpec, AttentionError, RunError, attention_support, plan_attention
+from layout_passes.dialect.hardware import HARDWARE
+from layout_passes.pipelines import (
+    ArraySpec,
+    AttentionError,
+    AttentionPlan,
+    RunError,
+    attention_support,
+    plan_attention,
+)
 from layout_passes.pipelines import scaled_dot_product_attention as attention
-from layout_passes.pipelines.attention import grids
+from layout_passes.pipelines.attention import problem
+from layout_passes.pipelines.attention.gpu import open_gpu
 from layout_passes.pipelines.attention.problem import Operand, Settings, describe
 
 # Other tests compile these too.
@@ -32,7 +43,7 @@ def test_offsets_beyond_32_bits_are_followed(driver, case, target):
 
 
 def test_so_are_they_in_the_backward_pass_with_a_row_sum_on_fewer_workgroups_than_rows(driver, monkeypatch):
-    monkeypatch.setattr(grids, "_MOST_HIP_THREADS", 157 * 64)
+    monkeypatch.setitem(HARDWARE, "gfx950", replace(HARDWARE["gfx950"], most_grid_threads=157 * 64))
     inputs = TRAINED.arrays()
     output, lse, gradients = reference(*inputs, **TRAINED.settings)
     given = np.random.default_rng(1).standard_normal(output.shape).astype(inputs[0].dtype)
@@ -70,16 +81,28 @@ def test_the_row_sum_of_2_to_the_26_rows_stays_within_hips_grid(driver):
 def test_a_grid_that_is_too_large_is_refused(driver, kind, batch):
     one = np.zeros((1, 1, 1, 32), np.float16)
     query, key = (Foreign(one, (kind, 0), shape=(batch, 2, length, 32)) for length in (600, 2))
-    with pytest.raises(RunError, match=r"needs [\d,]+ workgroups .* takes at most [\d,]+: split the batch"):
+    with pytest.raises(RunError, match=r"would take more than \d+ workgroups; split the batch"):
         attention(query, key, key)
     assert not driver.launches and not driver.allocated
 
 
-def test_the_mock_refuses_2_to_the_32_threads_as_hip_does(driver, monkeypatch):
-    monkeypatch.setattr(grids, "_MOST_HIP_THREADS", 1 << 40)
-    array = Foreign(np.zeros((1, 1, 1, 32), np.float16), shape=(1 << 25, 2, 2, 32))
+def test_the_mock_refuses_2_to_the_32_threads_as_hip_does(driver):
+    def launch(workgroups):
+        open_gpu("hip", 0).launcher(b"kernel", (workgroups, 1, 1, 64, 1, 1, 0), 0, [])(0, [])
+
+    launch((1 << 26) - 1)
     with pytest.raises(RunError, match=r"hipModuleLaunchKernel failed: .* \(error 9\)"):
-        attention(array, array, array)
+        launch(1 << 26)
+
+
+def test_a_direct_launch_makes_the_checks_of_the_host_program(driver, monkeypatch, tmp_path):
+    monkeypatch.setattr(problem, "_LARGEST_TILE", dict.fromkeys(problem._LARGEST_TILE, 0))
+    query, key, value = PLAIN.arrays()
+    plan_attention(query, key, value, device="hip:gfx942").save(tmp_path / "plan")
+    far = Foreign(key, strides=(64, 32, 1 << 28, 1))
+    with pytest.raises(RunError, match="the rows of one tile would lie more than 2 GiB apart"):
+        AttentionPlan.load(tmp_path / "plan").execute(Foreign(query), far, Foreign(value))
+    assert not driver.launches
 
 
 def test_a_negative_stride_is_refused_on_a_gpu(driver):

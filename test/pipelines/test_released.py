@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from layout_passes.pipelines import AttentionPlan, Explanation, Runnable
+from layout_passes.pipelines import AttentionPlan, Explanation, RunError, Runnable
 
 pytestmark = pytest.mark.shared
 
@@ -97,6 +97,12 @@ def test_an_attention_plan_runs_forward_and_backward(released):
     slopes = weights * (given @ value.mT - (given * wanted).sum(-1, keepdims=True)) / 8
     for got, exact in zip(gradients, (slopes @ key, slopes.mT @ query, weights.mT @ given), strict=True):
         assert_close(got, exact)
+
+
+def test_an_attention_plan_without_checks_of_its_own_is_refused_too_large_a_grid(released):
+    many = np.broadcast_to(np.zeros(64, np.float16), (1 << 26, 2, 2, 64))
+    with pytest.raises(RunError, match=r"needs 134,217,728 workgroups .*: split the batch"):
+        AttentionPlan.load(released / "attention.plan").execute(many, many, many, device="sim")
 
 
 def test_a_reports_keys_keep_their_meaning(released, tmp_path, monkeypatch):

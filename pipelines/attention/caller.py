@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 from layout_passes.pipelines.attention.arrays import library_of
 from layout_passes.pipelines.attention.compiled import Compiled
@@ -18,6 +18,21 @@ from layout_passes.pipelines.attention.variant import Job, Variant
 from layout_passes.pipelines.forks import NO_FORK
 
 _MOST_EXECUTIONS = 512
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def outside_torch_compile(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """Makes torch.compile break its graph and call `function` on real tensors, as it cannot trace it."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return call
 
 
 class Caller:

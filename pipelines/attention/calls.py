@@ -13,7 +13,7 @@ from warnings import warn
 from layout_passes.pipelines.attention import engines
 from layout_passes.pipelines.attention.arrays import ArraySpec, library_of, meta_operand
 from layout_passes.pipelines.attention.cache import FOLDER_VARIABLE, SIZE_VARIABLE, cache_for, key_of
-from layout_passes.pipelines.attention.caller import Caller
+from layout_passes.pipelines.attention.caller import Caller, outside_torch_compile
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.devices import Device, common_place, device_name, find_device
 from layout_passes.pipelines.attention.errors import NO_MASK_GRADIENT, AttentionError
@@ -40,6 +40,7 @@ class AttentionSupport:
         return self.ok
 
 
+@outside_torch_compile
 def scaled_dot_product_attention(
     query: Any,
     key: Any,

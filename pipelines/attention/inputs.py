@@ -112,6 +112,7 @@ def _tensor_obstacle(tensor: Any, allow_meta: bool) -> str | None:
         return "one of autograd's zero tensors, which have no memory: call clone() on it"
     if not tensor.untyped_storage().nbytes() and tensor.numel():
         return "a tensor whose memory has been freed: gather or reload it first"
-    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "a dual tensor, but attention has no forward-mode derivative here: use the backward pass"
     return None

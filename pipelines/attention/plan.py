@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layout_passes import __version__
-from layout_passes.pipelines.attention.caller import Caller
+from layout_passes.pipelines.attention.caller import Caller, outside_torch_compile
 from layout_passes.pipelines.attention.compiled import Compiled, Unreadable, pack, unpack
 from layout_passes.pipelines.attention.devices import Device, device_name, find_device
 from layout_passes.pipelines.attention.dlpack import HOST, Place
@@ -47,6 +47,7 @@ class AttentionPlan:
     def compiler_version(self) -> str:
         return self._programs[0].compiler_version
 
+    @outside_torch_compile
     def execute(
         self,
         query: Any,
@@ -60,6 +61,7 @@ class AttentionPlan:
         """As `scaled_dot_product_attention`. Host arrays go to the device that the plan was made for."""
         return self._caller(device, query).attend(named_inputs(query, key, value, attn_mask), return_lse)
 
+    @outside_torch_compile
     def backward(
         self,
         query: Any,

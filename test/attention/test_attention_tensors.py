@@ -183,6 +183,16 @@ def test_transforms_and_tracers_are_refused(torch):
             tracer(query)
 
 
+def test_torch_compile_breaks_its_graph_at_the_call(torch):
+    query, key, value = inputs = tensors(torch, PLAIN, "cpu")
+    plan = plan_attention(*inputs)
+
+    def model(x):
+        return attention(-x, key, value) + plan.execute(x, key, value)
+
+    assert torch.equal(torch.compile(model, backend="eager")(query), model(query))
+
+
 def test_parameters_and_autograds_own_lazy_gradients_are_taken_but_no_subclass(torch):
     inputs = [torch.nn.Parameter(each) for each in tensors(torch, PLAIN, "cpu")]
     output, (wanted, leaves) = attention(*inputs), pytorch(torch, inputs)

@@ -2,12 +2,12 @@
 
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import Pass
+from layout_passes.graph.dissolve_regions import DissolveRegions
 from layout_passes.graph.flex_attention import LegalizeFlexAttention
 from layout_passes.graph.fuse_masks import FuseMasks
 from layout_passes.graph.mend_slices import MendSlices
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
 from layout_passes.graph.score_indices import PinScoreIndices
-from layout_passes.graph.separate_results import SeparateResults
 from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.stored_masks import WarnStoredMasks
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
@@ -29,8 +29,8 @@ PASSES: tuple[type[Pass], ...] = (
     ConvertOnnxAttention,
     LegalizeTorchMasks,
     LegalizeFlexAttention,
+    DissolveRegions,
     PinScoreIndices,
-    SeparateResults,
     FuseMasks,
     WarnStoredMasks,
     SplitCache,

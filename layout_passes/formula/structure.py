@@ -19,6 +19,7 @@ from layout_passes.formula.expr import (
     dim,
 )
 from layout_passes.formula.kernel_trace import Store
+from layout_passes.formula.merging import merge_dims
 from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of, normalized, strides_of
 from layout_passes.formula.ranges import range_of
 from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product, Tile
@@ -90,7 +91,7 @@ def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
 
 def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
     """Raises Unsupported."""
-    stores = _merge_dims(list(stores))
+    stores = merge_dims(list(stores))
     outer = _outermost(store.value for store in stores)
     if not outer:
         raise Unsupported("it has no contraction")
@@ -112,7 +113,7 @@ def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
     if any(operand.has_reduction for operand in operands):
         raise Unsupported("its contractions are nested more than two deep")
     if any(len(node.reduced) > 1 for node in inner):
-        raise Unsupported("its head is spread over dimensions that are not adjacent in memory")
+        raise Unsupported("its head is spread over several dimensions of dynamic size")
     if any(not own.dims.isdisjoint(outer[0].reduced) for own, _ in inner_sides):
         raise Unsupported("both operands of its first contraction vary along the keys")
 
@@ -275,49 +276,3 @@ def _tile(formula: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:
     minor, run = run_of(loads[0], plane) if loads else (1, 1)
     is_copy = formula in loads and strides_of(formula.args[0], plane) is not None
     return Tile(names, formula.type, minor, min(run, 128 // bits_of(formula.type)), is_copy)
-
-
-def _merge_dims(stores: list[Store]) -> list[Store]:
-    """Joins pairs of dimensions that every load and store walks as one, like grouped heads and rows."""
-    while True:
-        nodes = list(dict.fromkeys(n for s in stores for root in (s.target, s.value) for n in root.nodes()))
-        offsets = [Polynomial.of(node.args[0]) for node in nodes if node.op == "load"]
-        outside = (n for s in stores for n in s.value.nodes(lambda node: node.op == "load"))
-        indexed = {
-            arg
-            for n in outside
-            if n.op != "dim" and not _is_reduction(n) and n.op != "load"
-            for arg in n.args
-        }
-        groups = [store.dims for store in stores] + [node.reduced for node in nodes if _is_reduction(node)]
-        for slow, fast in (
-            pair for group in dict.fromkeys(groups) for pair in itertools.permutations(group, 2)
-        ):
-            together = all((slow in group) == (fast in group) for group in groups)
-            if (
-                together
-                and indexed.isdisjoint((slow, fast))
-                and all(_walks_as_one(o, slow, fast) for o in offsets)
-            ):
-                stores = [_merged(store, slow, fast) for store in stores]
-                break
-        else:
-            return stores
-
-
-def _walks_as_one(offset: Polynomial, slow: Expr, fast: Expr) -> bool:
-    linear = offset.split([slow, fast])
-    return linear is not None and not Polynomial.of(linear[0][0] - linear[0][1] * fast.size).terms
-
-
-def _merged(store: Store, slow: Expr, fast: Expr) -> Store:
-    joined = dim(f"{slow.detail}*{fast.detail}", slow.size * fast.size)
-
-    def replace(node: Expr) -> Expr | None:
-        if _is_reduction(node):
-            args = (joined if arg == fast else arg.rewrite(replace) for arg in node.args if arg != slow)
-            return Expr(node.op, node.type, args)
-        return {slow: constant(0), fast: joined}.get(node)
-
-    dims = tuple(joined if each == fast else each for each in store.dims if each != slow)
-    return Store(store.target.rewrite(replace), store.value.rewrite(replace), dims)

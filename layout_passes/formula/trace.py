@@ -23,6 +23,7 @@ Indices = tuple[Expr, ...]
 
 DISPATCH_LOAD = "iree_tensor_ext.dispatch.tensor.load"
 DISPATCH_STORE = "iree_tensor_ext.dispatch.tensor.store"
+GATHER = "iree_linalg_ext.gather"
 ORDINAL = "iree_tensor_ext.dispatch.workload.ordinal"
 _SLICES = (DISPATCH_LOAD, "tensor.extract_slice")
 _DIVISIONS = {"arith.divsi": 0, "arith.divui": 0, "arith.floordivsi": 0, "arith.remsi": 1, "arith.remui": 1}
@@ -99,7 +100,7 @@ class Tracer:
         elif op.name in ("tensor.expand_shape", "tensor.collapse_shape"):
             flat = linearize(indices, self.shape(value))
             return self.element(op.operands[0], delinearize(flat, self.shape(op.operands[0])))
-        elif op.name == "iree_linalg_ext.gather" and len(op.operands) == 3:
+        elif op.name == GATHER and len(op.operands) == 3:
             return self._gathered(op, indices)
         elif op.name.startswith("linalg.") and len(op.regions):
             map = indexing_maps(op)[len(op.operands) - len(op.results) + value.result_number]

@@ -17,7 +17,7 @@ from layout_passes.builder import Builder, defining_op, segments
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, Unsupported, dim
-from layout_passes.formula.trace import DISPATCH_LOAD, Indices, Tracer, tensor_of_binding
+from layout_passes.formula.trace import DISPATCH_LOAD, GATHER, Indices, Tracer, tensor_of_binding
 from layout_passes.graph.dispatches import tabulate
 from layout_passes.tiling.tile_ops import erase_unused, mixed_entries
 
@@ -35,7 +35,7 @@ class MendSlices(FunctionPass):
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         try:
-            for view in strided_slices(function):
+            for view in [op for op in walk(function) if any(map(_is_strided, _views_behind(op)))]:
                 with view.location:
                     _read_by_index(view)
             for extract, views in _gathers_from_slices(function):
@@ -57,32 +57,48 @@ class MendSlices(FunctionPass):
 
 
 def strided_slices(function: ir.Operation) -> list[ir.Operation]:
-    def is_strided(op: ir.Operation) -> bool:
-        pairs = zip(mixed_entries(op, "sizes"), mixed_entries(op, "strides"), strict=True)
-        return any(size != 1 and stride != 1 for size, stride in pairs)
+    return [op for op in walk(function) if _is_strided(op)]
 
-    return [op for op in walk(function) if op.name in _SLICES and is_strided(op)]
+
+def _is_strided(op: ir.Operation) -> bool:
+    if op.name not in _SLICES:
+        return False
+    pairs = zip(mixed_entries(op, "sizes"), mixed_entries(op, "strides"), strict=True)
+    return any(size != 1 and stride != 1 for size, stride in pairs)
+
+
+def _views_behind(op: ir.Operation | None) -> list[ir.Operation]:
+    """The views that lead from a binding to `op`, from the load on. Empty if `op` is no such view."""
+    views: list[ir.Operation] = []
+    while op is not None and op.name in _VIEWS:
+        views.insert(0, op)
+        op = defining_op(op.operands[0])
+    return [op, *views] if op is not None and op.name == DISPATCH_LOAD else []
 
 
 def _read_by_index(view: ir.Operation) -> None:
-    """Makes the slice's users read a gather from it."""
-    tracer, users = _ViewTracer(view.result), list(view.result.uses)
-    dims = [dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(view.result))]
-    gathered = tabulate(Builder.after(view), tracer.outside_element(view.result, tuple(dims)), dims)
-    for use in users:
-        use.owner.operands[use.operand_number] = gathered
+    """Gives a gather from the view to those that read it whole."""
+
+    def reads_whole(use: ir.OpOperand) -> bool:
+        name = use.owner.operation.name
+        is_gathered_from = name in ("tensor.extract", GATHER) and use.operand_number == 0
+        return not (is_gathered_from or name in (*_VIEWS, "tensor.dim"))
+
+    if uses := [(use.owner, use.operand_number) for use in view.result.uses if reads_whole(use)]:
+        tracer = _ViewTracer(view.result)
+        dims = [dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(view.result))]
+        gathered = tabulate(Builder.after(view), tracer.outside_element(view.result, tuple(dims)), dims)
+        for user, position in uses:
+            user.operands[position] = gathered
 
 
 def _gathers_from_slices(function: ir.Operation) -> Iterator[tuple[ir.Operation, list[ir.Operation]]]:
-    """Each with the views that it reads through, from the load on."""
+    """Each with the views that it reads through."""
     for extract in walk(function):
-        if extract.name != "tensor.extract" or extract.parent == function or len(extract.operands) == 1:
-            continue
-        views = [defining_op(extract.operands[0])]
-        while views[0] is not None and views[0].name in _VIEWS:
-            views.insert(0, defining_op(views[0].operands[0]))
-        if views[0] is not None and views[0].name == DISPATCH_LOAD and any(map(_has_gaps, views)):
-            yield extract, views
+        if extract.name == "tensor.extract" and extract.parent != function and len(extract.operands) > 1:
+            views = _views_behind(defining_op(extract.operands[0]))
+            if any(map(_has_gaps, views)):
+                yield extract, views
 
 
 def _has_gaps(view: ir.Operation) -> bool:

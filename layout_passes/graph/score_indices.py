@@ -13,6 +13,7 @@ from layout_passes.builder import Builder
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
 from layout_passes.graph.dispatches import REGION, WORKGROUPS, hardware_of, has_user_config, new_region
+from layout_passes.graph.dissolve_regions import keeps_elements
 from layout_passes.tiling.tile_ops import users
 
 __all__ = ["PinScoreIndices", "is_score_index"]
@@ -50,15 +51,12 @@ def _elementwise_consumers(attention: ir.Operation) -> list[ir.Operation]:
     """All its users, such as the division that ends an online attention, if they can share its dispatch."""
     readers = {user for result in attention.results for user in users(result)}
     consumers = [view.operation for view in attention.block if view.operation in readers]
-    if len(consumers) < len(readers) or not all(map(_is_elementwise, consumers)):
+    results = set(attention.results)
+    if len(consumers) < len(readers) or not all(keeps_elements(op, results) for op in consumers):
         return []
     later = (user for op in consumers for result in op.results for user in users(result))
     fits = all(user.block == attention.block and consumers[-1].is_before_in_block(user) for user in later)
     return consumers if fits else []
-
-
-def _is_elementwise(op: ir.Operation) -> bool:
-    return bool(op.name == "linalg.generic" and "reduction" not in str(op.attributes["iterator_types"]))
 
 
 def _enclose(ops: list[ir.Operation]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -259,13 +259,11 @@ def inputs_of(op: ir.Operation) -> list[ir.Value]:
     return [operand for nested in walk(op) for operand in nested.operands]
 
 
-def producers_in(
-    block: ir.Block, values: Sequence[ir.Value], given: Container[ir.Value] = ()
-) -> list[ir.Operation]:
-    """The ops of `block` that `values` are computed by, in order, once the `given` values are there."""
+def producers_in(block: ir.Block, values: Sequence[ir.Value]) -> list[ir.Operation]:
+    """The ops of `block` that `values` are computed by, in order."""
     needed, pending = set(), list(values)
     while pending:
-        op = None if (value := pending.pop()) in given else defining_op(value)
+        op = defining_op(pending.pop())
         if op is not None and op not in needed and op.block == block:
             needed.add(op)
             pending += inputs_of(op)

@@ -10,11 +10,11 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.target import Target
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
-from layout_passes.graph.dispatches import REGION, WORKGROUPS
+from layout_passes.graph.dispatches import REGION
+from layout_passes.graph.dissolve_regions import DissolveRegions
 from layout_passes.graph.fuse_masks import FuseMasks
 from layout_passes.graph.mend_slices import strided_slices
 from layout_passes.graph.score_indices import PinScoreIndices, is_score_index
-from layout_passes.graph.separate_results import SeparateResults
 from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.stored_masks import WarnStoredMasks
 from layout_passes.graph.torch_ops import FLEX_ATTENTION, operator_name
@@ -40,11 +40,10 @@ def has_planned(compilation: Compilation) -> bool:
     return any(kernel.is_planned for kernel in compilation.kernels())
 
 
-def may_rewrite_graph(compilation: Compilation) -> bool:
+def may_have_attention(compilation: Compilation) -> bool:
     """Before input conversion attention goes by many names, and all of them contain that word."""
     return is_planning(compilation) and any(
-        "attention" in operator_name(op).lower() or op.name in (REGION, WORKGROUPS)
-        for op in walk(compilation.module)
+        "attention" in operator_name(op).lower() for op in walk(compilation.module)
     )
 
 
@@ -52,6 +51,16 @@ def may_read_score_indices(compilation: Compilation) -> bool:
     return is_planning(compilation) and any(
         op.name == FLEX_ATTENTION or is_score_index(op) for op in walk(compilation.module)
     )
+
+
+def has_regions(compilation: Compilation) -> bool:
+    return is_planning(compilation) and any(op.name == REGION for op in walk(compilation.module))
+
+
+def dissolve_regions(compilation: Compilation) -> None:
+    for remark in DissolveRegions().warnings(compilation.module):
+        compilation.report(remark)
+    compilation.apply_to_module(DissolveRegions())
 
 
 def pin_score_indices(compilation: Compilation) -> None:
@@ -67,7 +76,6 @@ def rewrite_graph(compilation: Compilation) -> None:
         )
         compilation.report(Diagnostic.at(attention[0].location, message, severity="remark"))
         return
-    compilation.apply_to_module(SeparateResults())
     compilation.apply_to_module(FuseMasks())
     if FuseMasks.name not in compilation.options.disabled_passes:
         for warning in WarnStoredMasks().warnings(compilation.module):

@@ -94,8 +94,9 @@ def verify_vectors(compilation: Compilation) -> None:
 
 STAGES = (
     Stage("import", "start", importing.prepare_import),
+    Stage("regions", "preprocessing", planning.dissolve_regions, planning.has_regions),
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
-    Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_rewrite_graph),
+    Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),
     Stage("slices", "executable-sources", mend_slices),

@@ -176,7 +176,8 @@ def draw_program(seed, data_seed=0):
     if level := drawing.choose(0, 0, 0, 1, 2, 3):
         options["iree_flags"] = [f"--iree-opt-level=O{level}"]
     if drawing.chance(0.08 if is_attention else 0.35):
-        options["kernel"] = "tile" if is_attention else drawing.choose("mma", "mma", "tile")
+        may_force = not is_attention and "unsigned operand" not in drawing.features  # It would be refused.
+        options["kernel"] = drawing.choose("mma", "mma", "tile") if may_force else "tile"
     if is_attention and drawing.chance(0.1):
         options["disabled_passes"] = [drawing.choose(*_OPTIONAL_PASSES)]
     return Program(drawing.text(results), options, drawing.inputs, results, drawing.features)

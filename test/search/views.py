@@ -99,7 +99,8 @@ def padded(drawing, source, position, axis):
     low, high = (commas(each) for each in zip(*widths, strict=True))
     name = drawing.op(
         f"tensor.pad {source.name} low[{low}] high[{high}] {{\n"
-        f"^bb0({commas(f'{drawing.name()}: index' for _ in axes)}):\ntensor.yield {number} : {source.element}\n"
+        f"^bb0({commas(f'{drawing.name()}: index' for _ in axes)}):\n"
+        f"tensor.yield {number} : {source.element}\n"
         f"}} : {source.type} to {tensor_type(axes, source.element)}"
     )
     result = _moved(source, name, axes, lambda array: np.pad(array, widths))

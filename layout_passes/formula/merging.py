@@ -1,0 +1,79 @@
+"""Joins dimensions of a traced kernel, so that a tile can span them."""
+
+from __future__ import annotations
+
+import itertools
+
+from layout_passes.formula.expr import CONTRACT, REDUCTIONS, Expr, apply, constant, dim
+from layout_passes.formula.kernel_trace import Store
+from layout_passes.formula.polynomial import Polynomial
+
+__all__ = ["merge_dims"]
+
+
+def merge_dims(stores: list[Store]) -> list[Store]:
+    while pair := _adjacent_pair(stores):
+        stores = [_merged(store, *pair, is_adjacent=True) for store in stores]
+    while pair := _parts_of_a_head(stores):
+        stores = [_merged(store, *pair, is_adjacent=False) for store in stores]
+    return stores
+
+
+def _nodes(stores: list[Store]) -> list[Expr]:
+    return list(dict.fromkeys(n for s in stores for root in (s.target, s.value) for n in root.nodes()))
+
+
+def _adjacent_pair(stores: list[Store]) -> tuple[Expr, Expr] | None:
+    """Two dimensions that every load and store walks as one, like grouped heads and rows."""
+    offsets = [Polynomial.of(node.args[0]) for node in _nodes(stores) if node.op == "load"]
+    outside = (n for s in stores for n in s.value.nodes(lambda node: node.op == "load"))
+    indexed = {arg for n in outside if n.op not in ("dim", "load", *REDUCTIONS) for arg in n.args}
+    groups = _groups(stores)
+    for slow, fast in (pair for group in groups for pair in itertools.permutations(group, 2)):
+        is_free = _are_together(slow, fast, groups) and indexed.isdisjoint((slow, fast))
+        if is_free and all(_walks_as_one(offset, slow, fast) for offset in offsets):
+            return slow, fast
+    return None
+
+
+def _groups(stores: list[Store]) -> list[tuple[Expr, ...]]:
+    """The dimensions of each store, and of each reduction."""
+    reduced = (node.reduced for node in _nodes(stores) if node.op in REDUCTIONS)
+    return list(dict.fromkeys([*(store.dims for store in stores), *reduced]))
+
+
+def _are_together(slow: Expr, fast: Expr, groups: list[tuple[Expr, ...]]) -> bool:
+    return all((slow in group) == (fast in group) for group in groups)
+
+
+def _walks_as_one(offset: Polynomial, slow: Expr, fast: Expr) -> bool:
+    linear = offset.split([slow, fast])
+    return linear is not None and not Polynomial.of(linear[0][0] - linear[0][1] * fast.size).terms
+
+
+def _parts_of_a_head(stores: list[Store]) -> tuple[Expr, Expr] | None:
+    """A tile must span the whole of an inner sum, also where one operand keeps its parts apart."""
+    for outer in (node for node in _nodes(stores) if node.op == CONTRACT):
+        for inner in (node for operand in outer.args[:2] for node in operand.nodes() if node.op == CONTRACT):
+            *others, fast = inner.reduced
+            if others and fast.size.number and _are_together(others[-1], fast, _groups(stores)):
+                return others[-1], fast
+    return None
+
+
+def _merged(store: Store, slow: Expr, fast: Expr, is_adjacent: bool) -> Store:
+    joined = dim(f"{slow.detail}*{fast.detail}", slow.size * fast.size)
+    # The quotient cancels in an address that walks the two as one. Any other address becomes a gather.
+    quotient = constant(0) if is_adjacent else apply("arith.divui", "index", joined, fast.size)
+    indices = {slow: quotient, fast: joined - quotient * fast.size}
+
+    def replace(node: Expr) -> Expr | None:
+        if node.op in REDUCTIONS:
+            operands = (arg.rewrite(replace) for arg in node.args[: -len(node.reduced)])
+            return Expr(node.op, node.type, (*operands, *with_joined(node.reduced)))
+        return indices.get(node)
+
+    def with_joined(dims: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple(joined if each == fast else each for each in dims if each != slow)
+
+    return Store(store.target.rewrite(replace), store.value.rewrite(replace), with_joined(store.dims))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from layout_passes.simulator.device.executor import execute, located, workgroups_at
+from layout_passes.simulator.device.global_races import GlobalRaces
 from layout_passes.simulator.device.shared_memory import Garbage
 from layout_passes.simulator.device.slicing import Slice
 from layout_passes.simulator.errors import KernelFault
@@ -31,16 +32,31 @@ def dispatch(code: Slice, launch: Launch, advance: Callable[[float], None]) -> N
     ]
     for span in outputs:
         span.buffer.last_writer = code.kernel.name
-    before = [span.data.copy() for span in outputs] if code.kernel.shared_layout.variables.size else []
-    suspects = _run_grid(code, launch, Garbage(), advance)
+    before = [span.data.copy() for span in outputs]
+    done = 0.0
+
+    def reach(fraction: float) -> None:
+        nonlocal done
+        advance(max(fraction - done, 0))
+        done = max(fraction, done)
+
+    def run(garbage: Garbage, races: GlobalRaces | None = None) -> dict[str, KernelFault]:
+        for span, data in zip(outputs, before, strict=True):
+            span.data[:] = data
+        return _run_grid(code, launch, garbage, races, reach)
+
+    races = GlobalRaces(outputs, launch.grid, code.kernel.wave_size, follows_reads=False)
+    suspects = run(Garbage(), races)
+    if races.must_follow_reads:
+        suspects = run(
+            Garbage(), GlobalRaces(outputs, launch.grid, code.kernel.wave_size, follows_reads=True)
+        )
     if not suspects:
         return
     expected = [span.data.copy() for span in outputs]
 
     def changes_result(garbage: Garbage) -> bool:
-        for span, data in zip(outputs, before, strict=True):
-            span.data[:] = data
-        _run_grid(code, launch, garbage, lambda fraction: None)
+        run(garbage)
         return not all(np.array_equal(span.data, data) for span, data in zip(outputs, expected, strict=True))
 
     for byte in _OTHER_GARBAGE[: 1 + code.kernel.target.fnuz]:
@@ -50,16 +66,20 @@ def dispatch(code: Slice, launch: Launch, advance: Callable[[float], None]) -> N
 
 
 def _run_grid(
-    code: Slice, launch: Launch, garbage: Garbage, advance: Callable[[float], None]
+    code: Slice, launch: Launch, garbage: Garbage, races: GlobalRaces | None, reach: Callable[[float], None]
 ) -> dict[str, KernelFault]:
-    """Returns the first read of uninitialised memory by each instruction."""
+    """Returns the first read of uninitialised memory by each instruction. Stops if `races` gives up."""
     total, step = math.prod(launch.grid), max(BATCH_LANES // code.kernel.lanes, 1)
     suspects: dict[str, KernelFault] = {}
     for start in range(0, total, step):
         workgroups = workgroups_at(np.arange(start, min(start + step, total)), launch.grid)
-        execute(code, launch, workgroups, garbage)
+        if races is not None:
+            races.first_group = start
+        execute(code, launch, workgroups, garbage, races=races)
+        if races is not None and races.must_follow_reads:
+            break
         for text, fault in garbage.reads.items():
             if text not in suspects:
                 suspects[text] = located(fault, code.kernel, workgroups)
-        advance(len(workgroups) / total)
+        reach((start + len(workgroups)) / total)
     return suspects

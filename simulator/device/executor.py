@@ -15,6 +15,7 @@ import numpy as np
 from layout_passes.simulator.buffers import Buffer, Span
 from layout_passes.simulator.device.batch import Batch
 from layout_passes.simulator.device.global_memory import GlobalMemory, base_address
+from layout_passes.simulator.device.global_races import GlobalRaces
 from layout_passes.simulator.device.kernel import BATCH_SLOT, Kernel
 from layout_passes.simulator.device.masks import Mask, both, first, merge, simplified
 from layout_passes.simulator.device.shared_memory import Garbage
@@ -41,10 +42,17 @@ def located(fault: LaneFault, kernel: Kernel, workgroups: Array) -> KernelFault:
 
 
 def execute(
-    code: Slice, launch: Launch, workgroups: Array, garbage: Garbage, observe: Observer | None = None
+    code: Slice,
+    launch: Launch,
+    workgroups: Array,
+    garbage: Garbage,
+    observe: Observer | None = None,
+    races: GlobalRaces | None = None,
 ) -> None:
     kernel = code.kernel
-    memory = GlobalMemory([*launch.bindings, *_constant_regions(kernel, launch)])
+    memory = GlobalMemory(
+        [*launch.bindings, *_constant_regions(kernel, launch)], (len(workgroups), kernel.lanes), races
+    )
     batch = Batch(
         workgroups,
         kernel.lanes,

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from layout_passes.simulator.buffers import Span, gather, scatter
+from layout_passes.simulator.device.global_races import Access, GlobalRaces
 from layout_passes.simulator.device.masks import Mask, both, first, spread
 from layout_passes.simulator.errors import LaneFault
+from layout_passes.simulator.llvm.ir import Instruction
 from layout_passes.simulator.llvm.types import Array
 
 _REGION_BITS = 44
@@ -22,30 +24,45 @@ def base_address(region: int) -> int:
 class GlobalMemory:
     """A buffer pointer holds a descriptor's number in its upper 32 bits and an offset in the lower."""
 
-    def __init__(self, regions: Sequence[Span]) -> None:
+    def __init__(self, regions: Sequence[Span], shape: tuple[int, int], races: GlobalRaces | None) -> None:
         self.regions = regions
+        self.races = races
+        self._shape = shape
+        """The batch's workgroups, and the lanes of each."""
         self._descriptors: dict[tuple[int, int], int] = {(0, 0): 0}
         self._table = np.zeros((1, 2), np.int64)
 
-    def read(self, addresses: Array, size: int, mask: Mask) -> Array:
+    def read(self, by: Instruction, addresses: Array, size: int, mask: Mask) -> Array:
         """Bytes by (workgroup, lane); lanes outside `mask` get zeros."""
         result = None
         for span, offsets, lanes in self._resolve(addresses, size, mask, "reads"):
+            if self.races is not None and self.races.follows_reads and self.races.watches(span):
+                self.races.check(self._access(by, span, offsets, size, lanes))
             if lanes is None:
                 return gather(span.data, offsets, size)
             values = gather(span.data, np.where(lanes, offsets, 0), size) * lanes[..., None]
             result = values if result is None else result | values
         return np.zeros((1, 1, size), np.uint8) if result is None else result
 
-    def write(self, addresses: Array, values: Array, mask: Mask) -> None:
+    def write(self, by: Instruction, addresses: Array, values: Array, mask: Mask) -> None:
         for span, offsets, lanes in self._resolve(addresses, values.shape[2], mask, "writes"):
-            shape = np.broadcast_shapes(offsets.shape, values.shape[:2])
-            offsets, chosen = spread(offsets, *shape), spread(values, *shape)
-            if lanes is not None:
-                lanes = spread(lanes, *shape)
-                offsets, chosen = offsets[lanes], chosen[lanes]
-            scatter(span.data, offsets, chosen)
-            scatter(span.written, offsets, np.ones(values.shape[2], np.uint8))
+            access, chosen = self._access(by, span, offsets, values.shape[2], lanes), self._of(lanes, values)
+            races = self.races if self.races is not None and self.races.watches(span) else None
+            if races is not None:
+                races.check(access, chosen)
+            scatter(span.data, access.offsets, chosen)
+            scatter(span.written, access.offsets, np.ones(values.shape[2], np.uint8))
+            if races is not None and not by.is_atomic:
+                races.check_stored(access, chosen)
+
+    def _of(self, lanes: Mask, value: Array) -> Array:
+        """An entry for each of the lanes."""
+        full = spread(value, *self._shape)
+        return full.reshape(-1, *full.shape[2:]) if lanes is None else full[spread(lanes, *self._shape)]
+
+    def _access(self, by: Instruction, span: Span, offsets: Array, size: int, lanes: Mask) -> Access:
+        places = (offsets, *np.indices(self._shape, sparse=True))
+        return Access(by, span, size, *(self._of(lanes, each) for each in places))
 
     def describe(self, bases: Array, extents: Array) -> Array:
         """Buffer pointers to the start of `extents` bytes at `bases`."""
@@ -57,9 +74,11 @@ class GlobalMemory:
             self._table = np.array(list(known), np.int64)
         return np.array(numbers, np.uint64).reshape(bases.shape) << np.uint64(32)
 
-    def read_buffer(self, pointers: Array, size: int, mask: Mask, unchecked: Array | None = None) -> Array:
+    def read_buffer(
+        self, by: Instruction, pointers: Array, size: int, mask: Mask, unchecked: Array | None = None
+    ) -> Array:
         parts = [
-            self.read(addresses, length, lanes)
+            self.read(by, addresses, length, lanes)
             for addresses, _, length, lanes in self._in_range(pointers, size, mask, unchecked)
         ]
         if len(parts) == 1:
@@ -68,10 +87,10 @@ class GlobalMemory:
         return np.concatenate([spread(part, *shape) for part in parts], axis=2)
 
     def write_buffer(
-        self, pointers: Array, values: Array, mask: Mask, unchecked: Array | None = None
+        self, by: Instruction, pointers: Array, values: Array, mask: Mask, unchecked: Array | None = None
     ) -> None:
         for addresses, start, length, lanes in self._in_range(pointers, values.shape[2], mask, unchecked):
-            self.write(addresses, values[..., start : start + length], lanes)
+            self.write(by, addresses, values[..., start : start + length], lanes)
 
     def _in_range(
         self, pointers: Array, size: int, mask: Mask, unchecked: Array | None
@@ -131,4 +150,6 @@ class GlobalMemory:
                 f"which holds {span.length} bytes",
                 *where,
             )
+        if self.races is not None and self.races.watches(span):
+            self.races.note_range(span, low - base, high + size - base, is_write=verb == "writes")
         yield span, offsets, mask

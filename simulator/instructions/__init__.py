@@ -3,6 +3,7 @@
 # Importing these modules registers their instructions.
 from layout_passes.simulator.instructions import (  # noqa: F401
     arithmetic,
+    atomics,
     cross_lane,
     mathematics,
     matrix,

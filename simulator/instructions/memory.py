@@ -25,14 +25,12 @@ from layout_passes.simulator.llvm.types import (
     Array,
     Type,
     from_bytes,
-    signed,
     to_bytes,
-    wrap,
 )
 
 
 @dataclass(frozen=True)
-class _Port:
+class Port:
     """Moves `size` bytes for each lane through the pointer operand of one instruction."""
 
     instruction: Instruction
@@ -51,7 +49,7 @@ class _Port:
         if space == PRIVATE:
             return gather(batch.private, self._private_offsets(batch, pointers, mask, "reads"), self.size)
         read = batch.memory.read_buffer if space == BUFFER else batch.memory.read
-        return read(pointers, self.size, mask)
+        return read(self.instruction, pointers, self.size, mask)
 
     def write(self, batch: Batch, pointers: Array, values: Array, mask: Mask) -> None:
         space = self.space
@@ -65,7 +63,7 @@ class _Port:
             scatter(batch.private, offsets, values)
         else:
             write = batch.memory.write_buffer if space == BUFFER else batch.memory.write
-            write(pointers, values, mask)
+            write(self.instruction, pointers, values, mask)
 
     def _private_offsets(self, batch: Batch, pointers: Array, mask: Mask, verb: str) -> Array:
         threads = np.arange(batch.groups * batch.lanes).reshape(batch.groups, batch.lanes)
@@ -89,16 +87,16 @@ class _Port:
         return Operation(function, takes_batch=True, reads="local" if is_local else "global", cost=cost)
 
 
-def _port(instruction: Instruction, pointer: int, type: Type) -> _Port:
+def port_of(instruction: Instruction, pointer: int, type: Type) -> Port:
     if type.is_aggregate:
         raise unknown(instruction, "loads and stores of structs and arrays")
-    return _Port(instruction, pointer, type.store_size, min(instruction.alignment, 16))
+    return Port(instruction, pointer, type.store_size, min(instruction.alignment, 16))
 
 
 @lowers("load")
 def _load(instruction: Instruction, context: Context) -> Operation:
     type = instruction.type
-    port = _port(instruction, 0, type)
+    port = port_of(instruction, 0, type)
     operation = port.operation(
         lambda batch, p: from_bytes(port.read(batch, p[..., 0], batch.active), type), "read"
     )
@@ -109,7 +107,7 @@ def _load(instruction: Instruction, context: Context) -> Operation:
 @lowers("store")
 def _store(instruction: Instruction, context: Context) -> Operation:
     type = instruction.type
-    port = _port(instruction, 1, type)
+    port = port_of(instruction, 1, type)
     return port.operation(
         lambda batch, x, p: port.write(batch, p[..., 0], to_bytes(x, type), batch.active), "write"
     )
@@ -127,7 +125,7 @@ def _launch_address(instruction: Instruction, context: Context) -> Callable[[], 
     return lambda: np.full((1, 1, 1), address, np.uint64)
 
 
-def _element_pointers(pointers: Array, index: int, port: _Port) -> Array:
+def _element_pointers(pointers: Array, index: int, port: Port) -> Array:
     """The address of one element, given a vector of addresses or that of the first."""
     if pointers.shape[2] > 1:
         return pointers[..., index]
@@ -136,10 +134,10 @@ def _element_pointers(pointers: Array, index: int, port: _Port) -> Array:
     return advance_buffer_pointer(first, offset) if port.space == BUFFER else first + offset
 
 
-def _element_port(instruction: Instruction, pointer: int, element: Type) -> _Port:
+def _element_port(instruction: Instruction, pointer: int, element: Type) -> Port:
     if not element.is_native:
         raise unknown(instruction, f"masked accesses to elements of {element.bits} bits")
-    return _Port(instruction, pointer, element.store_size, element.store_size)
+    return Port(instruction, pointer, element.store_size, element.store_size)
 
 
 @lowers("llvm.masked.load", "llvm.masked.gather")
@@ -176,7 +174,7 @@ def _masked_store(instruction: Instruction, context: Context) -> Operation:
 
 @lowers("llvm.memset")
 def _fill(instruction: Instruction, context: Context) -> Operation:
-    port = _Port(instruction, 0, instruction.operands[2].immediate(), 1)
+    port = Port(instruction, 0, instruction.operands[2].immediate(), 1)
 
     def fill(batch: Batch, pointers: Array, byte: Array, *_: Array) -> None:
         port.write(batch, pointers[..., 0], np.repeat(byte, port.size, axis=2), batch.active)
@@ -186,7 +184,7 @@ def _fill(instruction: Instruction, context: Context) -> Operation:
 
 @lowers("llvm.memcpy", "llvm.memmove")
 def _copy(instruction: Instruction, context: Context) -> Operation:
-    target, source = (_Port(instruction, at, instruction.operands[2].immediate(), 1) for at in (0, 1))
+    target, source = (Port(instruction, at, instruction.operands[2].immediate(), 1) for at in (0, 1))
 
     def copy(batch: Batch, to: Array, origin: Array, *_: Array) -> None:
         target.write(batch, to[..., 0], source.read(batch, origin[..., 0], batch.active), batch.active)
@@ -195,51 +193,6 @@ def _copy(instruction: Instruction, context: Context) -> Operation:
     assert written.cost is not None and read.cost is not None
     shared = written.cost.shared or read.cost.shared
     return replace(written, cost=replace(written.cost, global_read=read.cost.global_read, shared=shared))
-
-
-_ATOMICS: dict[str, Callable[[Array, Array], Array]] = {
-    "xchg": lambda old, new: new,
-    "add": np.add,
-    "sub": np.subtract,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "umax": np.maximum,
-    "umin": np.minimum,
-    "fadd": np.add,
-    "fsub": np.subtract,
-    "fmax": np.fmax,
-    "fmin": np.fmin,
-}
-
-
-@lowers("atomicrmw")
-def _atomic(instruction: Instruction, context: Context) -> Operation:
-    type, name = instruction.type, instruction.detail
-    port = _port(instruction, 0, type)
-    if port.space == SHARED or (name not in _ATOMICS and f"u{name}" not in _ATOMICS):
-        raise unknown(instruction, f"the atomic `{name}` in address space {port.space}")
-
-    def combine(old: Array, new: Array) -> Array:
-        if name in _ATOMICS:
-            return _ATOMICS[name](old, new)
-        return wrap(_ATOMICS[f"u{name}"](signed(old, type.bits), signed(new, type.bits)), type)
-
-    def update(batch: Batch, pointers: Array, values: Array) -> Array:
-        addresses = spread(pointers[..., 0], batch.groups, batch.lanes)
-        waiting = both(batch.active, np.ones(addresses.shape, bool))
-        result = np.zeros((*addresses.shape, type.count), type.dtype)
-        while (lanes := np.flatnonzero(waiting)).size:
-            # One lane for each address takes its turn.
-            turn = np.zeros(addresses.shape, bool)
-            turn.flat[lanes[np.unique(addresses.flat[lanes], return_index=True)[1]]] = True
-            old = from_bytes(port.read(batch, addresses, turn), type)
-            port.write(batch, addresses, to_bytes(combine(old, values), type), turn)
-            np.copyto(result, old, where=turn[..., None])
-            waiting &= ~turn
-        return result
-
-    return replace(port.operation(update, "write"), reads="global")
 
 
 @lowers("llvm.amdgcn.make.buffer.rsrc")
@@ -260,10 +213,11 @@ def _buffer_load(instruction: Instruction, context: Context) -> Operation:
     def load(batch: Batch, buffer: Array, offset: Array, scalar: Array, _: Array) -> Array:
         pointers = advance_buffer_pointer(buffer, offset)[..., 0]
         return from_bytes(
-            batch.memory.read_buffer(pointers, type.store_size, batch.active, scalar[..., 0]), type
+            batch.memory.read_buffer(instruction, pointers, type.store_size, batch.active, scalar[..., 0]),
+            type,
         )
 
-    return _port(instruction, 0, type).operation(load, "read")
+    return port_of(instruction, 0, type).operation(load, "read")
 
 
 @lowers("llvm.amdgcn.raw.ptr.buffer.store")
@@ -272,15 +226,15 @@ def _buffer_store(instruction: Instruction, context: Context) -> Operation:
 
     def store(batch: Batch, value: Array, buffer: Array, offset: Array, scalar: Array, _: Array) -> None:
         pointers = advance_buffer_pointer(buffer, offset)[..., 0]
-        batch.memory.write_buffer(pointers, to_bytes(value, type), batch.active, scalar[..., 0])
+        batch.memory.write_buffer(instruction, pointers, to_bytes(value, type), batch.active, scalar[..., 0])
 
-    return _port(instruction, 1, type).operation(store, "write")
+    return port_of(instruction, 1, type).operation(store, "write")
 
 
 @lowers("llvm.amdgcn.ds.read.tr16.b64", "llvm.amdgcn.ds.read.tr8.b64", "llvm.amdgcn.ds.read.tr4.b64")
 def _transposing_read(instruction: Instruction, context: Context) -> Operation:
     bits = int(instruction.detail.split(".")[4].removeprefix("tr"))
-    elements, port = Type("int", bits, 64 // bits), _Port(instruction, 0, 8, 8)
+    elements, port = Type("int", bits, 64 // bits), Port(instruction, 0, 8, 8)
 
     def read(batch: Batch, pointers: Array) -> Array:
         require_whole_waves(batch, "a transposing read")
@@ -294,7 +248,7 @@ def _transposing_read(instruction: Instruction, context: Context) -> Operation:
 def _transposing_load(instruction: Instruction, context: Context) -> Operation:
     if context.wave_size != 32:
         raise unknown(instruction, "transposing loads in a wave of 64")
-    port = _port(instruction, 0, instruction.type)
+    port = port_of(instruction, 0, instruction.type)
     elements = Type("int", port.size, 8)
 
     def load(batch: Batch, pointers: Array) -> Array:
@@ -322,14 +276,17 @@ def _load_to_shared(instruction: Instruction, context: Context) -> Operation:
     def load(batch: Batch, source: Array, target: Array, _: Array, *operands: Array) -> None:
         if space == RESOURCE:
             pointers = advance_buffer_pointer(source, operands[0] + fixed_offset)[..., 0]
-            data = batch.memory.read_buffer(pointers, size, batch.active, operands[1][..., 0])
+            data = batch.memory.read_buffer(instruction, pointers, size, batch.active, operands[1][..., 0])
         elif space == BUFFER:
             data = batch.memory.read_buffer(
-                advance_buffer_pointer(source, fixed_offset)[..., 0], size, batch.active
+                instruction, advance_buffer_pointer(source, fixed_offset)[..., 0], size, batch.active
             )
         else:
             data = batch.memory.read(
-                (source + fixed_offset.view(np.int32).astype(np.uint64))[..., 0], size, batch.active
+                instruction,
+                (source + fixed_offset.view(np.int32).astype(np.uint64))[..., 0],
+                size,
+                batch.active,
             )
         if size < 4:
             data = np.pad(data, ((0, 0), (0, 0), (0, 4 - size)))

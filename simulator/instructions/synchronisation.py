@@ -32,9 +32,21 @@ def _arriving_groups(batch: Batch) -> Mask:
     return simplified(groups)
 
 
-def _barrier(batch: Batch) -> None:
+def _signal(batch: Batch) -> None:
     batch.shared.signal()
+    if batch.memory.races is not None:
+        batch.memory.races.signal(batch.active, batch.groups)
+
+
+def _wait(batch: Batch) -> None:
     batch.shared.wait(_arriving_groups(batch))
+    if batch.memory.races is not None:
+        batch.memory.races.wait(batch.active, batch.groups)
+
+
+def _barrier(batch: Batch) -> None:
+    _signal(batch)
+    _wait(batch)
 
 
 def _land(counting: Literal["loads", "marks", "fence"], spared: int = 0) -> Action:
@@ -51,17 +63,22 @@ def _split_barrier(instruction: Instruction, context: Context) -> Operation:
     if instruction.operands[0].immediate() not in (0xFFFF, 0xFFFFFFFF):
         raise unknown(instruction, "named barriers")
     if instruction.detail.endswith("signal"):
-        return _effect(lambda batch: batch.shared.signal())
-    return _effect(lambda batch: batch.shared.wait(_arriving_groups(batch)), barriers=1)
+        return _effect(_signal)
+    return _effect(_wait, barriers=1)
 
 
 @lowers("fence")
 def _fence(instruction: Instruction, context: Context) -> Operation | None:
     """LLVM waits for direct-to-LDS loads at a release fence, except for the asynchronous forms."""
-    words = set(instruction.detail.split())
-    if words & {"release", "acq_rel", "seq_cst"} and not words & {'"wavefront"', '"singlethread"'}:
-        return _effect(_land("fence"))
-    return None
+    lands = instruction.ordering != "acquire" and instruction.scope not in ("wavefront", "singlethread")
+
+    def fence(batch: Batch) -> None:
+        if lands:
+            _land("fence")(batch)
+        if batch.memory.races is not None:
+            batch.memory.races.fence(instruction, batch.active, batch.groups)
+
+    return _effect(fence) if lands or instruction.orders_workgroups("acquire") else None
 
 
 @lowers("llvm.amdgcn.s.waitcnt")

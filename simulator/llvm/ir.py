@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from layout_passes.simulator.errors import UnsupportedError
 from layout_passes.simulator.llvm.types import VOID, Type
@@ -36,7 +36,7 @@ class Instruction:
     labels: list[str] = field(default_factory=list)
     """A terminator's successors, or a phi's predecessors."""
     detail: str = ""
-    """A comparison's predicate, a callee, an atomic's operation, or a fence's scope and ordering."""
+    """A comparison's predicate, a callee, or an atomic's operation."""
     element: Type = VOID
     """What `getelementptr` steps over or `alloca` holds."""
     indices: tuple[int, ...] = ()
@@ -45,6 +45,18 @@ class Instruction:
     """Whether a float multiply or add has the flag `contract`."""
     constraints: str = ""
     """Those of inline assembly, whose text is in `detail`."""
+    ordering: str = ""
+    """Of an atomic access or a fence, such as `monotonic` or `release`."""
+    scope: str = ""
+    """Whom that concerns, such as `workgroup` or `agent`. By default it is the whole system."""
+
+    @property
+    def is_atomic(self) -> bool:
+        return bool(self.ordering)
+
+    def orders_workgroups(self, half: Literal["acquire", "release"]) -> bool:
+        is_wide = not self.scope.startswith(("singlethread", "wavefront", "workgroup"))
+        return is_wide and self.ordering in (half, "acq_rel", "seq_cst")
 
 
 @dataclass

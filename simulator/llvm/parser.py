@@ -18,6 +18,7 @@ from layout_passes.simulator.llvm.types import Type, pointer
 T = TypeVar("T")
 
 TERMINATORS = ("br", "switch", "ret", "unreachable")
+_ORDERINGS = ("unordered", "monotonic", "acquire", "release", "acq_rel", "seq_cst")
 
 
 class Module:
@@ -142,6 +143,9 @@ def _instruction(cursor: Cursor) -> Instruction:
     rest = cursor.tokens[cursor.position :]
     if "align" in rest:
         instruction.alignment = int(rest[rest.index("align") + 1])
+    if opcode in ("load", "store", "atomicrmw", "cmpxchg", "fence"):
+        instruction.ordering = next((word for word in rest if word in _ORDERINGS), "")
+        instruction.scope = rest[rest.index("syncscope") + 2].strip('"') if "syncscope" in rest else ""
     return instruction
 
 
@@ -250,8 +254,9 @@ def _atomic(cursor: Cursor, instruction: Instruction) -> None:
     _typed_like(1, 2)(cursor, instruction)
 
 
-def _fence(cursor: Cursor, instruction: Instruction) -> None:
-    instruction.detail = " ".join(cursor.tokens[cursor.position : -1])
+def _exchange(cursor: Cursor, instruction: Instruction) -> None:
+    _typed_like(1, 3)(cursor, instruction)
+    instruction.type = Type("struct", members=(instruction.type, Type("int", 1)))
 
 
 def _phi(cursor: Cursor, instruction: Instruction) -> None:
@@ -314,7 +319,8 @@ _READERS: dict[str, Callable[[Cursor, Instruction], None]] = {
     "store": _typed_like(0, 2),
     "alloca": _alloca,
     "atomicrmw": _atomic,
-    "fence": _fence,
+    "cmpxchg": _exchange,
+    "fence": lambda cursor, instruction: None,
     "phi": _phi,
     "call": _call,
     "br": _branch,

@@ -59,7 +59,7 @@ def verdict(text, runnable, program=None):
     except KernelFault as fault:
         assert fault.kernel.startswith("main_dispatch_0")
         assert fault.kind == "unwritten" or None not in (fault.workgroup, fault.lane, fault.instruction)
-        return fault.kind
+        return "global race" if fault.cause.startswith("global-memory race") else fault.kind
     expected = REFERENCES.get(text, np.matmul)(*(array.astype(np.float64) for array in inputs))
     return "right" if compare(result, expected, 2e-3).ok else "wrong"
 
@@ -90,6 +90,7 @@ def _plus(amount):
 
 BARRIER = r".*call void @llvm.amdgcn.s.barrier(.wait)?\(.*"
 SHARED_STORE = r"  store <8 x half> .*addrspace\(3\).*"
+ROW_OF_RESULT = r"(or disjoint i32 )%(\w+), %(\w+)(?=\n.*getelementptr.*addrspace.7.)"
 TAIL = r"(sub nuw nsw i32 )(1001)"
 
 # The program, the target, which match of a pattern to replace with what, and how it is caught.
@@ -137,6 +138,16 @@ EDITS = {
         "operand-mismatch",
     ),
     "wait for one direct load too few": (DIRECT, "gfx950", 0, r"(wait.asyncmark\(i16 )(1)", _plus(1), "race"),
+    "workgroups share their rows": (ATTENTION, "gfx942", -1, ROW_OF_RESULT, r"\1%\2, 0", "global race"),
+    "waves share their rows": (ATTENTION, "gfx942", -1, ROW_OF_RESULT, r"\1%\3, 0", "global race"),
+    "values read from the result": (
+        ATTENTION,
+        "gfx942",
+        0,
+        r"(rsrc\S+ \S+ nonnull )%2",
+        r"\1%3",
+        "global race",
+    ),
     "tail one short": (DOUBLE, "gfx942", -1, TAIL, _plus(-1), "unwritten"),
 }
 
@@ -154,3 +165,23 @@ def test_an_edit_to_the_llvm_ir(name):
         module.llvm_ir[: match.start()] + new + module.llvm_ir[match.end() :], module.assembly
     )
     assert verdict(text, runnable, Program(program.host, [edited])) == expected
+
+
+SCATTER = """
+func.func @main(%rows: tensor<3x512xf32>, %places: tensor<3xi32>, %into: tensor<4x512xf32>)
+    -> tensor<4x512xf32> {
+  %result = iree_linalg_ext.scatter dimension_map = [0] unique_indices(true)
+      ins(%rows, %places : tensor<3x512xf32>, tensor<3xi32>) outs(%into : tensor<4x512xf32>) {
+  ^bb0(%new: f32, %old: f32):
+    iree_linalg_ext.yield %new : f32
+  } -> tensor<4x512xf32>
+  return %result : tensor<4x512xf32>
+}"""
+
+
+def test_a_scatter_races_only_if_equal_indices_bring_different_rows():
+    runnable, twice = compiled(SCATTER, "gfx942"), np.int32([2, 0, 2])
+    rows, _, into = runnable.random_inputs()
+    assert (runnable.run([rows[[0, 1, 0]], twice, into])[0][2] == rows[0]).all()
+    with pytest.raises(KernelFault, match=r"global-memory race: .* writes another value"):
+        runnable.run([rows, twice, into])

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from iree.compiler import tools
-from programs import elementwise, function, maps
+from mlir_text import elementwise, function, maps
 
 from layout_passes.pipelines import Explanation, RunError, Runnable
 from layout_passes.pipelines.commands.run import main

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from programs import elementwise, function, maps, normal, reference
+from mlir_text import elementwise, function, maps, normal, reference
 
 from layout_passes.pipelines import RunError
 from layout_passes.pipelines.reference import aligned, evaluate

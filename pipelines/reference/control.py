@@ -12,6 +12,7 @@ from layout_passes.pipelines.reference.constants import CONSTANT_OPS
 from layout_passes.pipelines.reference.interpreter import Interpreter, body_of, handles, segments
 from layout_passes.pipelines.reference.values import element_name, held, uniform
 from layout_passes.simulator.errors import InputError, UnsupportedError
+from layout_passes.simulator.host.signature import UNUSED
 from layout_passes.simulator.llvm.types import Array
 
 
@@ -25,7 +26,11 @@ class BufferView:
 
 @handles("hal.tensor.import")
 def _import(run: Interpreter, op: ir.Operation, view: BufferView, *_: Any) -> Array:
-    return view.array
+    if view.element != UNUSED.element:
+        return view.array
+    # The compiled program never looks at it, so we have no value. Only dead code reads these zeros.
+    type = op.result.type
+    return np.broadcast_to(held(0, element_name(type)), [max(size, 1) for size in type.shape])
 
 
 @handles("hal.tensor.export")
@@ -35,13 +40,14 @@ def _export(run: Interpreter, op: ir.Operation, tensor: Array, *_: Any) -> Buffe
 
 @handles("hal.buffer_view.dim")
 def _size(run: Interpreter, op: ir.Operation, view: BufferView) -> Array:
-    return held(view.array.shape[op.attributes["index"].value], "index")
+    is_unused = view.element == UNUSED.element
+    return held(1 if is_unused else view.array.shape[op.attributes["index"].value], "index")
 
 
 @handles(
     *("util.optimization_barrier", "util.assume.int", "hal.tensor.barrier", "hal.tensor.alias"),
     *(f"flow.tensor.{name}" for name in ("tie_shape", "clone", "barrier", "transfer")),
-    "tensor.cast",
+    *("tensor.cast", "iree_encoding.set_encoding", "iree_encoding.unset_encoding"),
 )
 def _unchanged(run: Interpreter, op: ir.Operation, *operands: Any) -> list[Any]:
     return list(operands[: len(op.results)])

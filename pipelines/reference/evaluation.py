@@ -19,8 +19,9 @@ from layout_passes.pipelines.reference.interpreter import Interpreter, body_of
 from layout_passes.pipelines.reference.torch_ops import set_aside_torch_ops
 from layout_passes.pipelines.reference.values import element_name, held, in_its_type
 from layout_passes.pipelines.source import Source
-from layout_passes.simulator.errors import RunError
+from layout_passes.simulator.errors import InputError, RunError
 from layout_passes.simulator.host.elements import element_of
+from layout_passes.simulator.host.signature import UNUSED, Input, ValueType
 from layout_passes.simulator.llvm.types import Array
 
 
@@ -34,7 +35,7 @@ class Expected:
 def evaluate(
     source: Source,
     function: str,
-    inputs: Sequence[Array],
+    inputs: Sequence[Input],
     parameters: Mapping[str, Array] | None = None,
     input_flags: Sequence[str] = (),
 ) -> Expected:
@@ -80,7 +81,11 @@ def _without_weights(module: ir.Operation) -> str:
     return str(module.get_asm(large_elements_limit=16, large_resource_limit=16, assume_verified=True))
 
 
-def _argument(value: Array, type: ir.Type) -> Any:
+def _argument(value: Input, type: ir.Type) -> Any:
+    if value is UNUSED:
+        return BufferView(np.zeros(()), UNUSED.element)
+    if isinstance(value, ValueType):
+        raise InputError("checking needs the inputs' values, not only their types")
     if str(type) != "!hal.buffer_view":
         return held(value, element_name(type))
     element = element_of(value.dtype)

@@ -19,9 +19,9 @@ from layout_passes.pipelines.running.saved import Saved, read_saved, write_saved
 from layout_passes.pipelines.source import Source, make_source, read_source
 from layout_passes.pipelines.versions import version_warnings
 from layout_passes.simulator.counting.counts import KernelCounts, count
-from layout_passes.simulator.errors import InputError, RunError, UnsupportedError
+from layout_passes.simulator.errors import RunError, UnsupportedError
 from layout_passes.simulator.host.elements import dtype_of, is_integer
-from layout_passes.simulator.host.signature import ValueType, checked_inputs
+from layout_passes.simulator.host.signature import UNUSED, ValueType, checked_inputs
 from layout_passes.simulator.llvm.types import Array
 from layout_passes.simulator.program import Program
 from layout_passes.simulator.simulation import DEFAULT_TIME_LIMIT, simulate
@@ -129,9 +129,8 @@ class Runnable:
 
         name = self._program.host.entry_point(function)
         types = input_types(self, name)
-        arrays = [each for each in checked_inputs(name, types, inputs) if not isinstance(each, ValueType)]
-        if len(arrays) != len(types):
-            raise InputError("checking needs the inputs' values, not only their types")
+        given = zip(checked_inputs(name, types, inputs), types, strict=True)
+        arrays = [UNUSED if type == UNUSED else value for value, type in given]
         expected = evaluate(self._source, name, arrays, parameters, self._input_flags)
         if len(results) != len(expected.results):
             raise RunError(

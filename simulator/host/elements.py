@@ -86,6 +86,8 @@ def stored_bits(dtype: np.dtype[Any]) -> int:
 def to_storage(array: Array) -> Array:
     """The bytes of an array as a device holds them."""
     data, bits = np.ascontiguousarray(array).reshape(-1).view(np.uint8), stored_bits(array.dtype)
+    if array.dtype == np.bool_:  # A kernel would look only at the lowest bit of each byte.
+        return np.minimum(data, 1)
     if bits >= 8:
         return data
     return np.packbits(np.unpackbits(data[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")

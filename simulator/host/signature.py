@@ -129,7 +129,7 @@ def _converted(value: Any, type: ValueType) -> Input:
     array = np.asarray(value)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype == np.bool_:  # A kernel would look only at the lowest bit of each byte.
+    if array.dtype == np.bool_:  # Any byte but zero is true.
         return np.asarray(array.view(np.uint8) != 0)
     held = integer_range(type.element)
     if (

@@ -262,3 +262,14 @@ def test_a_comparison_says_what_it_found_among_large_integers_and_nans():
     assert compare(np.int64([0, 2**60 + 1]), np.int64([0, 2**60]), 0).worst_index == (1,)
     nans = np.float32([np.nan, np.nan, 1])
     assert "note: 2 of 3 elements are NaN in the reference too" in str(compare(nans, nans, 2e-3))
+
+
+def test_a_program_that_ignores_an_input_is_checked():
+    text = """!row = !torch.vtensor<[4],f32>
+    func.func @main(%x: !row, %ignored: !torch.vtensor<[?],f16>) -> !row {
+      %y = torch.aten.tanh %x : !row -> !row
+      return %y : !row
+    }"""
+    program = Runnable.from_string(text, target="gfx942")
+    inputs = program.random_inputs()
+    assert [comparison.ok for comparison in program.check(inputs, program.run(inputs))] == [True]

@@ -1,6 +1,7 @@
 """Every elementwise op in a real kernel, and the element types that NumPy lacks or holds differently."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -35,10 +36,20 @@ FLOAT_OPS = {
 
 
 def _all_at_once(bodies, element, target):
-    type = f"64x{element}"
-    inputs = {"left": type, "right": type}
-    lines = (elementwise(name, inputs, type, body.replace("T", element)) for name, body in bodies.items())
-    text = function(inputs, {name: type for name in bodies}, *lines)
+    """One kernel with a result for each body, whose values take its name as a suffix."""
+    type, count = f"64x{element}", len(bodies)
+    lines = (re.sub(r"%(?![ab]\b)(\w+)", rf"%\1_{name}", body) for name, body in bodies.items())
+    types = ", ".join([f"tensor<{type}>"] * count)
+    generic = f"""%empty = tensor.empty() : tensor<{type}>
+      %all:{count} = linalg.generic {{{maps("i", *["i"] * (2 + count))}, iterator_types = ["parallel"]}}
+          ins(%left, %right : tensor<{type}>, tensor<{type}>)
+          outs({", ".join(["%empty"] * count)} : {types}) {{
+      ^bb0(%a: T, %b: T, {", ".join(f"%old_{name}: T" for name in bodies)}):
+        {" ".join(lines)}
+        linalg.yield {", ".join(f"%r_{name}" for name in bodies)} : {", ".join("T" * count)}
+      }} -> ({types})"""
+    results = {f"all#{number}": type for number in range(count)}
+    text = function({"left": type, "right": type}, results, generic.replace("T", element))
     return Runnable.from_string(text, target=target, iree_flags=["--iree-input-demote-f64-to-f32=false"])
 
 

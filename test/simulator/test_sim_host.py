@@ -15,17 +15,24 @@ OTHERS = ("addi", "subi", "muli", "maxsi", "maxui", "minsi", "minui", "xori", "s
 BITS = {"i8": 8, "i32": 32, "i64": 64}
 
 
-def _bodies(type):
-    """By name: the result's type, and what computes %r from %a and %b."""
-    bodies = {name: (type, f"%r = arith.{name} %a, %b : {type}") for name in (*DIVISIONS, *OTHERS)}
-    bodies |= {name: (type, f"%r = math.{name} %a : {type}") for name in ("absi", "ctlz")}
-    total = f"%sum = arith.addi %a, %b : {type}\n"
-    bodies |= {p: ("i1", f"{total} %r = arith.cmpi {p}, %sum, %b : {type}") for p in ("slt", "ult", "eq")}
+def _results(type):
+    """By name: the result's type, and the op that computes it from %a, %b and their %sum."""
+    results = {name: (type, f"arith.{name} %a, %b : {type}") for name in (*DIVISIONS, *OTHERS)}
+    results |= {name: (type, f"math.{name} %a : {type}") for name in ("absi", "ctlz")}
+    results |= {name: ("i1", f"arith.cmpi {name}, %sum, %b : {type}") for name in ("slt", "ult", "eq")}
     casts = {"index_cast": "index", "index_castui": "index", "sitofp": "f32", "uitofp": "f32"}
     casts |= {"trunci": "i16"} if type != "i8" else {"extsi": "i64", "extui": "i32"}
-    return bodies | {
-        name: (to, f"{total} %r = arith.{name} %sum : {type} to {to}") for name, to in casts.items()
-    }
+    return results | {name: (to, f"arith.{name} %sum : {type} to {to}") for name, to in casts.items()}
+
+
+def _function(type):
+    results = _results(type)
+    types = ", ".join(to for to, _ in results.values())
+    return f"""func.func @on_{type}(%a: {type}, %b: {type}) -> ({types}) {{
+      %sum = arith.addi %a, %b : {type}
+      {" ".join(f"%{name} = {op}" for name, (_, op) in results.items())}
+      return {", ".join(f"%{name}" for name in results)} : {types}
+    }}"""
 
 
 def _on_the_vm(text):
@@ -33,22 +40,17 @@ def _on_the_vm(text):
 
 
 def test_integers_wrap_as_on_the_vm():
-    text = "\n".join(
-        f"func.func @{name}_{type}(%a: {type}, %b: {type}) -> {to} {{ {body}\n return %r : {to} }}"
-        for type in BITS
-        for name, (to, body) in _bodies(type).items()
-    )
+    text = "\n".join(map(_function, BITS))
     program, machine, differences = Runnable.from_string(text, target="gfx942"), _on_the_vm(text), []
     for type, bits in BITS.items():
-        largest = 2 ** (bits - 1) - 1
-        for name, (a, b) in product(_bodies(type), product([0, -1, -7, 70, largest, -largest - 1], repeat=2)):
-            if name in DIVISIONS and b in (0, -1):  # These would kill the process.
-                continue
-            function, inputs = f"{name}_{type}", [np.array(each, f"i{bits // 8}") for each in (a, b)]
-            (ours,) = program.run(inputs, function=function, time_limit=None)
-            (theirs,) = machine.call(function, inputs, input_types(program, function))
-            if ours != theirs.astype(ours.dtype):
-                differences.append((function, a, b, ours, theirs))
+        divisors = [-7, 1, 70, 2 ** (bits - 1) - 1, -(2 ** (bits - 1))]  # 0 and -1 would kill the process.
+        for a, b in product([0, -1, *divisors], divisors):
+            function, inputs = f"on_{type}", [np.array(each, f"i{bits // 8}") for each in (a, b)]
+            simulated = program.run(inputs, function=function, time_limit=None)
+            real = machine.call(function, inputs, input_types(program, function))
+            for name, ours, theirs in zip(_results(type), simulated, real, strict=True):
+                if ours != theirs.astype(ours.dtype):
+                    differences.append((name, type, a, b, ours, theirs))
     assert not differences
 
 

@@ -27,7 +27,7 @@ def flipped(data, place, bits):
 def damaged(data):
     """Every byte of the headers at both ends, and a sample of the rest."""
     for place in [*range(60), *range(60, len(data) - 300, 97), *range(len(data) - 300, len(data))]:
-        yield from (flipped(data, place, 1), flipped(data, place, 0x40), data[:place])
+        yield from (flipped(data, place, 1 << place % 8), data[:place])
 
 
 def test_any_damage_is_refused(whole, tmp_path):

@@ -6,10 +6,14 @@ from layout_passes.graph.dissolve_regions import DissolveRegions
 from layout_passes.graph.flex_attention import LegalizeFlexAttention
 from layout_passes.graph.fuse_masks import FuseMasks
 from layout_passes.graph.mend_slices import MendSlices
+from layout_passes.graph.narrow_arithmetic import WidenNarrowArithmetic
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
+from layout_passes.graph.reductions import LegalizeReductions
 from layout_passes.graph.score_indices import PinScoreIndices
+from layout_passes.graph.size_checks import KeepSizeChecks
 from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.stored_masks import WarnStoredMasks
+from layout_passes.graph.torch_attention import ConvertTorchAttention
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
@@ -28,7 +32,11 @@ PASSES: tuple[type[Pass], ...] = (
     WarnUnfusedAttention,
     ConvertOnnxAttention,
     LegalizeTorchMasks,
+    ConvertTorchAttention,
     LegalizeFlexAttention,
+    LegalizeReductions,
+    WidenNarrowArithmetic,
+    KeepSizeChecks,
     DissolveRegions,
     PinScoreIndices,
     FuseMasks,

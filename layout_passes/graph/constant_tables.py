@@ -18,6 +18,7 @@ _NUMPY_TYPES = {
     "i8": np.int8,
     "i32": np.int32,
     "i64": np.int64,
+    "si64": np.int64,
     "f16": np.float16,
     "bf16": np.uint16,  # Read as bits and widened, since importing ml_dtypes takes as long as a compile.
     "f32": np.float32,

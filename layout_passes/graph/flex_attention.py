@@ -1,115 +1,121 @@
-"""Makes PyTorch's FlexAttention mean to IREE's torch conversion what it means to PyTorch."""
+"""Converts PyTorch's FlexAttention, in place of IREE's torch conversion.
+
+IREE's conversion masks before the `score_mod`, and divides an empty row by zero. It also copies the two
+functions while other threads are lowering them, and so fails at random.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
 from layout_passes.base import FunctionPass, walk
-from layout_passes.builder import Builder
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Unsupported
-from layout_passes.graph.torch_ops import FLEX_ATTENTION, Tensor, TorchBuilder, operator_name
-from layout_passes.tiling.tile_ops import body_of, children, clone_ops, erase_unused, users
+from layout_passes.graph.attention_op import Attention, convert_attention
+from layout_passes.graph.block_masks import check_block_mask, unread_ops
+from layout_passes.graph.correction import Correction, Mistake
+from layout_passes.graph.torch_ops import (
+    FLEX_ATTENTION,
+    NARROW,
+    Tensor,
+    TorchBuilder,
+    is_tensor,
+    torch_type,
+)
+from layout_passes.tiling.tile_ops import body_of, children, clone_ops, producers_in, users
 
 __all__ = ["LegalizeFlexAttention"]
 
-_SCORE, _MASK = "score_mod_fn", "mask_mod_fn"
 _INDICES = 4  # Batch, head, query and key.
-_F32 = "!torch.vtensor<[],f32>"
-_NARROW = ("!torch.vtensor<[],f16>", "!torch.vtensor<[],bf16>")
 _REMEDY = "call scaled_dot_product_attention with an attn_mask instead"
 
 
 @dataclass(frozen=True)
-class LegalizeFlexAttention(FunctionPass):
-    """Run a `score_mod` in f32 and before the `mask_mod`, and drop the block mask that nothing reads."""
+class LegalizeFlexAttention(FunctionPass, Correction):
+    """Turn FlexAttention into iree_linalg_ext.attention, with its score_mod and mask_mod as the region."""
 
     name = "legalize-flex-attention"
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         attentions = [op for op in walk(function) if op.name == FLEX_ATTENTION]
+        unread = unread_ops(function) if attentions else {}
+        converted = []
         for op in attentions:
             try:
                 with op.location:
-                    _legalize(op, ir.SymbolTable(function.parent))
+                    _convert(op, ir.SymbolTable(function.parent), unread)
+                converted.append(op)
             except Unsupported as reason:
-                yield Diagnostic.at(op.location, f"flex_attention cannot be converted: {reason}; {_REMEDY}")
-        if attentions:
-            _erase_block_masks(function)
+                yield Diagnostic.at(op.location, f"flex_attention cannot be converted: {reason}")
+        # Only now, as each call marks where the next one's block mask begins. IREE cannot lower those.
+        for op in (*converted, *unread):
+            op.erase()
 
-    def warnings_if_skipped(self, module: ir.Operation) -> Iterator[Diagnostic]:
+    def mistakes_of_iree(self, module: ir.Operation) -> Iterator[Mistake]:
         for op in walk(module):
-            if op.name == FLEX_ATTENTION and (_SCORE in op.attributes or _MASK in op.attributes):
-                yield Diagnostic.at(
-                    op.location,
-                    "IREE alone can fail on flex_attention's score_mod and mask_mod, or give them the wrong "
-                    "indices; leave out --configs=iree",
-                    severity="warning",
-                )
+            if op.name == FLEX_ATTENTION and {"score_mod_fn", "mask_mod_fn"} & set(op.attributes):
+                yield op, "gives flex_attention's score_mod and mask_mod the wrong scores and indices"
 
 
-def _legalize(attention: ir.Operation, symbols: ir.SymbolTable) -> None:
-    shapes = [Tensor.of(operand).shape for operand in list(attention.operands)[:3]]
-    if any(None in shape for shape in shapes):
-        raise Unsupported("a size is dynamic")
-    if len({shape[-3:-2] for shape in shapes}) > 1:
-        attention.attributes["enable_gqa"] = ir.BoolAttr.get(True)  # The importer drops it.
-    if users(attention.results[1]):
-        raise Unsupported("its log-sum-exp is used, which IREE computes in mixed units")
-    score, mask = (
-        symbols[attention.attributes[name].value].operation if name in attention.attributes else None
-        for name in (_SCORE, _MASK)
-    )
-    for name, function, count in (("score_mod", score, 1 + _INDICES), ("mask_mod", mask, _INDICES)):
-        if function and not (
-            len(function.regions[0].blocks) == 1 and len(body_of(function).arguments) == count
-        ):
-            raise Unsupported(f"its {name} reads tensors, which the importer leaves out")
-    if score is None:
-        return
-    # Other ops may share the original, with another mask.
-    score = score.clone(ir.InsertionPoint(score)).operation
-    attention.attributes[_SCORE] = ir.FlatSymbolRefAttr.get(symbols.insert(score).value)
-    _widen(score)
-    if mask is not None:
-        _mask_result(score, mask)
-        del attention.attributes[_MASK]
+def _convert(op: ir.Operation, symbols: ir.SymbolTable, unread: Container[ir.Operation]) -> None:
+    if any(map(users, list(op.results)[1:])):
+        raise Unsupported("its log-sum-exp is used, or its largest scores are; do not ask for them")
+    score_mod = _function(op, symbols, "score_mod", 1 + _INDICES)
+    mask_mod = _function(op, symbols, "mask_mod", _INDICES)
+    if mask_mod is not None:
+        check_block_mask(op, mask_mod, unread)
+    torch = TorchBuilder(op)
+
+    def modify_score(score: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        if score_mod is not None:
+            score = torch.converted(_inlined(torch, score_mod, [score, *indices]), "f32")
+        if mask_mod is not None:  # Second, or a soft cap would make the hidden scores finite again.
+            visible = _inlined(torch, mask_mod, indices)
+            score = torch.elementwise("where.ScalarOther", visible, score, -math.inf, dtype="f32")
+        return score
+
+    query, key, value = map(Tensor.of, list(op.operands)[:3])
+    # The importer drops enable_gqa. Without it, PyTorch has already refused heads that differ.
+    attention = Attention(query, key, value, op.operands[3], groups_heads=True, modify_score=modify_score)
+    torch.replace(op.results[0], convert_attention(torch, attention))
 
 
-def _widen(function: ir.Operation) -> None:
-    """PyTorch traces it in the queries' type, but runs it on f32 scores."""
-    f32, (*ops, end) = ir.Type.parse(_F32), children(body_of(function))
-    for value in (body_of(function).arguments[0], *(result for op in ops for result in op.results)):
-        if str(value.type) in _NARROW:
-            value.set_type(f32)
-    if end.operands[0].type != f32:
-        end.operands[0] = TorchBuilder(end).converted(Tensor.of(end.operands[0]), "f32").value
-    signature = ir.FunctionType.get([each.type for each in body_of(function).arguments], [f32])
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+def _function(op: ir.Operation, symbols: ir.SymbolTable, role: str, count: int) -> ir.Block | None:
+    """The body of the op's score_mod or mask_mod, which takes `count` scalars."""
+    if f"{role}_fn" not in op.attributes:
+        return None
+    name = op.attributes[f"{role}_fn"].value
+    function = symbols[name].operation if name in symbols else None
+    if function is None or function.name != "func.func" or len(function.regions[0].blocks) != 1:
+        raise Unsupported(f"its {role} @{name} is not a function with one block")
+    body = body_of(function)
+    if len(body.arguments) > count:
+        raise Unsupported(f"its {role} reads tensors, which the importer leaves out; {_REMEDY}")
+    scalars = [*body.arguments, *children(body)[-1].operands]
+    if len(scalars) != count + 1 or not all(is_tensor(each) and not Tensor.of(each).rank for each in scalars):
+        raise Unsupported(f"its {role} @{name} does not take {count} tensors of rank 0 and return one")
+    return body
 
 
-def _mask_result(score: ir.Operation, mask: ir.Operation) -> None:
-    """IREE would mask first, and a `score_mod` such as a soft cap then makes the hidden scores finite."""
-    end, (*ops, kept) = children(body_of(score))[-1], children(body_of(mask))
-    indices = dict(zip(body_of(mask).arguments, list(body_of(score).arguments)[1:], strict=True))
-    keep = Tensor.of(clone_ops(ops, Builder.before(end).point, indices)[kept.operands[0]])
-    masked = TorchBuilder(end).elementwise(
-        "where.ScalarOther", keep, end.operands[0], -float("inf"), dtype="f32"
-    )
-    end.operands[0] = masked.value
+def _inlined(torch: TorchBuilder, body: ir.Block, arguments: Sequence[Tensor]) -> Tensor:
+    """Copies the ops behind a function's result. They were traced in the queries' type, but run in f32."""
+    (returned,) = children(body)[-1].operands
+    given = {
+        old: torch.converted(new, _wide(Tensor.of(old).dtype)).value
+        for old, new in zip(body.arguments, arguments, strict=True)
+    }
+    ops = producers_in(body, [returned])
+    copies = clone_ops(ops, torch.builder.point, given)
+    for op in ops:
+        for result in filter(is_tensor, op.results if op.name != "torch.vtensor.literal" else ()):
+            traced = Tensor.of(result)
+            copies[result].set_type(ir.Type.parse(torch_type(traced.shape, _wide(traced.dtype))))
+    return Tensor.of(copies[returned])
 
 
-def _erase_block_masks(function: ir.Operation) -> None:
-    """IREE fails on the ops that build one. Nothing reads them but assertions of their static types."""
-    erase_unused([op for op in walk(function) if _is_pure(op)])
-
-
-def _is_pure(op: ir.Operation) -> bool:
-    name = operator_name(op)
-    if name in ("torch.aten._assert_tensor_metadata", "torch.prim.ListConstruct"):
-        return True
-    makes_values = len(op.results) and all(str(r.type).startswith("!torch.vtensor") for r in op.results)
-    return bool(name.startswith("torch.aten.") and makes_values)
+def _wide(dtype: str) -> str:
+    return "f32" if dtype in NARROW else dtype

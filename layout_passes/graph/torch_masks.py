@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from layout_passes.base import FunctionPass, walk
-from layout_passes.builder import Builder, defining_op
+from layout_passes.builder import Builder
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Unsupported
-from layout_passes.graph.torch_ops import SDPA, Tensor, TorchBuilder, operator_name
+from layout_passes.graph.torch_ops import SDPA, Tensor, TorchBuilder, constant_of, is_none, operator_name
 
 __all__ = ["LegalizeTorchMasks"]
 
@@ -36,7 +36,7 @@ class LegalizeTorchMasks(FunctionPass):
 
 def _raise_mask_rank(attention: ir.Operation) -> None:
     query, mask = Tensor.of(attention.operands[0]), Tensor.of(attention.operands[_MASK])
-    attention.operands[_MASK] = TorchBuilder(attention).unsqueeze(mask, *[0] * (query.rank - mask.rank)).value
+    attention.operands[_MASK] = TorchBuilder(attention).with_rank(mask, query.rank).value
 
 
 def _and_as_bitwise(op: ir.Operation) -> None:
@@ -49,7 +49,7 @@ def _and_as_bitwise(op: ir.Operation) -> None:
 def _diff_as_slices(op: ir.Operation) -> None:
     """transformers looks for sequences packed into one row with `torch.diff` of the positions."""
     source, order, dim, before, after = op.operands
-    parts = [Tensor.of(each) for each in (before, source, after) if str(each.type) != "!torch.none"]
+    parts = [Tensor.of(each) for each in (before, source, after) if not is_none(each)]
     order, dim = _integer(order), _integer(dim) % parts[0].rank
     if len({part.dtype for part in parts}) > 1 or parts[0].dtype == "i1":
         raise Unsupported("its operands are booleans, or differ in type")
@@ -64,10 +64,9 @@ def _diff_as_slices(op: ir.Operation) -> None:
 
 
 def _integer(value: ir.Value) -> int:
-    op = defining_op(value)
-    if op is None or op.name != "torch.constant.int":
+    if (number := constant_of(value)) is None:
         raise Unsupported("an argument is not a constant")
-    return int(op.attributes["value"].value)
+    return int(number)
 
 
 _REWRITES = {

@@ -1,15 +1,24 @@
-"""The stage before IREE's input conversion, on a model as its exporter wrote it."""
+"""The stages around IREE's input conversion, on a model as its exporter wrote it."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from iree.compiler import ir
+
+from layout_passes.base import walk
+from layout_passes.diagnostics import Diagnostic
+from layout_passes.graph.correction import Correction, Mistake
 from layout_passes.graph.flex_attention import LegalizeFlexAttention
+from layout_passes.graph.narrow_arithmetic import WidenNarrowArithmetic
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
+from layout_passes.graph.reductions import LegalizeReductions
+from layout_passes.graph.size_checks import KeepSizeChecks, is_size_check
+from layout_passes.graph.torch_attention import ConvertTorchAttention
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
+from layout_passes.graph.torch_ops import FLEX_ATTENTION
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
 from layout_passes.pipelines.driver.compilation import Compilation
-
-BEFORE_CONVERSION = (ConvertOnnxAttention(), LegalizeTorchMasks())
-"""They change only programs that IREE would fail on, so they run whoever chooses the configs."""
 
 
 def prepare_import(compilation: Compilation) -> None:
@@ -17,11 +26,49 @@ def prepare_import(compilation: Compilation) -> None:
     if warn.name not in compilation.options.disabled_passes:
         for warning in warn.warnings(compilation.module):
             compilation.report(warning)
-    for a_pass in BEFORE_CONVERSION:
+    # These change only programs that IREE would fail on, so they run whoever chooses the configs.
+    for a_pass in (ConvertOnnxAttention(), LegalizeTorchMasks()):
         compilation.apply_to_module(a_pass)
-    flex = LegalizeFlexAttention()
-    if compilation.options.configs == "auto":
-        compilation.apply_to_module(flex)
+    _correct(compilation, ConvertTorchAttention())
+    _correct(compilation, LegalizeFlexAttention())
+    _correct(compilation, LegalizeReductions())
+    if any(op.name == FLEX_ATTENTION for op in walk(compilation.module)):
+        # IREE's conversion of it reads functions that other threads are rewriting.
+        compilation.compiler.context.enable_multithreading(False)
+    refines = compilation.flags.value("iree-torch-enable-shape-refinement") not in (None, "false", "0")
+    _correct(compilation, WidenNarrowArithmetic(refines))
+
+
+def _correct(compilation: Compilation, correction: Correction) -> None:
+    if remedy := _way_to_enable(compilation, correction.name):
+        _warn(compilation, correction.mistakes_of_iree(compilation.module), remedy)
     else:
-        for warning in flex.warnings_if_skipped(compilation.module):
-            compilation.report(warning)
+        compilation.apply_to_module(correction)
+
+
+def _way_to_enable(compilation: Compilation, name: str) -> str | None:
+    """None if the pass runs. It does not where the user has asked for what IREE makes of the program."""
+    if compilation.options.configs != "auto":
+        return "leave out --configs=iree"
+    if name == ConvertTorchAttention.name and compilation.spec_mentions("attention"):
+        return "drop the tuning spec, for which attention ops keep IREE's form"
+    return None
+
+
+def _warn(compilation: Compilation, mistakes: Iterable[Mistake], remedy: str) -> None:
+    """Once for each kind, since a model repeats its layers."""
+    places: dict[str, list[ir.Operation]] = {}
+    for op, mistake in mistakes:
+        places.setdefault(mistake, []).append(op)
+    for mistake, (first, *others) in places.items():
+        where = f" (in {1 + len(others)} places, first here)" if others else ""
+        message = f"the result can be wrong: IREE alone {mistake}{where}; {remedy}"
+        compilation.report(Diagnostic.at(first.location, message, severity="warning"))
+
+
+def has_size_checks(compilation: Compilation) -> bool:
+    return any(map(is_size_check, walk(compilation.module)))
+
+
+def keep_size_checks(compilation: Compilation) -> None:
+    compilation.apply_to_module(KeepSizeChecks())

@@ -94,6 +94,7 @@ def verify_vectors(compilation: Compilation) -> None:
 
 STAGES = (
     Stage("import", "start", importing.prepare_import),
+    Stage("size-checks", "input", importing.keep_size_checks, importing.has_size_checks),
     Stage("regions", "preprocessing", planning.dissolve_regions, planning.has_regions),
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from layout_passes.pipelines import CompileOptions
@@ -18,6 +19,65 @@ AMD_TARGETS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
 def compiled(path, target="gfx942", **fields):
     """The Runnable and the CompileResult."""
     return compile_runnable(read_source(path), replace(CompileOptions(target=target), **fields))
+
+
+def import_onnx(model, path):
+    """As `iree-import-onnx` does, without the cost of a new process."""
+    from iree.compiler.tools.import_onnx import __main__ as importer
+
+    importer.main(importer.parse_arguments([str(model), "-o", str(path)]))
+    return path
+
+
+def as_module(function):
+    import torch
+
+    class Module(torch.nn.Module):
+        def forward(self, *inputs):
+            return function(*inputs)
+
+    return Module().eval()
+
+
+def exported(function, inputs, path, exporter="fx", dynamic_shapes=None):
+    """Through an exporter as it comes, without the decompositions of samples/models/exporters.py."""
+    import torch
+
+    module, shapes = as_module(function), dynamic_shapes and (tuple(dynamic_shapes),)
+    if exporter == "turbine":
+        from iree.turbine import aot
+
+        aot.export(module, *inputs, dynamic_shapes=shapes).save_mlir(path)
+        return path
+    program = torch.export.export(module, tuple(inputs), dynamic_shapes=shapes)
+    if exporter == "onnx":
+        torch.onnx.export(program, f=path.with_suffix(".onnx"), opset_version=23, verbose=False)
+        return import_onnx(path.with_suffix(".onnx"), path)
+    from iree.compiler.extras.fx_importer import FxImporter
+
+    importer = FxImporter()
+    importer.import_frozen_program(program.run_decompositions({}))
+    path.write_text(str(importer.module_op))
+    return path
+
+
+def run_torch(calls, path, exporter="fx"):
+    """Compiles named functions with their inputs as one program. Gives each result, and PyTorch's in f32."""
+    import torch
+
+    def all_of(*flat):
+        rest = iter(flat)
+        return tuple(function(*(next(rest) for _ in inputs)) for function, inputs in calls.values())
+
+    flat = [each.clone() for _, inputs in calls.values() for each in inputs]
+    program, _ = compiled(exported(all_of, flat, path, exporter))
+    arrays = [
+        each.float().numpy().astype(ml_dtypes.bfloat16) if each.dtype == torch.bfloat16 else each.numpy()
+        for each in flat
+    ]
+    expected = all_of(*(each.float() if each.is_floating_point() else each for each in flat))
+    pairs = zip(program.run(arrays), (each.float().numpy() for each in expected), strict=True)
+    return dict(zip(calls, pairs, strict=True))
 
 
 def attention_kernels(result):

@@ -1,7 +1,7 @@
 """PyTorch's FlexAttention, through IREE's FX importer to the simulator."""
 
 import pytest
-from model_support import attention_kernels, compiled, relative_error
+from model_support import as_module, attention_kernels, compiled, exported, relative_error
 
 from layout_passes.pipelines import LayoutError
 
@@ -10,27 +10,42 @@ pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:flex_attenti
 LENGTH = 200
 
 
-def flex(score_mod=None, mask_mod=None, **options):
+def flex(score_mod=None, mask_mod=None, blocks=None, **options):
+    """`blocks` makes the block mask inside the model. That of a `mask_mod` is made beforehand."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    made = mask_mod and blocks_of(mask_mod)
+    return lambda *inputs: flex_attention(*inputs, score_mod, blocks() if blocks else made, **options)
+
+
+def blocks_of(mask_mod):
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    return create_block_mask(mask_mod, 2, 4, LENGTH, LENGTH, device="cpu")
+
+
+def diagonal_blocks(mask_mod=None):
     import torch
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import BlockMask
 
-    blocks = mask_mod and create_block_mask(mask_mod, None, None, LENGTH, LENGTH, device="cpu")
-
-    class Flex(torch.nn.Module):
-        def forward(self, query, key, value):
-            return flex_attention(query, key, value, score_mod, blocks, **options)
-
-    return Flex()
+    counts, indices = torch.tensor([[[1, 1]]]).int(), torch.tensor([[[[0, 1], [1, 0]]]]).int()
+    return BlockMask.from_kv_blocks(counts, indices, mask_mod=mask_mod, seq_lengths=(LENGTH, LENGTH))
 
 
-def exported(module, path, key_heads=4):
-    import exporters
+def inputs_of(key_heads=4, length=LENGTH):
     import torch
 
     torch.manual_seed(0)
-    inputs = [torch.randn(2, heads, LENGTH, 32).half() for heads in (4, key_heads, key_heads)]
-    exporters.with_fx_importer(module, inputs, path)
-    return inputs
+    return [torch.randn(2, heads, length, 32).half() for heads in (4, key_heads, key_heads)]
+
+
+def check(program, function, inputs):
+    (got,) = program.run([each.numpy() for each in inputs])
+    assert relative_error(got, function(*(each.float() for each in inputs))) < 2e-3
+
+
+def with_empty_rows(batch, head, query, key):
+    return query > key + head + batch
 
 
 def window(batch, head, query, key):
@@ -46,41 +61,71 @@ def soft_cap(score, batch, head, query, key):
 
 
 @pytest.mark.parametrize(
-    ("score_mod", "mask_mod", "key_heads", "target"),
+    ("score_mod", "mask_mod", "key_heads", "target", "exporter"),
     [
-        (None, None, 4, "gfx942"),
-        (None, window, 4, "gfx950"),
-        (alibi, None, 2, "gfx1100"),
-        (soft_cap, window, 4, "gfx1201"),
+        (None, None, 4, "gfx942", "turbine"),
+        (None, window, 4, "gfx950", "fx"),
+        (alibi, None, 2, "gfx1100", "fx"),
+        (soft_cap, with_empty_rows, 2, "gfx1201", "fx"),
     ],
 )
-def test_it_is_one_kernel_and_means_what_it_does_in_pytorch(tmp_path, score_mod, mask_mod, key_heads, target):
-    module = flex(score_mod, mask_mod, enable_gqa=key_heads != 4)
-    inputs = exported(module, tmp_path / "flex.mlirbc", key_heads)
-    program, result = compiled(tmp_path / "flex.mlirbc", target)
-    (kernel,) = attention_kernels(result)
+def test_it_is_one_kernel_and_means_what_it_does_in_pytorch(
+    tmp_path, score_mod, mask_mod, key_heads, target, exporter
+):
+    function, inputs = flex(score_mod, mask_mod, enable_gqa=key_heads != 4), inputs_of(key_heads)
+    program, result = compiled(exported(function, inputs, tmp_path / "flex.mlir", exporter), target)
+    (kernel,) = result.kernels
+    assert attention_kernels(result) == [kernel]
     assert (kernel.planning.problem.density < 1) == (mask_mod is not None)
-    (got,) = program.run([each.numpy() for each in inputs])
-    assert relative_error(got, module(*(each.float() for each in inputs))) < 2e-3
+    check(program, function, inputs)
 
 
-def test_what_iree_would_get_wrong_is_refused(tmp_path):
+def test_with_a_dynamic_length(tmp_path):
     import torch
 
-    slopes = torch.arange(4.0)
-    for module, cause in (
+    function, shapes = flex(alibi), [{2: torch.export.Dim("length", min=2, max=999)}] * 3
+    program, _ = compiled(exported(function, inputs_of(), tmp_path / "flex.mlir", dynamic_shapes=shapes))
+    check(program, function, inputs_of(length=37))
+
+
+def test_with_a_block_mask_that_the_model_makes(tmp_path):
+    import exporters
+
+    function, path = flex(blocks=lambda: blocks_of(window)), tmp_path / "flex.mlirbc"
+    exporters.with_turbine(as_module(function), inputs_of(), path)
+    check(compiled(path)[0], function, inputs_of())
+
+
+def test_what_the_importer_leaves_out_is_refused(tmp_path):
+    import torch
+
+    slopes, blocks = torch.arange(4.0), diagonal_blocks()
+    for function, cause in (
         (flex(lambda score, batch, head, query, key: score + slopes[head]), "its score_mod reads tensors"),
         (flex(mask_mod=window, return_lse=True), "its log-sum-exp is used"),
+        (flex(blocks=lambda: diagonal_blocks(window)), "makes a block mask from tables"),
+        # The first call has no block mask, which must not excuse the second.
+        (lambda *inputs: flex()(*inputs) + flex(blocks=lambda: blocks)(*inputs), "has no mask_mod"),
     ):
-        exported(module, tmp_path / "flex.mlirbc")
         with pytest.raises(LayoutError, match=cause):
-            compiled(tmp_path / "flex.mlirbc")
+            compiled(exported(function, inputs_of(), tmp_path / "flex.mlir"))
+
+
+@pytest.mark.parametrize(("exporter", "mask_mod", "place"), [("fx", None, 0), ("turbine", window, 128)])
+def test_the_exporters_refuse_blocks_that_disagree_with_the_mask_mod(tmp_path, exporter, mask_mod, place):
+    import exporters
+
+    blocks = diagonal_blocks(mask_mod)
+    module = as_module(flex(blocks=lambda: blocks))
+    with pytest.raises(ValueError, match=f"disagree on whether query {place} sees"):
+        exporters.EXPORTERS[exporter](module, inputs_of(), tmp_path / "flex.mlirbc")
+    assert not list(tmp_path.iterdir())
 
 
 def test_without_the_planner_it_warns(tmp_path):
-    exported(flex(soft_cap), tmp_path / "flex.mlirbc")
+    path = exported(flex(soft_cap), inputs_of(), tmp_path / "flex.mlir")
     try:
-        diagnostics = compiled(tmp_path / "flex.mlirbc", configs="iree")[1].warnings
+        diagnostics = compiled(path, configs="iree")[1].warnings
     except LayoutError as error:
         diagnostics = error.diagnostics
     assert any("leave out --configs=iree" in each.message for each in diagnostics)

@@ -1,8 +1,10 @@
-"""ONNX's fused attention ops, through IREE's importer to the simulator."""
+"""ONNX's fused ops, through IREE's importer to the simulator, against ONNX Runtime."""
 
 import numpy as np
 import pytest
-from model_support import attention_kernels, compiled, matrix_instructions, relative_error
+from model_support import attention_kernels, compiled, import_onnx, matrix_instructions, relative_error
+
+from layout_passes.pipelines import RunError
 
 pytestmark = pytest.mark.torch
 
@@ -26,9 +28,9 @@ def split(heads=HEADS, keys=KEYS, value_size=SIZE):
     ]
 
 
-def joined(heads=HEADS, keys=KEYS):
+def joined(heads=HEADS, keys=KEYS, rows=ROWS):
     return [
-        floats(BATCH, ROWS, HEADS * SIZE),
+        floats(BATCH, rows, HEADS * SIZE),
         floats(BATCH, keys, heads * SIZE),
         floats(BATCH, keys, heads * SIZE),
     ]
@@ -44,105 +46,137 @@ def widened(arrays):
     ]
 
 
-def model_of(op, inputs, attributes, outputs, dynamic=()):
+def model_of(op, inputs, attributes, opset, outputs, dynamic=()):
     """One node. An input of None is left out, and the sizes in `dynamic` are left open."""
     from onnx import helper
 
     def described(name, array):
-        shape = [f"size{size}" if size in dynamic else size for size in array.shape]
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
+        shape = [f"{name}_{dim}" if size in dynamic else size for dim, size in enumerate(array.shape)]
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(array.dtype), shape or None
+        )
 
     names = ["" if each is None else f"in{i}" for i, each in enumerate(inputs)]
     results = [described(f"out{i}", each) for i, each in enumerate(outputs)]
-    domain = "" if op == "Attention" else "com.microsoft"
+    domain = "com.microsoft" if op == "MultiHeadAttention" else ""
     node = helper.make_node(op, names, [each.name for each in results], domain=domain, **attributes)
     arguments = [described(name, each) for name, each in zip(names, inputs, strict=True) if name]
-    opset = 25 if "left_window_size" in attributes else 24 if len(inputs) > 6 else 23
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(helper.make_graph([node], "main", arguments, results), opset_imports=opsets)
+    graph = helper.make_graph([node], "main", arguments, results)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def standard_reference(inputs, attributes, count=1):
-    """By ONNX's own evaluator, in f32."""
-    from onnx.reference import ReferenceEvaluator
+def by_onnx_runtime(op, inputs, attributes, opset, count=1):
+    """In f32."""
+    import onnxruntime
 
-    model = model_of("Attention", widened(inputs), attributes, [np.float32(0)] * count)
+    model = model_of(op, widened(inputs), attributes, opset, [np.float32(0)] * count)
     feeds = {f"in{i}": each for i, each in enumerate(widened(inputs)) if each is not None}
-    return ReferenceEvaluator(model).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
 
 
-def check(tmp_path, command, op, inputs, attributes, expected, dynamic=()):
+def program_for(tmp_path, op, inputs, attributes, opset, expected, dynamic=(), **options):
     import onnx
 
     narrow = [each.astype(np.float16) for each in expected]
-    onnx.save(model_of(op, inputs, attributes, narrow, dynamic), tmp_path / "model.onnx")
-    done = command("iree-import-onnx", tmp_path / "model.onnx", "-o", tmp_path / "model.mlir")
-    assert done.returncode == 0, done.stderr
-    program, result = compiled(tmp_path / "model.mlir")
-    (kernel,) = attention_kernels(result)
-    assert matrix_instructions(result, kernel) > 0
+    onnx.save(model_of(op, inputs, attributes, opset, narrow, dynamic), tmp_path / "model.onnx")
+    program, result = compiled(import_onnx(tmp_path / "model.onnx", tmp_path / "model.mlir"), **options)
+    if "Attention" in op:
+        (kernel,) = attention_kernels(result)
+        assert matrix_instructions(result, kernel) > 0 or inputs[0].shape[-2] == 1
+    return program
+
+
+def check(program, inputs, expected):
     results = program.run([each for each in inputs if each is not None])
     for got, wanted in zip(results, expected, strict=True):
         assert relative_error(got, wanted) < 2e-3
 
 
+def compare(tmp_path, op, inputs, attributes, opset, count=1, dynamic=(), **options):
+    expected = by_onnx_runtime(op, inputs, attributes, opset, count)
+    program = program_for(tmp_path, op, inputs, attributes, opset, expected, dynamic, **options)
+    check(program, inputs, expected)
+    return program
+
+
+# ONNX Runtime takes short masks from opset 25 only.
 STANDARD = {
-    "scaled, narrower values": (split(value_size=32), {"scale": 0.4}),
-    "causal": (split(), {"is_causal": 1}),
-    "joined heads, grouped": (joined(2), {"q_num_heads": HEADS, "kv_num_heads": 2}),
-    "boolean mask with an empty row": ([*split(), flags(ROWS, KEYS) & (np.arange(ROWS) != 3)[:, None]], {}),
-    "additive mask per head, causal": ([*split(), floats(HEADS, ROWS, KEYS)], {"is_causal": 1}),
-    "short boolean mask": ([*split(), flags(BATCH, 1, ROWS, KEYS - 5)], {}),
-    "short additive mask": ([*split(), floats(ROWS, KEYS - 5)], {}),
-    "past, causal": ([*split(1, ROWS), None, *past(1)], {"is_causal": 1}),
-    "lengths, causal": ([*split(), None, None, None, np.array([30, 15])], {"is_causal": 1}),
-    "window": (split(), {"left_window_size": 4, "right_window_size": 2}),
+    "scaled, narrower values": (split(value_size=32), {"scale": 0.4, "softmax_precision": 1}, 23),
+    "causal": (split(), {"is_causal": 1}, 23),
+    "joined heads, grouped": (joined(2), {"q_num_heads": HEADS, "kv_num_heads": 2}, 23),
+    "boolean mask, empty row": ([*split(), flags(ROWS, KEYS) & (np.arange(ROWS) != 3)[:, None]], {}, 23),
+    "additive mask per head, causal": ([*split(), floats(HEADS, ROWS, KEYS)], {"is_causal": 1}, 24),
+    "short boolean mask": ([*split(), flags(BATCH, 1, ROWS, KEYS - 5)], {}, 25),
+    "short mask of one column": ([*split(), floats(ROWS, 1)], {}, 25),
+    "past, causal": ([*split(1, ROWS), None, *past(1)], {"is_causal": 1}, 23),
+    "lengths, causal": ([*split(), None, None, None, np.array([30, 15])], {"is_causal": 1}, 24),
+    "window": (split(), {"left_window_size": 4, "right_window_size": 2}, 25),
 }
 
 
 @pytest.mark.parametrize("case", STANDARD)
-def test_the_standard_op(tmp_path, command, case):
-    inputs, attributes = STANDARD[case]
-    expected = standard_reference(inputs, attributes, 3 if "past" in case else 1)
-    check(tmp_path, command, "Attention", inputs, attributes, expected)
+def test_the_standard_op(tmp_path, case):
+    compare(tmp_path, "Attention", *STANDARD[case], count=3 if "past" in case else 1)
 
 
-def test_the_standard_op_with_dynamic_lengths(tmp_path, command):
+def test_a_mask_of_one_column_broadcasts_at_opset_23(tmp_path):
+    """So the specification says. ONNX Runtime refuses it, and is given the broadcast."""
+    tensors, column = split(), flags(BATCH, 1, ROWS, 1)
+    expected = by_onnx_runtime("Attention", [*tensors, column.repeat(KEYS, -1)], {}, 23)
+    check(
+        program_for(tmp_path, "Attention", [*tensors, column], {}, 23, expected), [*tensors, column], expected
+    )
+
+
+def test_dynamic_lengths_are_checked_at_any_optimisation_level(tmp_path):
     inputs = [*joined(keys=ROWS), flags(BATCH, 1, ROWS, PAST + ROWS), *past()]
     attributes = {"is_causal": 1, "q_num_heads": HEADS, "kv_num_heads": HEADS}
-    expected = standard_reference(inputs, attributes, 3)
-    check(tmp_path, command, "Attention", inputs, attributes, expected, (ROWS, PAST, PAST + ROWS))
+    dynamic, options = (ROWS, PAST, PAST + ROWS), {"iree_flags": ("--iree-opt-level=O2",)}
+    program = compare(tmp_path, "Attention", inputs, attributes, 24, 3, dynamic, **options)
+    inputs[3] = inputs[3][..., :1].copy()
+    with pytest.raises(RunError, match=r"its mask and .* differ in"):
+        program.run(inputs)
 
 
+def test_a_short_mask_of_dynamic_length_over_a_static_cache(tmp_path):
+    inputs = [*split(), floats(ROWS, 31), None, None, np.array([30, 15])]
+    compare(tmp_path, "Attention", inputs, {}, 25, dynamic=(31,))
+
+
+LEFT_PADDING = (np.arange(ROWS) >= np.array([[0], [7]])).astype(np.int32)
 MICROSOFT = {
-    "plain": (joined(), {"scale": 0.3}),
-    "bias, lengths": ([*joined(), floats(3 * HEADS * SIZE), np.array([30, 9], np.int32)], {}),
+    "keys already split": ([joined()[0], *split()[1:]], {"scale": 0.3}),
+    "bias, lengths": ([*joined(), floats(3 * HEADS * SIZE), np.array([30, 0], np.int32)], {}),
     "flags, scores' bias": (
-        [*joined(), None, flags(BATCH, KEYS).astype(np.int32), floats(1, HEADS, ROWS, KEYS)],
-        {},
+        [*joined(keys=ROWS), None, LEFT_PADDING, floats(1, HEADS, ROWS, ROWS)],
+        {"unidirectional": 1},
+    ),
+    "a filter value beyond f16": (
+        [*joined(), None, np.array([3, 0], np.int32)],
+        {"mask_filter_value": -1e30},
     ),
     "past, unidirectional": ([*joined(keys=ROWS), None, None, None, *past()], {"unidirectional": 1}),
+    "one query, unidirectional": (joined(rows=1), {"unidirectional": 1}),
 }
 
 
-def microsoft_reference(inputs, attributes):
-    """MultiHeadAttention in terms of the standard op."""
-    query, key, value, bias, padding, scores, *cache = widened([*inputs, *[None] * (8 - len(inputs))])
-    if bias is not None:
-        query, key, value = (
-            each + part for each, part in zip((query, key, value), np.split(bias, 3), strict=True)
-        )
-    if padding is not None:
-        real = np.arange(KEYS) < padding[:, None] if padding.ndim == 1 else padding > 0
-        hidden = np.where(real, 0, -1e4).astype(np.float32)[:, None, None].repeat(ROWS, 2)
-        scores = hidden if scores is None else scores + hidden
-    standard = {"q_num_heads": HEADS, "kv_num_heads": HEADS, "is_causal": attributes.get("unidirectional", 0)}
-    standard |= {"scale": attributes.get("scale", SIZE**-0.5)}
-    return standard_reference([query, key, value, scores, *cache], standard, 1 if cache[0] is None else 3)
-
-
 @pytest.mark.parametrize("case", MICROSOFT)
-def test_multi_head_attention(tmp_path, command, case):
+def test_multi_head_attention(tmp_path, case):
     inputs, attributes = MICROSOFT[case]
-    expected = microsoft_reference(inputs, attributes)
-    check(tmp_path, command, "MultiHeadAttention", inputs, {"num_heads": HEADS, **attributes}, expected)
+    count = 3 if "past" in case else 1
+    compare(tmp_path, "MultiHeadAttention", inputs, {"num_heads": HEADS, **attributes}, 23, count)
+
+
+def test_unidirectional_with_dynamic_lengths(tmp_path):
+    op, attributes = "MultiHeadAttention", {"num_heads": HEADS, "unidirectional": 1}
+    program = compare(tmp_path, op, joined(keys=ROWS), attributes, 23, dynamic=(ROWS,))
+    for inputs in (joined(rows=1), joined(keys=5)):
+        check(program, inputs, by_onnx_runtime(op, inputs, attributes, 23))
+    with pytest.raises(RunError, match="more new keys than queries"):
+        program.run(joined())
+
+
+def test_rms_normalization(tmp_path):
+    inputs = [floats(BATCH, 3, SIZE) * 300, floats(3, SIZE)]
+    compare(tmp_path, "RMSNormalization", inputs, {"axis": -2, "epsilon": 2e4, "stash_type": 1}, 23)

@@ -19,7 +19,7 @@ func.func @grouped_and_causal(%q: !query, %k: !shared, %v: !shared) -> !query {
 
 // CHECK-LABEL: @padded
 // CHECK: torch.constant.float -1.000000e+04
-// CHECK: %[[MASK:.+]] = torch.aten.where.Scalar {{.*}} -> !torch.vtensor<[2,1,1,?],f16>
+// CHECK: %[[MASK:.+]] = torch.aten.where.Scalar {{.*}} -> !torch.vtensor<[2,1,1,?],f32>
 // CHECK: torch.aten.scaled_dot_product_attention %{{.+}}, %{{.+}}, %{{.+}}, %[[MASK]],
 func.func @padded(%x: !query, %flags: !torch.vtensor<[2,?],si32>) -> !query {
   %none = torch.constant.none

@@ -30,7 +30,7 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "bool": 1}
 
 _WIDEST_LOAD = 16
 _MASK_RUN = 8
-# No plan's tile is larger. A plain kernel for one row takes 1024 keys at a time, and a head is never cut.
+# No plan's tile is larger. A plain kernel for one row takes 1024 keys at a time, and no head is wider.
 _LARGEST_TILE = {GROUP: 512, ROW: 512, KEY: 1024, DEPTH: 1024, COLUMN: 1024}
 _TILE_REACH = (1 << 31) - 256
 

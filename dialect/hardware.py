@@ -7,9 +7,9 @@ from typing import Literal
 
 from layout_passes.dialect.intrinsic import Intrinsic
 
-__all__ = ["HARDWARE", "Banking", "Hardware", "bits_of", "hardware_for"]
+__all__ = ["HARDWARE", "NATIVE_TARGETS", "Banking", "Hardware", "bits_of", "hardware_for"]
 
-_NATIVE_TARGETS = ('#hal.executable.target<"rocm", "rocm-hsaco-fb"', '#hal.executable.target<"cuda"')
+NATIVE_TARGETS = ('#hal.executable.target<"rocm", "rocm-hsaco-fb"', '#hal.executable.target<"cuda"')
 
 
 def bits_of(element_type: str) -> int:
@@ -223,5 +223,5 @@ HARDWARE = {record.arch: record for record in (_GFX942, _GFX950, _GFX1100, _GFX1
 
 def hardware_for(target: str) -> Hardware | None:
     """The record for the text of a `#hal.executable.target`. Vulkan has the same GPUs, but other ops."""
-    is_native = target.startswith(_NATIVE_TARGETS)
+    is_native = target.startswith(NATIVE_TARGETS)
     return HARDWARE.get(target.partition('arch = "')[2].partition('"')[0]) if is_native else None

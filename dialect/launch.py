@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["PLANNED", "VECTOR_DISTRIBUTE", "Launch"]
 
 VECTOR_DISTRIBUTE = "#iree_gpu.pipeline<VectorDistribute>"
+_TILE_AND_FUSE = "#iree_gpu.pipeline<TileAndFuse>"
 
 # The unit attribute on a function that our planner generated and our own pass distributes to threads.
 PLANNED = "layout_passes.planned"
@@ -30,6 +31,21 @@ class Launch:
     @property
     def is_vector_distribute(self) -> bool:
         return self.pipeline == VECTOR_DISTRIBUTE
+
+    @property
+    def is_tile_and_fuse(self) -> bool:
+        return self.pipeline == _TILE_AND_FUSE
+
+    def option(self, name: str) -> bool:
+        """A flag of its `gpu_pipeline_options`. It needs a current context."""
+        from iree.compiler import ir
+        from iree.compiler.dialects import iree_gpu
+
+        configuration = ir.DictAttr(ir.Attribute.parse(self.configuration or "{}"))
+        options = configuration["gpu_pipeline_options"] if "gpu_pipeline_options" in configuration else None
+        if options is None or not iree_gpu.PipelineOptionsAttr.isinstance(options):
+            return False
+        return bool(getattr(iree_gpu.PipelineOptionsAttr(options), name))
 
     @property
     def thread_count(self) -> int | None:

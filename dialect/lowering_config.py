@@ -99,6 +99,11 @@ class LoweringConfig:
     promotion_types: tuple[str, ...] | None = None
     k_run: int | None = None
     other: tuple[tuple[str, str], ...] = ()
+    padding: tuple[int, ...] | None = None
+
+    def tiles(self, level: str) -> dict[int, int]:
+        """The loops that a tiling level, or `padding`, gives a size, with those sizes."""
+        return {loop: size for loop, size in enumerate(getattr(self, level) or ()) if size}
 
     def to_attr(self, context: ir.Context | None = None) -> ir.Attribute:
         from iree.compiler import ir
@@ -167,6 +172,13 @@ def _read_tile_sizes(attr: ir.Attribute) -> tuple[int, ...]:
     return sizes
 
 
+def _read_padding(attr: ir.Attribute) -> tuple[int, ...]:
+    sizes = _integers(attr)
+    if sizes is None or min(sizes, default=0) < 0:
+        raise ValueError(f"is {attr}; write a flat list of positive integers, one for each loop")
+    return sizes
+
+
 def _read_basis(attr: ir.Attribute) -> Basis:
     halves = [_integers(half) for half in _items(attr) or ()]
     if len(halves) != 2 or halves[0] is None or halves[1] is None:
@@ -205,6 +217,7 @@ def _read_k_run(attr: ir.Attribute) -> int:
 
 _READERS: dict[str, Callable[[ir.Attribute], object]] = {
     **dict.fromkeys(TILING_LEVELS, _read_tile_sizes),
+    "padding": _read_padding,
     "mma_kind": _read_intrinsic,
     "subgroup_basis": _read_basis,
     "lane_basis": _read_basis,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from layout_passes.dialect.hardware import NATIVE_TARGETS
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.intrinsic_table import FACTS
 
@@ -29,6 +30,16 @@ class Target:
     max_threads: int = 1024
     shared_memory_bytes: int = 65536
     source: str | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is reached through ROCm or CUDA. Vulkan has the same GPUs, but other pipelines."""
+        return self.source is None or self.source.startswith(NATIVE_TARGETS)
+
+    @property
+    def loads_directly(self) -> bool:
+        """Whether IREE honours `use_global_load_dma`, which it does on CDNA4."""
+        return self.arch.startswith("gfx95")
 
     def supports(self, intrinsic: Intrinsic) -> bool:
         return any(intrinsic.name == available.name for available in self.intrinsics)

@@ -17,6 +17,7 @@ from layout_passes.dialect.to_layout import to_layout
 from layout_passes.kernel import Kernel
 from layout_passes.loop_bounds import loop_bounds
 from layout_passes.loop_nest import INNER_TILED, VECTOR_CONTRACT, LoopNest, element_bits
+from layout_passes.mistake import Mistake
 from layout_passes.promotion import promotions
 
 __all__ = ["AnchorLayouts", "Anchors", "plan_anchors"]
@@ -64,8 +65,11 @@ def plan_anchors(function: ir.Operation, kernel: Kernel) -> list[tuple[LoopNest,
         try:
             if nest.op not in bounds:
                 raise MalformedConfig(
-                    "this op has a lowering_config but works on buffers, and layouts are anchored on "
-                    "tensors; anchor before bufferization"
+                    Mistake(
+                        "this op has a lowering_config but works on buffers, and layouts are anchored on "
+                        "tensors",
+                        "anchor before bufferization",
+                    )
                 )
             plans.append((nest, _decide(nest, bounds[nest.op], kernel)))
         except MalformedConfig as error:
@@ -84,8 +88,10 @@ def _decide(nest: LoopNest, sizes: Sequence[int | None], kernel: Kernel) -> Anch
     if str(attr) != DERIVED_THREAD_CONFIG:
         config, problems = read_config(attr, nest.rank, nest.dims, len(nest.maps), kernel.planned)
     problems += (
-        f"{nest.loop_name(loop)} is dynamic and has no upper bound, but a layout needs a static size; "
-        "give it a tile size in lowering_config, or bound it with util.assume.int"
+        Mistake(
+            f"{nest.loop_name(loop)} is dynamic and has no upper bound, but a layout needs a static size",
+            "give it a tile size in lowering_config, or bound it with util.assume.int",
+        )
         for loop, size in enumerate(sizes)
         if size is None
     )
@@ -108,8 +114,11 @@ def _derived_layout(nest: LoopNest, bounds: Sequence[int], kernel: Kernel) -> Ne
     threads = kernel.launch.thread_count if kernel.launch else None
     if threads is None:
         raise MalformedConfig(
-            "derived_thread_config deals a tile out to the workgroup's threads, but the function has no "
-            "workgroup_size; add one to its translation_info"
+            Mistake(
+                "derived_thread_config deals a tile out to the workgroup's threads, but the function has "
+                "no workgroup_size",
+                "add one to its translation_info",
+            )
         )
     dynamic = [loop for loop, size in enumerate(nest.static_bounds()) if size is None]
     return copy_layout(bounds, threads, element_bits(nest.op.results[0]), dynamic, nest.reductions)

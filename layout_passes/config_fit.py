@@ -10,11 +10,16 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.launch import Launch
 from layout_passes.dialect.lowering_config import TILING_LEVELS, Basis, LoweringConfig
 from layout_passes.dialect.target import Target
+from layout_passes.mistake import Miscompile, Mistake
 
 __all__ = [
     "basis_problems",
+    "body_problems",
+    "dimension_problems",
     "intrinsic_problems",
     "launch_problems",
+    "subgroup_size_problems",
+    "thread_count_problems",
     "unknown_key_problems",
     "workgroup_tile_problems",
 ]
@@ -25,6 +30,7 @@ _KNOWN_KEYS = (
     *("convert_acc_gemm", "expand_dims", "lowering_strategy", "padding", "padding_conv"),
     "workgroup_reordering_strategy",
 )
+_USE_LANES = "use a lane_basis"
 _RETIRED_KEYS = {
     "subgroup_m_count": "subgroup_basis",
     "subgroup_n_count": "subgroup_basis",
@@ -34,43 +40,58 @@ _RETIRED_KEYS = {
 
 def launch_problems(launch: Launch | None, target: Target | None) -> Iterator[str]:
     if launch is None:
-        yield (
-            "this function uses layouts but has no translation_info; add one with the VectorDistribute "
-            "pipeline, a workgroup_size and a subgroup_size"
+        yield Mistake(
+            "this function uses layouts but has no translation_info",
+            "add one with the VectorDistribute pipeline, a workgroup_size and a subgroup_size",
         )
         return
+    yield from thread_count_problems(launch, target)
+    yield from subgroup_size_problems(launch, target)
+
+
+def thread_count_problems(launch: Launch, target: Target | None) -> Iterator[str]:
     sizes, threads = list(launch.workgroup_size or ()), launch.thread_count
     if threads is None:
-        yield "translation_info has no workgroup_size; add one, such as workgroup_size = [256, 1, 1]"
+        yield Mistake(
+            "translation_info has no workgroup_size", "add one, such as workgroup_size = [256, 1, 1]"
+        )
     elif target and threads > target.max_threads:
-        yield (
+        yield Mistake(
             f"workgroup_size {sizes} makes {threads} threads, but {target.arch} allows at most "
-            f"{target.max_threads}; use fewer subgroups"
+            f"{target.max_threads}",
+            "use fewer subgroups",
         )
     elif target and any(size > most for size, most in zip(sizes, target.max_workgroup_sizes, strict=False)):
-        yield (
-            f"workgroup_size is {sizes}, but {target.arch} allows at most "
-            f"{list(target.max_workgroup_sizes)}; write [{threads}, 1, 1]"
+        yield Mistake(
+            f"workgroup_size is {sizes}, but {target.arch} allows at most {list(target.max_workgroup_sizes)}",
+            f"write [{threads}, 1, 1]",
         )
+
+
+def subgroup_size_problems(launch: Launch, target: Target | None) -> Iterator[str]:
     choices = " or ".join(map(str, target.subgroup_sizes if target else (32, 64)))
     if launch.subgroup_size is None:
-        yield f"translation_info has no subgroup_size; add subgroup_size = {choices}"
+        yield Mistake("translation_info has no subgroup_size", f"add subgroup_size = {choices}")
     elif target and launch.subgroup_size not in target.subgroup_sizes:
-        yield (
-            f"subgroup_size is {launch.subgroup_size}, but {target.arch} runs subgroups of {choices} lanes; "
-            f"write subgroup_size = {choices}"
+        yield Mistake(
+            f"subgroup_size is {launch.subgroup_size}, but {target.arch} runs subgroups of {choices} lanes",
+            f"write subgroup_size = {choices}",
         )
 
 
-def unknown_key_problems(config: LoweringConfig) -> Iterator[str]:
+def unknown_key_problems(config: LoweringConfig, with_layouts: bool = True) -> Iterator[str]:
+    if config.k_run is not None and not with_layouts:
+        yield Mistake("lowering_config has k_run, which IREE would ignore", "remove it")
     for key, _ in config.other:
         if key in _RETIRED_KEYS:
-            yield f"lowering_config has {key}, which IREE no longer reads; use {_RETIRED_KEYS[key]}"
+            yield Mistake(
+                f"lowering_config has {key}, which IREE no longer reads", f"use {_RETIRED_KEYS[key]}"
+            )
         elif key not in _KNOWN_KEYS:
             completions = [known for known in _KNOWN_KEYS if known.startswith(key)]
             nearest = completions or difflib.get_close_matches(key, _KNOWN_KEYS, n=1)
             remedy = f"did you mean {nearest[0]}?" if nearest else "remove it"
-            yield f"lowering_config has the unknown key '{key}', which IREE would ignore; {remedy}"
+            yield Mistake(f"lowering_config has the unknown key '{key}', which IREE would ignore", remedy)
 
 
 def workgroup_tile_problems(
@@ -78,9 +99,10 @@ def workgroup_tile_problems(
 ) -> Iterator[str]:
     for loop, (size, bound) in enumerate(zip(config.workgroup or (), bounds, strict=False)):
         if loop in reductions and size and (bound is None or size < bound):
-            yield (
+            yield Mistake(
                 f"workgroup tiles loop {loop} by {size}, but that loop is a reduction, which workgroups "
-                "cannot share; write 0 there and put the size in reduction"
+                "cannot share",
+                "write 0 there and put the size in reduction",
             )
 
 
@@ -91,28 +113,56 @@ def basis_problems(
     if subgroups and config.mma_kind and dims:
         for loop, count in enumerate(subgroups.tile):
             if loop in dims.k and count > 1:
-                yield (
+                yield Mistake(
                     f"subgroup_basis splits the reduction {dims.name(loop)} (loop {loop}) over {count} "
-                    "subgroups, and nothing would add up their partial results; split M, N or a batch instead"
+                    "subgroups, and nothing would add up their partial results",
+                    "split M, N or a batch instead",
                 )
     if launch is None or not launch.subgroup_size:
         return
     threads, width = launch.thread_count or 0, launch.subgroup_size
     if subgroups and threads > 0 and _span(subgroups) > (launch.subgroup_count or 0):
-        yield (
+        yield Mistake(
             f"subgroup_basis {subgroups} needs {_span(subgroups)} subgroups, but a workgroup of {threads} "
-            f"threads has {launch.subgroup_count} of {width} lanes; lower the counts, or write "
-            f"workgroup_size = [{_span(subgroups) * width}, 1, 1]"
+            f"threads has {launch.subgroup_count} of {width} lanes",
+            f"lower the counts, or write workgroup_size = [{_span(subgroups) * width}, 1, 1]",
         )
     if lanes and not config.mma_kind and _span(lanes) > width:
-        yield (
-            f"lane_basis {lanes} needs {_span(lanes)} lanes, but subgroup_size is {width}; lower the counts, "
-            "or move a factor to subgroup_basis"
+        yield Mistake(
+            f"lane_basis {lanes} needs {_span(lanes)} lanes, but subgroup_size is {width}",
+            "lower the counts, or move a factor to subgroup_basis",
+        )
+
+
+def body_problems(intrinsic: Intrinsic, extras: Sequence[str], otherwise: str = _USE_LANES) -> Iterator[str]:
+    """`otherwise` says how to do without an intrinsic, which depends on the pipeline."""
+    if extras:
+        unsigned = "the operands are unsigned: " if "arith.extui" in extras else ""
+        yield Miscompile(
+            f"{unsigned}the body has {', '.join(extras)}, but the intrinsic {intrinsic.name} only widens "
+            "signed inputs, multiplies and adds",
+            otherwise if unsigned else f"move the rest to an op of its own, or {otherwise}",
+        )
+
+
+def dimension_problems(
+    intrinsic: Intrinsic, dims: ContractionDims, otherwise: str = _USE_LANES
+) -> Iterator[str]:
+    kinds = {"M": dims.m, "N": dims.n, "K": dims.k} | ({"batch": dims.batch} if intrinsic.is_block else {})
+    if missing := [kind for kind, loops in kinds.items() if not loops]:
+        yield Mistake(
+            f"intrinsic {intrinsic.name} needs {', '.join(kinds)} dimensions, but this contraction has no "
+            f"{' or '.join(missing)} dimension ({dims})",
+            f"choose another mma_kind, or {otherwise}",
         )
 
 
 def intrinsic_problems(
-    intrinsic: Intrinsic, types: Sequence[str | None], launch: Launch | None, target: Target | None
+    intrinsic: Intrinsic,
+    types: Sequence[str | None],
+    launch: Launch | None,
+    target: Target | None,
+    otherwise: str = _USE_LANES,
 ) -> Iterator[str]:
     """`types` are the element types of the lhs, rhs and accumulator, or None where one is not yet known."""
     available = target.intrinsics if target else ()
@@ -121,39 +171,42 @@ def intrinsic_problems(
     if fitting:
         remedy = f"use {' or '.join(fitting)}"
     elif target:
-        remedy = (
-            f"{target.arch} has no intrinsic for these types, so convert the operands or use a lane_basis"
-        )
+        remedy = f"{target.arch} has no intrinsic for these types, so convert the operands or {otherwise}"
     else:
         remedy = "choose an intrinsic for these types, or convert the operands"
     if target and not target.supports(intrinsic):
-        yield f"the target {target.arch} does not have the intrinsic {intrinsic.name}; {remedy}"
+        yield Mistake(f"the target {target.arch} does not have the intrinsic {intrinsic.name}", remedy)
     if intrinsic.is_block and intrinsic.col_major:
-        yield (
+        yield Mistake(
             f"col_major on the block intrinsic {intrinsic.name} makes IREE swap the accumulator's block and "
-            "M dimensions, not M and N; remove col_major"
+            "M dimensions, not M and N",
+            "remove col_major",
         )
     elif intrinsic.col_major and intrinsic.m != intrinsic.n:
-        yield (
+        yield Mistake(
             f"col_major needs a square intrinsic, but {intrinsic.name} has M = {intrinsic.m} and N = "
-            f"{intrinsic.n}, so the transposed accumulator would not match the inputs; remove col_major"
+            f"{intrinsic.n}, so the transposed accumulator would not match the inputs",
+            "remove col_major",
         )
     if misfits := _misfits(intrinsic, types):
         has = " and ".join(f"the {role} has element type {actual}" for role, actual, _ in misfits)
         wants = " and ".join(wanted for _, _, wanted in misfits)
-        yield f"{has}, but the intrinsic {intrinsic.name} takes {wants} there; {remedy}"
+        yield Mistake(f"{has}, but the intrinsic {intrinsic.name} takes {wants} there", remedy)
     if launch is None or not launch.subgroup_size:
         return
     lanes = intrinsic.subgroup_size
     if launch.subgroup_size != lanes:
-        yield (
+        can_run = target is None or lanes in target.subgroup_sizes
+        yield Mistake(
             f"subgroup_size is {launch.subgroup_size}, but the intrinsic {intrinsic.name} needs {lanes} "
-            f"lanes; write subgroup_size = {lanes}"
+            "lanes",
+            f"write subgroup_size = {lanes}" if can_run else remedy,
         )
     elif launch.thread_count and launch.thread_count % lanes:
-        yield (
-            f"a workgroup of {launch.thread_count} threads leaves a subgroup partly empty, but the intrinsic "
-            f"{intrinsic.name} needs all {lanes} lanes; make workgroup_size a multiple of {lanes}"
+        yield Mistake(
+            f"a workgroup of {launch.thread_count} threads leaves a subgroup partly empty, but the "
+            f"intrinsic {intrinsic.name} needs all {lanes} lanes",
+            f"make workgroup_size a multiple of {lanes}",
         )
 
 

@@ -6,10 +6,12 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from layout_passes.config_fit import dimension_problems
 from layout_passes.contraction import ContractionDims, IndexingMap
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.lowering_config import Basis, LoweringConfig, MalformedConfig
 from layout_passes.dialect.nested_layout import NestedLayout
+from layout_passes.mistake import Mistake
 
 __all__ = [
     "contraction_layouts",
@@ -88,7 +90,9 @@ def copy_layout(
     refusal = f"derived_thread_config cannot deal a tile of {list(bounds)} out to {threads} threads"
     remedy = "choose tile sizes that are powers of two, or give the op a lane_basis"
     if not bounds or reductions:
-        raise MalformedConfig(f"{refusal}: it needs loops that are all parallel; give the op a lane_basis")
+        raise MalformedConfig(
+            Mistake(f"{refusal}: it needs loops that are all parallel", "give the op a lane_basis")
+        )
     runs = _copy_runs(bounds, threads, max(1, _COPY_BITS // element_bits), dynamic)
     lanes, strides, used = [], [], 1
     for loop in reversed(range(len(bounds))):
@@ -96,8 +100,11 @@ def copy_layout(
         free = threads // used
         if leftover or (free % count and count % free):
             raise MalformedConfig(
-                f"{refusal}: the {bounds[loop]} elements of loop {loop}, in runs of {runs[loop]}, do not "
-                f"divide evenly among the {free} threads left; {remedy}"
+                Mistake(
+                    f"{refusal}: the {bounds[loop]} elements of loop {loop}, in runs of {runs[loop]}, do "
+                    f"not divide evenly among the {free} threads left",
+                    remedy,
+                )
             )
         lanes.append(min(count, free))
         strides.append(used)
@@ -112,19 +119,14 @@ def intrinsic_config_problems(config: LoweringConfig, rank: int, dims: Contracti
     yield from _basis_problems("subgroup_basis", config.subgroup_basis, rank)
     intrinsic = config.mma_kind
     if intrinsic is None:
-        yield "lowering_config has no mma_kind; name an intrinsic"
+        yield Mistake("lowering_config has no mma_kind", "name an intrinsic")
         return
-    kinds = {"M": dims.m, "N": dims.n, "K": dims.k} | ({"batch": dims.batch} if intrinsic.is_block else {})
-    if missing := [kind for kind, loops in kinds.items() if not loops]:
-        yield (
-            f"intrinsic {intrinsic.name} needs {', '.join(kinds)} dimensions, but this contraction has no "
-            f"{' or '.join(missing)} dimension ({dims}); choose another mma_kind, or use a lane_basis"
-        )
+    yield from dimension_problems(intrinsic, dims)
     held = intrinsic.layout(0).register_shape[-1]
     if config.k_run is not None and config.k_run % held and held % config.k_run:
-        yield (
-            f"k_run is {config.k_run}, but a lane of {intrinsic.name} holds {held} elements along K; "
-            f"choose a divisor or a multiple of {held}"
+        yield Mistake(
+            f"k_run is {config.k_run}, but a lane of {intrinsic.name} holds {held} elements along K",
+            f"choose a divisor or a multiple of {held}",
         )
 
 
@@ -132,30 +134,36 @@ def lane_config_problems(config: LoweringConfig, rank: int) -> Iterator[str]:
     """What keeps `lane_layout` from using a config."""
     yield from _basis_problems("subgroup_basis", config.subgroup_basis, rank)
     if config.lane_basis is None:
-        yield (
-            "lowering_config has neither mma_kind nor lane_basis, so nothing says what a lane holds; add "
-            "mma_kind = #iree_gpu.mma_layout<...> to use an intrinsic, or lane_basis = [counts, mapping]"
+        yield Mistake(
+            "lowering_config has neither mma_kind nor lane_basis, so nothing says what a lane holds",
+            "add mma_kind = #iree_gpu.mma_layout<...> to use an intrinsic, or lane_basis = [counts, mapping]",
         )
     else:
         yield from _basis_problems("lane_basis", config.lane_basis, rank)
     if config.k_run is not None:
-        yield "k_run relabels the K of an intrinsic, but lowering_config has no mma_kind; remove k_run"
+        yield Mistake(
+            "k_run relabels the K of an intrinsic, but lowering_config has no mma_kind", "remove k_run"
+        )
 
 
 def _basis_problems(key: str, basis: Basis | None, rank: int) -> Iterator[str]:
     if basis is None:
         example = Basis((1,) * rank, tuple(range(rank)))
-        yield f"lowering_config has no {key}; add one, such as {key} = {example} for a single subgroup"
+        yield Mistake(
+            f"lowering_config has no {key}", f"add one, such as {key} = {example} for a single subgroup"
+        )
     elif len(basis.mapping) != rank:
-        yield (
-            f"the mapping of {key} has {len(basis.mapping)} entries, but the op has {rank} loops; give one "
-            "entry for each loop (IREE folds dimensions of size 1 away before it applies a config)"
+        yield Mistake(
+            f"the mapping of {key} has {len(basis.mapping)} entries, but the op has {rank} loops",
+            "give one entry for each loop (IREE folds dimensions of size 1 away before it applies a config)",
         )
 
 
 def _repeat_to_cover(step: NestedLayout, bounds: Sequence[int]) -> NestedLayout:
     if min(bounds, default=1) < 1:
-        raise MalformedConfig(f"a tile of {list(bounds)} is empty, so it has no layout; remove the op")
+        raise MalformedConfig(
+            Mistake(f"a tile of {list(bounds)} is empty, so it has no layout", "remove the op")
+        )
     batches = (-(-bound // size) for bound, size in zip(bounds, step.shape, strict=True))
     return replace(step, batch_tile=tuple(batches))
 
@@ -163,7 +171,9 @@ def _repeat_to_cover(step: NestedLayout, bounds: Sequence[int]) -> NestedLayout:
 def _copy_runs(bounds: Sequence[int], threads: int, widest: int, dynamic: Collection[int]) -> tuple[int, ...]:
     runs, last, total = [1] * len(bounds), len(bounds) - 1, math.prod(bounds)
     if total == 0:
-        raise MalformedConfig(f"a tile of {list(bounds)} is empty, so it has no layout; remove the op")
+        raise MalformedConfig(
+            Mistake(f"a tile of {list(bounds)} is empty, so it has no layout", "remove the op")
+        )
     if dynamic or total % threads:
         runs[last] = widest if last in dynamic else min(widest, bounds[last])
         return tuple(runs)

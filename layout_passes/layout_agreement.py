@@ -14,6 +14,7 @@ from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.digits import Digits, describe, digits_of, extent, merged, split
 from layout_passes.loop_nest import LoopNest
+from layout_passes.mistake import Mistake
 
 __all__ = ["Held", "check_layouts", "unpack_inner_tiles"]
 
@@ -65,9 +66,12 @@ def check_layouts(
             if ours != theirs:
                 yield Diagnostic.at(
                     nest.op.location,
-                    f"the layouts disagree along {nest.loop_name(loop)}: {first.name} has "
-                    f"{_describe_steps(ours, size)}, but {second.name} has {_describe_steps(theirs, size)}, "
-                    "so unrelated elements would be combined; give both the same tiles and strides there",
+                    Mistake(
+                        f"the layouts disagree along {nest.loop_name(loop)}: {first.name} has "
+                        f"{_describe_steps(ours, size)}, but {second.name} has "
+                        f"{_describe_steps(theirs, size)}, so unrelated elements would be combined",
+                        "give both the same tiles and strides there",
+                    ),
                     [first.note(), second.note()],
                 )
                 break
@@ -122,15 +126,16 @@ def _intrinsic_problem(
         halves = split(digits, extent(want))
         if halves is None or halves[1] != want or any(digit.level == "thread" for digit in halves[0]):
             need = f"whole steps of {describe(want)}" if want else "it not to be spread over lanes"
-            return (
+            return Mistake(
                 f"the layout of {held.name} is not that of the intrinsic {intrinsic.name}: along "
-                f"{dims.name(loop)} it has {describe(digits)}, but the intrinsic needs {need}; "
-                "take outer_tile, thread_tile, element_tile and thread_strides from the intrinsic"
+                f"{dims.name(loop)} it has {describe(digits)}, but the intrinsic needs {need}",
+                "take outer_tile, thread_tile, element_tile and thread_strides from the intrinsic",
             )
         if loop in dims.k and (count := extent(digit for digit in digits if digit.level == "subgroup")) > 1:
-            return (
+            return Mistake(
                 f"the layout of {held.name} splits the reduction {dims.name(loop)} over {count} subgroups, "
-                "and nothing would add up their partial results; split M, N or a batch instead"
+                "and nothing would add up their partial results",
+                "split M, N or a batch instead",
             )
     return None
 

@@ -12,11 +12,30 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from layout_passes.base import walk
-from layout_passes.loop_nest import LoopNest
+from layout_passes.builder import defining_op, segments
+from layout_passes.formula.trace import DISPATCH_LOAD, Tracer
+from layout_passes.loop_nest import LoopNest, shape
 
-__all__ = ["loop_bounds"]
+__all__ = ["NO_BOUND", "assumed_bound", "loop_bounds"]
+
+# IREE bounds a dynamic size by 2^53 where the program does not. No bound that a user means is above this.
+NO_BOUND = 1 << 32
 
 _HOIST = "any(iree-codegen-hoist-statically-bound-allocations)"
+_VIEWS = ("iree_codegen.load_from_buffer", "amdgpu.fat_raw_buffer_cast")
+
+
+def assumed_bound(tensor: ir.Value, axis: int) -> int | None:
+    """The bound on a dynamic size of a tensor that an untiled kernel loads. None for any other tensor.
+
+    The value-bounds analysis does not see through such a load.
+    """
+    while (op := defining_op(tensor)) is not None and op.name in _VIEWS:
+        tensor = op.operands[0]
+    if op is None or op.name not in (DISPATCH_LOAD, "hal.interface.binding.subspan"):
+        return None
+    sizes = segments(op)[3 if op.name == DISPATCH_LOAD else 1]
+    return Tracer().source(sizes[shape(tensor)[:axis].count(None)]).largest
 
 
 def loop_bounds(function: ir.Operation, nests: Sequence[LoopNest]) -> list[tuple[int | None, ...]]:

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from layout_passes.contraction import ContractionDims, IndexingMap
 
-__all__ = ["INNER_TILED", "VECTOR_CONTRACT", "LoopNest", "element_bits", "element_type", "read_maps", "shape"]
+__all__ = [
+    "INNER_TILED",
+    "VECTOR_CONTRACT",
+    "LoopNest",
+    "as_contraction",
+    "body_extras",
+    "contraction_types",
+    "element_bits",
+    "element_type",
+    "read_maps",
+    "shape",
+]
 
 INNER_TILED = "iree_codegen.inner_tiled"
 VECTOR_CONTRACT = "vector.contract"
 
 _SCAN, _ARG_COMPARE = "iree_linalg_ext.scan", "iree_linalg_ext.arg_compare"
+# All that an intrinsic does. IREE would drop any other op of the body without a word.
+_INTRINSIC_BODY = frozenset(
+    {"arith.extf", "arith.extsi", "arith.mulf", "arith.muli", "arith.addf", "arith.addi", "linalg.yield"}
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +88,30 @@ class LoopNest:
 
     def operand_name(self, operand: int) -> str:
         return ("the lhs", "the rhs", "the accumulator")[operand] if self.dims else f"operand {operand}"
+
+
+def as_contraction(nest: LoopNest) -> LoopNest:
+    """Sees a convolution, or matmuls that share their lhs, as the contraction that tiling will make of it."""
+    if nest.dims or not nest.op.name.startswith("linalg.") or not nest.reductions:
+        return nest
+    results = len(nest.op.results)
+    if results > 1 and len(nest.maps) == 2 * results + 1:
+        return replace(nest, dims=ContractionDims.infer([nest.maps[0], nest.maps[1], nest.maps[-1]]))
+    if linalg.isa_convolution_op(nest.op) and (conv := linalg.infer_convolution_dimensions(nest.op)):
+        kinds = (conv.depth, [*conv.batch, *conv.output_image], conv.output_channel, nest.reductions)
+        return replace(nest, dims=ContractionDims(*(tuple(sorted(loops)) for loops in kinds)))
+    return nest
+
+
+def contraction_types(op: ir.Operation) -> list[str]:
+    """The element types of the lhs, rhs and accumulator."""
+    return [str(element_type(value)) for value in (op.operands[0], op.operands[1], op.operands[-1])]
+
+
+def body_extras(op: ir.Operation) -> list[str]:
+    """The ops of a contraction's body that no intrinsic does."""
+    body = (inner.operation.name for region in op.regions for inner in region.blocks[0])
+    return sorted(set(body) - _INTRINSIC_BODY)
 
 
 def read_maps(attr: ir.ArrayAttr) -> tuple[IndexingMap, ...]:

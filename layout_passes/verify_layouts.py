@@ -20,6 +20,7 @@ from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
 from layout_passes.kernel import Kernel
 from layout_passes.layout_agreement import Held, check_layouts, unpack_inner_tiles
 from layout_passes.loop_nest import INNER_TILED, VECTOR_CONTRACT, LoopNest, element_bits, element_type, shape
+from layout_passes.mistake import Mistake
 from layout_passes.promotion import staged_bytes
 from layout_passes.verify_configs import check_config
 
@@ -103,9 +104,10 @@ class _Guard:
         sizes = [staged_bytes(plan.operands[i], element_bits(nest.op.operands[i])) for i in inputs]
         if sum(sizes) > target.shared_memory_bytes:
             parts = ", ".join(f"{n} for {nest.operand_name(i)}" for i, n in zip(inputs, sizes, strict=True))
-            yield (
-                f"the promoted tiles take {sum(sizes)} bytes of shared memory ({parts}), but "
-                f"{target.arch} has {target.shared_memory_bytes}; use smaller tiles or promote fewer operands"
+            yield Mistake(
+                f"the promoted tiles take {sum(sizes)} bytes of shared memory ({parts}), but {target.arch} "
+                f"has {target.shared_memory_bytes}",
+                "use smaller tiles or promote fewer operands",
             )
 
     def _anchor_errors(
@@ -137,8 +139,11 @@ class _Guard:
             elif reach.anchor is not None:
                 yield Diagnostic.at(
                     op.location,
-                    f"the layout of {name} does not survive the reshape between its anchor and this op, "
-                    "which cuts through its subgroups or lanes; use whole tiles of the new shape",
+                    Mistake(
+                        f"the layout of {name} does not survive the reshape between its anchor and this op, "
+                        "which cuts through its subgroups or lanes",
+                        "use whole tiles of the new shape",
+                    ),
                     [Held(name, index, reach.anchor, (), ()).note()],
                 )
         if op.name == INNER_TILED and intrinsic is not None:
@@ -149,13 +154,15 @@ class _Guard:
         op = nest.op
         if "result" in name:
             cause = f"{name} of this {op.name} is used without passing through its layout anchor"
-            return Diagnostic.at(op.location, f"{cause}; make every use take the result of a to_layout on it")
+            return Diagnostic.at(
+                op.location, Mistake(cause, "make every use take the result of a to_layout on it")
+            )
         notes = [
             Diagnostic.note(anchor.location, "this anchor is on the same value, but the op bypasses it")
             for anchor in _bypassed_anchors(op.operands[index])
         ]
         cause = f"{name} of this {op.name} is not connected to a layout anchor"
-        return Diagnostic.at(op.location, f"{cause}; make it take the result of a to_layout", notes)
+        return Diagnostic.at(op.location, Mistake(cause, "make it take the result of a to_layout"), notes)
 
 
 def _merges_partial_results(nest: LoopNest, reaches: Sequence[_Found]) -> bool:
@@ -175,13 +182,15 @@ def _merges_partial_results(nest: LoopNest, reaches: Sequence[_Found]) -> bool:
 def _no_layout(nest: LoopNest, intrinsic: Intrinsic | None) -> str:
     cause = f"this {nest.op.name} has no layout: none of its operands or results has a to_layout anchor"
     if nest.op.name.startswith("linalg.") and "lowering_config" not in nest.op.attributes:
-        return (
-            f"{cause}, and it has no lowering_config to derive one from; add a lowering_config with a "
-            "subgroup_basis, and mma_kind or a lane_basis"
+        return Mistake(
+            f"{cause}, and it has no lowering_config to derive one from",
+            "add a lowering_config with a subgroup_basis, and mma_kind or a lane_basis",
         )
     if nest.op.name == VECTOR_CONTRACT and intrinsic is None:
-        return f"{cause}; give the op that it came from a lowering_config, and anchor before vectorizing"
-    return f"{cause}; run anchor-layouts while it is a linalg op, and keep the anchors next to it"
+        return Mistake(
+            cause, "give the op that it came from a lowering_config, and anchor before vectorizing"
+        )
+    return Mistake(cause, "run anchor-layouts while it is a linalg op, and keep the anchors next to it")
 
 
 def _bypassed_anchors(value: ir.Value) -> list[ir.Operation]:
@@ -204,16 +213,17 @@ def _anchor_problems(op: ir.Operation, kernel: Kernel) -> Iterator[str]:
         return
     sizes = shape(op.result)
     if any(size is not None and size > held for size, held in zip(sizes, layout.shape, strict=True)):
-        yield (
-            f"this layout covers {list(layout.shape)}, which is less than its {op.result.type}; raise "
-            "batch_tile until it covers all of it"
+        yield Mistake(
+            f"this layout covers {list(layout.shape)}, which is less than its {op.result.type}",
+            "raise batch_tile until it covers all of it",
         )
     for level in ("subgroup", "thread"):
         if _overlap(getattr(layout, f"{level}_tile"), getattr(layout, f"{level}_strides")):
-            yield (
-                f"{level}_tile {list(getattr(layout, f'{level}_tile'))} overlaps itself with {level}_strides "
-                f"{list(getattr(layout, f'{level}_strides'))}, so some elements have no owner; make each "
-                "stride a multiple of the next smaller stride times its tile"
+            yield Mistake(
+                f"{level}_tile {list(getattr(layout, f'{level}_tile'))} overlaps itself with "
+                f"{level}_strides {list(getattr(layout, f'{level}_strides'))}, so some elements have no "
+                "owner",
+                "make each stride a multiple of the next smaller stride times its tile",
             )
     yield from _launch_problems(layout, kernel)
 
@@ -235,9 +245,12 @@ def _launch_problems(layout: NestedLayout, kernel: Kernel) -> Iterator[str]:
     # IREE lets the lanes of a layout with no subgroups run on across the whole workgroup.
     lanes = launch.thread_count if math.prod(layout.subgroup_tile) == 1 else launch.subgroup_size
     if layout.subgroup_count > launch.subgroup_count:
-        yield (
+        yield Mistake(
             f"this layout needs {layout.subgroup_count} subgroups, but a workgroup of {launch.thread_count} "
-            f"threads has {launch.subgroup_count}; lower subgroup_tile, or raise workgroup_size"
+            f"threads has {launch.subgroup_count}",
+            "lower subgroup_tile, or raise workgroup_size",
         )
     if layout.lane_count > (lanes or 0):
-        yield f"this layout needs {layout.lane_count} lanes, but the launch has {lanes}; lower thread_tile"
+        yield Mistake(
+            f"this layout needs {layout.lane_count} lanes, but the launch has {lanes}", "lower thread_tile"
+        )

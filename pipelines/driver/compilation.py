@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +10,10 @@ from typing import Any
 
 from iree.compiler import ir
 
+from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import Pass, functions
 from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.mistake import Miscompile, Mistake
 from layout_passes.pipelines.driver.compiler import Compiler
 from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import (
@@ -23,7 +25,7 @@ from layout_passes.pipelines.driver.kernels import (
 )
 from layout_passes.pipelines.driver.messages import Request
 from layout_passes.pipelines.driver.reporter import Reporter
-from layout_passes.pipelines.iree_flags import TUNING_SPEC
+from layout_passes.pipelines.iree_flags import PHASES, TUNING_SPEC
 from layout_passes.pipelines.result import ConfigOrigin, KernelRecord
 
 
@@ -40,6 +42,8 @@ class Compilation:
         self.records: dict[tuple[str, str, str], KernelRecord] = {}
         self.user_configured: set[tuple[str, str, str]] = set()
         """Keys of the kernels that have a config from the user. The kernels stage fills it."""
+        self.unplannable: dict[tuple[str, str, str], str] = {}
+        """Why the planner could not take a kernel that it looked at."""
         self.lessons = request.lessons
         self.given_plans = request.plans
         self._one_by_one = request.one_by_one
@@ -107,9 +111,42 @@ class Compilation:
         try:
             yield
         except LayoutError as error:
+            self.refuse(kernel, error.diagnostics)
+
+    def refuse(self, kernel: Kernel, errors: Iterable[Diagnostic]) -> None:
+        """Reports a kernel's mistakes. Where its config is IREE's, the planner may then take it over."""
+        for error in errors:
+            if not self.has_irees_config(kernel):
+                self.report(error)
+            elif self.options.configs == "iree" and isinstance(error.message, Miscompile):
+                # That flag promises IREE's bytes wherever IREE gives any.
+                message = f"{self._as_irees(kernel, error).message}; leave out --configs=iree"
+                self.report(replace(error, severity="warning", message=message))
+                continue
+            else:
+                self._reporter.report(self._as_irees(kernel, error), kernels=[kernel.name])
             self._refused.add(kernel.key)
-            for diagnostic in error.diagnostics:
-                self.report(diagnostic)
+
+    def has_irees_config(self, kernel: Kernel) -> bool:
+        """False before a kernel is configured, and where the input had every config in it already."""
+        starts_configured = PHASES.index(self.flags.compile_from) >= PHASES.index("executable-configurations")
+        if kernel.translation_info is None or kernel.is_planned or starts_configured:
+            return False
+        return not self._has_users_config(kernel)
+
+    def _has_users_config(self, kernel: Kernel) -> bool:
+        originals = (key[2] for key in self.user_configured if key[:2] == kernel.key[:2])
+        return any(is_version_of(kernel.name, name) for name in originals)
+
+    def _as_irees(self, kernel: Kernel, diagnostic: Diagnostic) -> Diagnostic:
+        """The user wrote no config, so the remedy of editing it is left out."""
+        if AnchorLayouts.name in self.options.disabled_passes:
+            return diagnostic
+        problem = diagnostic.message
+        cause = problem.cause if isinstance(problem, Mistake) else problem
+        return replace(
+            diagnostic, message=f"IREE's own config for kernel '{kernel.name}' cannot work: {cause}"
+        )
 
     def step(self, activity: str, kernels: Sequence[Kernel] = ()) -> None:
         """Says what starts now. `activity` is followed by the kernels' names, as in "tiling"."""
@@ -123,6 +160,17 @@ class Compilation:
         """Says that the planner could take these kernels over, should IREE fail on them or spill."""
         self._reporter.offer([kernel.name for kernel in kernels])
 
+    def advise(self, advice: Mapping[str, str]) -> None:
+        """Gives, by kernel name, a note to follow IREE's error should it fail on that kernel."""
+        self._reporter.advise(advice)
+
+    def doubt(self, kernel: Kernel, causes: Iterable[Diagnostic]) -> None:
+        """Gives the errors to show in place of IREE's, should it fail on `kernel`."""
+        if self.has_irees_config(kernel):
+            causes = (self._as_irees(kernel, cause) for cause in causes)
+        if found := tuple(dict.fromkeys(causes)):
+            self._reporter.doubt(kernel.name, found)
+
     def spec_mentions(self, word: str) -> bool:
         """Whether the user's tuning spec contains `word`, as it must to match an op of that name."""
         paths = (self.flags.value(flag) for flag in (TUNING_SPEC, "iree-codegen-transform-dialect-library"))
@@ -131,9 +179,8 @@ class Compilation:
 
     def describe(self, kernel: Kernel) -> None:
         """Starts the record of a configured kernel, unless it has one."""
-        executable, variant, name = kernel.key
-        by_user = (key for key in self.user_configured if key[:2] == (executable, variant))
-        origin: ConfigOrigin = "user" if any(is_version_of(name, key[2]) for key in by_user) else "iree"
+        executable, _, name = kernel.key
+        origin: ConfigOrigin = "user" if self._has_users_config(kernel) else "iree"
         info = kernel.translation_info
         record = KernelRecord(
             name=name,

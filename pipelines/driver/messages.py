@@ -92,6 +92,11 @@ class Step:
         names = ", ".join(f"'{kernel.message}'" for kernel in self.kernels)
         return f"{self.activity} kernel{'s' * (len(self.kernels) > 1)} {names}"
 
+    @property
+    def suspects(self) -> tuple[str, ...]:
+        """The kernels' names, if they are few enough to blame for a failure."""
+        return tuple(kernel.message for kernel in self.kernels) if len(self.kernels) <= _KERNELS_NAMED else ()
+
     def error(self, message: str) -> Diagnostic:
         """An error at the kernel, if there is just one."""
         if len(self.kernels) == 1:
@@ -110,6 +115,8 @@ class PlannerLimit(Diagnostic):
 class Reported:
     diagnostic: Diagnostic
     from_iree: bool = False
+    kernels: tuple[str, ...] = ()
+    """For an error that is IREE's doing, the names of the kernels that it is about."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,21 @@ class Offered:
     """The kernels left to IREE so far that the planner could take over."""
 
     names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Advised:
+    """By kernel name, a note for IREE's errors that says whose config it has and what to try."""
+
+    advice: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Doubted:
+    """What IREE sometimes fails on, found in a kernel. The last ones sent become the errors if it does."""
+
+    kernel: str
+    causes: tuple[Diagnostic, ...]
 
 
 @dataclass(frozen=True)
@@ -129,4 +151,4 @@ class Finished:
     offered: tuple[str, ...] = ()
 
 
-Message: TypeAlias = Step | Reported | Offered | Finished
+Message: TypeAlias = Step | Reported | Offered | Advised | Doubted | Finished

@@ -124,6 +124,7 @@ def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
     try:
         return Tileable.of(kernel.function)
     except Unsupported as reason:
+        compilation.unplannable[kernel.key] = str(reason)
         if has_plan or _is_forced(compilation):
             say(
                 "error",

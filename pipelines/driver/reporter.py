@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
@@ -12,7 +12,15 @@ from iree.compiler import ir
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.pipelines.driver.compiler import CompilerFailed
 from layout_passes.pipelines.driver.kernels import Kernel
-from layout_passes.pipelines.driver.messages import Message, Offered, Reported, Request, Step
+from layout_passes.pipelines.driver.messages import (
+    Advised,
+    Doubted,
+    Message,
+    Offered,
+    Reported,
+    Request,
+    Step,
+)
 
 _LONGEST_MESSAGE = 600
 _DUMP_NOTE = "see current operation"
@@ -52,11 +60,18 @@ class Reporter:
         with self._lock:
             self._send(Offered(tuple(self.offered)))
 
-    def report(self, diagnostic: Diagnostic, from_iree: bool = False) -> None:
-        diagnostic = replace(diagnostic, file=self._request.user_file(diagnostic.file))
+    def advise(self, advice: Mapping[str, str]) -> None:
+        with self._lock:
+            self._send(Advised(advice))
+
+    def doubt(self, kernel: str, causes: Sequence[Diagnostic]) -> None:
+        with self._lock:
+            self._send(Doubted(kernel, tuple(map(self._in_user_file, causes))))
+
+    def report(self, diagnostic: Diagnostic, from_iree: bool = False, kernels: Sequence[str] = ()) -> None:
         with self._lock:
             self.failed |= diagnostic.severity == "error"
-            self._send(Reported(diagnostic, from_iree))
+            self._send(Reported(self._in_user_file(diagnostic), from_iree, tuple(kernels)))
 
     def handle(self, raw: ir.Diagnostic) -> bool:
         """MLIR's diagnostic handler: passes IREE's message on, short, and with the kernel's name."""
@@ -64,6 +79,7 @@ class Reporter:
         is_summary = self._iree_failed and _SUMMARY.search(diagnostic.message)
         if not self._verbose:
             diagnostic = _shortened(diagnostic)
+        kernels: list[Diagnostic] = []
         if diagnostic.severity == "error":
             self._iree_failed = True
             kernels = self._kernels_for(raw.location, diagnostic)
@@ -79,7 +95,7 @@ class Reporter:
                 if symptom in diagnostic.message
             ]
             diagnostic = replace(diagnostic, notes=(*diagnostic.notes, *notes))
-        self.report(diagnostic, from_iree=True)
+        self.report(diagnostic, from_iree=True, kernels=[kernel.message for kernel in kernels])
         return True
 
     def stop_if_iree_failed(self) -> None:
@@ -91,7 +107,11 @@ class Reporter:
         """Makes sure that a failure has an error, also when IREE gave none."""
         if not self.failed:
             reason = str(failure) or "it gave no reason"
-            self.report(self._step.error(f"IREE failed while {self._step}: {reason}"))
+            error = self._step.error(f"IREE failed while {self._step}: {reason}")
+            self.report(error, from_iree=True, kernels=self._step.suspects)
+
+    def _in_user_file(self, diagnostic: Diagnostic) -> Diagnostic:
+        return replace(diagnostic, file=self._request.user_file(diagnostic.file))
 
     def _kernels_for(self, location: ir.Location, diagnostic: Diagnostic) -> list[Diagnostic]:
         kernels = self._step.kernels

@@ -1,4 +1,4 @@
-"""Compiles again where a try shows what no estimate can: that a kernel spills, or IREE fails on it."""
+"""Compiles again where a try shows what no estimate can: that a kernel spills, or its config fails."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import re
 from dataclasses import replace
 
 from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.pipelines.driver.failures import KernelFailure
 from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.messages import Finished, Lessons, Request
-from layout_passes.pipelines.driver.supervisor import IreeFailure, Listener, run_worker
+from layout_passes.pipelines.driver.supervisor import Listener, run_worker
 
 _MOST_TRIES = 4
 _FEWEST_SPARE = 16
@@ -56,19 +57,13 @@ def run_until_settled(request: Request, listener: Listener) -> tuple[Finished, t
 def _run_past_failures(
     request: Request, listener: Listener
 ) -> tuple[Request, Finished, tuple[Diagnostic, ...]]:
-    first: IreeFailure | None = None
-    for _ in range(_MOST_TRIES):
+    """This ends, as a kernel that was taken over is not offered again."""
+    while True:
         try:
             return request, *run_worker(request, listener)
-        except IreeFailure as failure:
-            first, text = first or failure, str(failure)
-            blamed = [name for name in failure.offered if re.search(f"'{re.escape(name)}(_\\d+)?'", text)]
-            if not blamed:
-                raise
-            taken = {**request.lessons.taken_over, **dict.fromkeys(blamed, "IREE fails on it")}
+        except KernelFailure as failure:
+            taken = {**request.lessons.taken_over, **dict.fromkeys(failure.kernels, "IREE fails on it")}
             request = replace(request, lessons=replace(request.lessons, taken_over=taken))
-    assert first is not None
-    raise first
 
 
 def _learn_from_spills(lessons: Lessons, finished: Finished, spills: dict[str, int]) -> Lessons:

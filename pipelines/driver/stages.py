@@ -12,11 +12,13 @@ from iree.compiler.passmanager import PassManager
 
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
+from layout_passes.config_doubts import config_doubts, promotion_doubts
 from layout_passes.graph.mend_slices import MendSlices
-from layout_passes.pipelines.driver import importing, iree_passes, planning
+from layout_passes.other_pipelines import dropped_op_errors
+from layout_passes.pipelines.driver import importing, iree_passes, left_to_iree, planning
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels, on_every_kernel
-from layout_passes.pipelines.driver.user_configs import find_user_configured
+from layout_passes.pipelines.driver.user_configs import check_stray_configs, find_user_configured
 from layout_passes.verify_configs import VerifyConfigs
 from layout_passes.verify_layouts import VerifyLayouts
 
@@ -39,6 +41,7 @@ class Stage:
 
 def note_user_configs(compilation: Compilation) -> None:
     compilation.user_configured = find_user_configured(compilation, compilation.kernels())
+    check_stray_configs(compilation)
 
 
 def mend_slices(compilation: Compilation) -> None:
@@ -54,7 +57,15 @@ def check_configs(compilation: Compilation) -> None:
     """Refuses a bad config before IREE's tiling can crash on it."""
     for kernel in compilation.kernels():
         compilation.describe(kernel)
-    compilation.apply(VerifyConfigs(), _lowered_by_iree(compilation))
+    checked = []
+    for kernel in (kernel for kernel in compilation.kernels() if not kernel.is_planned):
+        if kernel.pipeline == VECTOR_DISTRIBUTE or not compilation.has_irees_config(kernel):
+            checked.append(kernel)
+        elif errors := list(dropped_op_errors(kernel.function)):
+            # This is the one mistake that IREE is known to make in the configs of its other pipelines.
+            compilation.refuse(kernel, errors)
+    for kernel in compilation.apply(VerifyConfigs(), checked):
+        compilation.doubt(kernel, config_doubts(kernel.function))
 
 
 def anchor_tiles(compilation: Compilation) -> None:
@@ -63,11 +74,13 @@ def anchor_tiles(compilation: Compilation) -> None:
         alike = [k for k in untiled if iree_passes.transposes_workgroups(k, compilation.flags) == transpose]
         compilation.run_iree_passes("tiling", iree_passes.tiling(transpose), alike)
     kernels = _lowered_by_iree(compilation)
+    left_to_iree.mend_tiles(compilation, kernels)
     anchors_before = {kernel.key: kernel.count_anchors() for kernel in kernels}
     anchored = compilation.apply(AnchorLayouts(), kernels)
     for kernel in anchored:
         compilation.record(kernel, anchors=kernel.count_anchors() - anchors_before[kernel.key])
-    compilation.apply(VerifyLayouts(), anchored)
+    for kernel in compilation.apply(VerifyLayouts(), anchored):
+        compilation.doubt(kernel, promotion_doubts(kernel.function))
 
 
 def verify_vectors(compilation: Compilation) -> None:
@@ -97,12 +110,15 @@ STAGES = (
     Stage("size-checks", "input", importing.keep_size_checks, importing.has_size_checks),
     Stage("regions", "preprocessing", planning.dissolve_regions, planning.has_regions),
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
+    Stage("scores", "preprocessing", left_to_iree.screen_score_indices, left_to_iree.has_score_indices),
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),
     Stage("slices", "executable-sources", mend_slices),
     Stage("planned-tiles", "executable-sources", planning.anchor_planned, planning.has_planned),
     Stage("threads", "executable-sources", planning.distribute_planned, planning.has_planned),
+    Stage("screening", "executable-sources", left_to_iree.screen_kernels),
+    Stage("repairs", "executable-configurations", left_to_iree.mend_attention),
     Stage("configs", "executable-configurations", check_configs),
     Stage("tiles", "executable-configurations", anchor_tiles),
     Stage("vectors", "executable-configurations", verify_vectors),

@@ -12,9 +12,12 @@ import time
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 
-from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.diagnostics import Diagnostic
+from layout_passes.pipelines.driver.failures import failure_of
 from layout_passes.pipelines.driver.messages import (
     READING_FLAGS,
+    Advised,
+    Doubted,
     Finished,
     Message,
     Offered,
@@ -39,12 +42,6 @@ _BOOTSTRAP = (
 )
 
 
-class IreeFailure(LayoutError):
-    """IREE died or reported an error. `offered` names the kernels that the planner could take over."""
-
-    offered: tuple[str, ...] = ()
-
-
 @dataclass
 class Listener:
     """Hears from a compile while it runs, on the calling thread."""
@@ -65,37 +62,36 @@ class _Deaf(Listener):
 @dataclass
 class _Outcome:
     step: Step = field(default_factory=lambda: Step("starting"))
-    diagnostics: list[Diagnostic] = field(default_factory=list)
+    reports: list[Reported] = field(default_factory=list)
     finished: Finished | None = None
     last_words: list[str] = field(default_factory=list)
     """The last lines that IREE printed, if it died: they are the reason it gave."""
     timed_out: bool = False
     status: int = 0
     offered: tuple[str, ...] = ()
-    iree_reported_error: bool = False
+    advice: dict[str, str] = field(default_factory=dict)
+    doubts: dict[str, tuple[Diagnostic, ...]] = field(default_factory=dict)
 
     @property
     def has_errors(self) -> bool:
-        return any(diagnostic.severity == "error" for diagnostic in self.diagnostics)
+        return any(report.diagnostic.severity == "error" for report in self.reports)
 
 
 def run_worker(request: Request, listener: Listener) -> tuple[Finished, tuple[Diagnostic, ...]]:
     """Returns the worker's last message and the warnings, or raises LayoutError or OptionError."""
     outcome = _watch(request, listener)
+    # A timeout is the user's limit on waiting, so it earns no second try.
+    offered = () if outcome.timed_out and not outcome.has_errors else outcome.offered
     if outcome.finished is None and not (outcome.timed_out and outcome.has_errors):
-        outcome.diagnostics.append(_explain_end(request, outcome))
+        outcome.reports.append(_explain_end(request, outcome))
     elif outcome.finished is not None and outcome.finished.exception is not None:
         raise outcome.finished.exception
     if outcome.finished is None or outcome.has_errors:
-        if outcome.offered and (outcome.iree_reported_error or not (outcome.finished or outcome.timed_out)):
-            failure = IreeFailure(outcome.diagnostics)
-            failure.offered = outcome.offered
-            raise failure
-        raise LayoutError(outcome.diagnostics)
-    return outcome.finished, tuple(dict.fromkeys(outcome.diagnostics))
+        raise failure_of(outcome.reports, offered, outcome.advice, outcome.doubts)
+    return outcome.finished, tuple(dict.fromkeys(report.diagnostic for report in outcome.reports))
 
 
-def _explain_end(request: Request, outcome: _Outcome) -> Diagnostic:
+def _explain_end(request: Request, outcome: _Outcome) -> Reported:
     step = outcome.step
     last_words = [line.strip() for line in outcome.last_words if line.strip()]
     if outcome.timed_out:
@@ -111,7 +107,9 @@ def _explain_end(request: Request, outcome: _Outcome) -> Diagnostic:
                 step = again.step
         error = step.error(f"IREE died ({_cause_of_death(outcome.status)}) while {step}")
     notes = tuple(Diagnostic("note", None, 0, 0, f"IREE printed: {line[:300]}") for line in last_words)
-    return replace(error, file=error.file or request.source_name, notes=notes)
+    error = replace(error, file=error.file or request.source_name, notes=notes)
+    # A step that runs out of time may only be slow, so no doubt about its config is taken for the cause.
+    return Reported(error, from_iree=not outcome.timed_out, kernels=step.suspects)
 
 
 def _cause_of_death(status: int) -> str:
@@ -194,12 +192,17 @@ def _take(message: Message, outcome: _Outcome, request: Request, deadline: float
         outcome.step = message
         return now + _time_limit(request, message)
     if isinstance(message, Reported):
-        outcome.diagnostics.append(message.diagnostic)
+        outcome.reports.append(message)
         is_fatal = message.from_iree and message.diagnostic.severity == "error"
-        outcome.iree_reported_error |= is_fatal
         return min(deadline, now + _SECONDS_AFTER_AN_ERROR) if is_fatal else deadline
     if isinstance(message, Offered):
         outcome.offered = message.names
+        return deadline
+    if isinstance(message, Advised):
+        outcome.advice |= message.advice
+        return deadline
+    if isinstance(message, Doubted):
+        outcome.doubts[message.kernel] = message.causes
         return deadline
     outcome.finished = message
     return now + _SECONDS_TO_EXIT

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from iree.compiler.passmanager import PassManager
 
 from layout_passes.base import walk
+from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.target import Target
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.iree_passes import BEFORE_USER_CONFIGS
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
 from layout_passes.pipelines.iree_flags import TUNING_SPEC, IreeFlags
+from layout_passes.verify_configs import VerifyConfigs
 
-_CONFIG_ATTRIBUTES = ("translation_info", "compilation_info", "lowering_config")
+_WITH_PIPELINE = ("translation_info", "compilation_info")
+_CONFIG_ATTRIBUTES = (*_WITH_PIPELINE, "lowering_config")
 _SPEC_FLAGS = (
     TUNING_SPEC,
     "iree-codegen-transform-dialect-library",
@@ -35,6 +38,21 @@ def find_user_configured(compilation: Compilation, kernels: Sequence[Kernel]) ->
             manager.run(module)
             found |= {kernel.key for kernel in find_kernels(module) if _has_config(kernel)}
     return found
+
+
+def check_stray_configs(compilation: Compilation) -> None:
+    """IREE overwrites a `lowering_config` that comes without a pipeline, so no later check would see it."""
+    for kernel in compilation.kernels():
+        ops = walk(kernel.function)
+        stray = next((op for op in ops if "lowering_config" in op.attributes), None)
+        if stray is None or any(name in op.attributes for op in ops for name in _WITH_PIPELINE):
+            continue
+        if Target.of(kernel.function) and compilation.apply(VerifyConfigs(), [kernel]):
+            message = (
+                "this lowering_config names no pipeline, so IREE will choose a config of its own; put it in "
+                "a compilation_info with a translation_info, or remove it to let the planner choose"
+            )
+            compilation.report(Diagnostic.at(stray.location, message, severity="warning"))
 
 
 def _has_config(kernel: Kernel) -> bool:

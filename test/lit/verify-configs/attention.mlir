@@ -78,3 +78,20 @@ func.func @outer_config(%q: !heads, %k: !heads, %v: !heads, %scale: f16, %out: !
   } -> !heads
   return %0 : !heads
 }
+
+func.func @sums_that_go_wrong(%q: !heads, %k: !heads, %v: !heads, %scale: f16, %out: !heads) -> !heads
+    attributes {translation_info = #launch} {
+  // expected-error @below {{reduction tiles the head (loop 2) by 32}}
+  // expected-error @below {{names operand 4, a result of the attention}}
+  // expected-error @below {{in qk_attrs: subgroup_basis spreads a reduction over 4 subgroups but only 2}}
+  %0 = iree_linalg_ext.attention <{indexing_maps = #maps, decomposition_config = {
+      qk_attrs = {lowering_config = #iree_gpu.lowering_config<{
+        mma_kind = #iree_gpu.mma_layout<MFMA_F32_32x32x8_F16, col_major = true>, subgroup_basis = [[1, 1, 1, 4], [0, 1, 2, 3]]}>},
+      pv_attrs = {lowering_config = #iree_gpu.lowering_config<{mma_kind = #mfma, subgroup_basis = [[1, 4, 1, 1], [0, 1, 2, 3]]}>}}}>
+      {lowering_config = #iree_gpu.lowering_config<{reduction = [0, 0, 32, 128, 0], promote_operands = [4]}>}
+      ins(%q, %k, %v, %scale : !heads, !heads, !heads, f16) outs(%out : !heads) {
+  ^bb0(%score: f32):
+    iree_linalg_ext.yield %score : f32
+  } -> !heads
+  return %0 : !heads
+}

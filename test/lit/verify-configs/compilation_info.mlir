@@ -39,7 +39,7 @@ func.func @launch(%a: !lhs, %b: !rhs, %c: !acc) -> !acc {
 
 func.func @other_pipeline(%a: !lhs, %b: !rhs, %c: !acc) -> !acc {
   %0 = linalg.matmul {compilation_info = #iree_codegen.compilation_info<
-      lowering_config = #iree_gpu.lowering_config<{mma_kind = #mfma}>,
+      lowering_config = #iree_gpu.lowering_config<{mma_kind = #mfma, subgroup = [2, 2, 0]}>,
       translation_info = #other>}
       ins(%a, %b : !lhs, !rhs) outs(%c : !acc) -> !acc
   return %0 : !acc

@@ -45,7 +45,7 @@ func.func @virtual_intrinsic_fits(%a: !lhs, %b: !rhs, %c: !acc) -> !acc
 func.func @idle_lanes_and_spare_counts_fit(%a: !lhs, %b: !rhs, %c: !acc) -> !acc
     attributes {hal.executable.target = #target, translation_info = #launch} {
   %0 = linalg.matmul {lowering_config = #iree_gpu.lowering_config<{
-      subgroup_basis = [[1, 1, 1, 4], [0, 1, 3]], lane_basis = [[1, 1, 1], [1, 0, 2]]}>}
+      subgroup_basis = [[1, 1, 1, 4], [0, 3, 1]], lane_basis = [[1, 1, 1], [1, 0, 2]]}>}
       ins(%a, %b : !lhs, !rhs) outs(%c : !acc) -> !acc
   return %0 : !acc
 }

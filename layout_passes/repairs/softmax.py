@@ -1,0 +1,174 @@
+"""Makes IREE's decomposition of attention compute what the op means.
+
+IREE takes the softmax in base 2. It multiplies the scale and the mask by log2(e) for that, whatever
+`use_exp2` says, and leaves the rest to chance:
+
+- The score region sees `log2(e) * score`, so `tanh` gives `tanh(1.44 * score)`. For fp8 it sees no scale.
+- A mask's lowest f32 overflows to -inf, and an 8-bit mask, which has no -inf, is padded with NaN.
+- A row with no key left is 0 / 0.
+- The running maximum of an `online_attention` is in units of log2.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from iree.compiler import ir
+
+from layout_passes.attention_loops import AttentionLoops
+from layout_passes.builder import Builder, defining_op
+from layout_passes.loop_nest import element_bits, element_type, shape
+from layout_passes.tiling.tile_ops import body_of, children, generic, tensor_type, users
+
+__all__ = ["convert_maximum", "mend_softmax", "softmax_faults", "wants_natural_maximum"]
+
+_LOG2_E, _LN_2 = math.log2(math.e), math.log(2)
+_SCALE, _MAXIMUM, _SUM = 3, 1, 2  # An operand, and two results.
+_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+
+
+def softmax_faults(attention: AttentionLoops) -> Iterator[str]:
+    """What `mend_softmax` would mend, for a user who has asked for IREE's own code."""
+    if _has_region(attention):
+        yield "IREE applies the score region to scores times log2(e), which gives wrong numbers"
+    if attention.mask is not None and _divisions(attention):
+        yield "IREE gives NaN for a row that the mask hides entirely"
+    if _has_narrow_mask(attention):
+        yield f"IREE pads a mask of {element_type(attention.mask)} with NaN if the keys do not fill its tiles"
+
+
+def mend_softmax(attention: AttentionLoops) -> None:
+    """For an `online_attention`, into which IREE has turned every attention once it has configured it."""
+    if attention.mask is not None or _has_region(attention):
+        for division in _divisions(attention):
+            _spare_zero(division)
+    if _has_region(attention):
+        _give_region_true_scores(attention.op)
+    if (mask := attention.mask) is not None and str(element_type(mask)).startswith(
+        ("f8", "bf16", "f32", "f64")
+    ):
+        attention.set_mask(_mapped(Builder.before(attention.op), mask, "f32", _short_of_overflow))
+
+
+def wants_natural_maximum(attention: AttentionLoops) -> bool:
+    use_exp2 = attention.decomposition("use_exp2")
+    return len(attention.op.results) == 3 and isinstance(use_exp2, ir.BoolAttr) and not use_exp2.value
+
+
+def convert_maximum(attention: AttentionLoops) -> None:
+    """Does what `use_exp2 = false` asks for. It must run before IREE's own config overwrites that."""
+    op = attention.op
+    entries = {
+        each.name: each.attr for each in op.attributes["decomposition_config"] if each.name != "use_exp2"
+    }
+    op.attributes["decomposition_config"] = ir.DictAttr.get(entries)
+    start, maximum = op.operands[attention.input_count + _MAXIMUM], op.results[_MAXIMUM]
+    element = str(element_type(maximum))
+    if not _is_lowest(start):
+        op.operands[attention.input_count + _MAXIMUM] = _mapped(Builder.before(op), start, element, _in_log2)
+    if uses := [(use.owner, use.operand_number) for use in maximum.uses]:
+        natural = _mapped(Builder.after(op), maximum, element, lambda builder, x: _times(builder, x, _LN_2))
+        for user, number in uses:
+            user.operands[number] = natural
+
+
+def _has_region(attention: AttentionLoops) -> bool:
+    body = body_of(attention.op)
+    return bool(children(body)[-1].operands[0] != body.arguments[0])
+
+
+def _has_narrow_mask(attention: AttentionLoops) -> bool:
+    mask = attention.mask
+    return mask is not None and isinstance(element_type(mask), ir.FloatType) and element_bits(mask) <= 8
+
+
+def _is_lowest(tensor: ir.Value) -> bool:
+    """Whether it is filled with a stand-in for -inf, which needs no units."""
+    fill = defining_op(tensor)
+    constant = defining_op(fill.operands[0]) if fill is not None and fill.name == "linalg.fill" else None
+    return (
+        constant is not None
+        and constant.name == "arith.constant"
+        and constant.attributes["value"].value < -1e30
+    )
+
+
+def _divisions(attention: AttentionLoops) -> list[ir.Operation]:
+    """The ops that divide by the sum of a row's weights."""
+    found: list[ir.Operation] = []
+    pending = list(attention.op.results)[_SUM:]
+    while pending:
+        for use in pending.pop().uses:
+            user = use.owner.operation
+            if user.name in _RESHAPES:
+                pending.append(user.result)
+            elif user.name == "linalg.generic":
+                total = body_of(user).arguments[use.operand_number]
+                found += (op for op in users(total) if op.name == "arith.divf" and op.operands[1] == total)
+    return found
+
+
+def _spare_zero(division: ir.Operation) -> None:
+    """The weighted sum of an empty row is 0 too, so any other divisor gives the 0 that it should be."""
+    builder, total = Builder.before(division), division.operands[1]
+    zero, one = (builder.constant(number, str(total.type)) for number in (0, 1))
+    is_empty = builder.pure("arith.cmpf", "i1", total, zero, predicate="1 : i64")
+    division.operands[1] = builder.select(is_empty, one, total)
+
+
+def _give_region_true_scores(op: ir.Operation) -> None:
+    """Moves the scale into the region, and gives IREE a scale of ln(2), which its log2(e) cancels."""
+    body, outside = body_of(op), Builder.before(op)
+    (product,), first, end = body.arguments, children(body)[0], children(body)[-1]
+    scale = _converted(outside, op.operands[_SCALE], str(product.type))
+    op.operands[_SCALE] = outside.constant(_LN_2, "f32")
+    score = Builder.before(first).pure("arith.mulf", product.type, product, scale)
+    product.replace_all_uses_except(score, score.owner.operation)
+    builder = Builder.before(end)
+    modified = _in_log2(builder, _converted(builder, end.operands[0], "f32"))
+    end.operands[0] = _converted(builder, modified, str(product.type))
+
+
+def _in_log2(builder: Builder, number: ir.Value) -> ir.Value:
+    return _times(builder, _short_of_overflow(builder, number), _LOG2_E)
+
+
+def _short_of_overflow(builder: Builder, number: ir.Value) -> ir.Value:
+    """Halves the distance from -1e38 of a number below that. It keeps its order, and -inf stays -inf."""
+    halved = builder.pure("arith.subf", "f32", _times(builder, number, 0.5), builder.constant(0.5e38, "f32"))
+    return builder.pure("arith.maximumf", "f32", number, halved)
+
+
+def _times(builder: Builder, number: ir.Value, factor: float) -> ir.Value:
+    return builder.pure("arith.mulf", "f32", number, builder.constant(factor, "f32"))
+
+
+def _converted(builder: Builder, number: ir.Value, element: str) -> ir.Value:
+    if str(number.type) == element:
+        return number
+    if number.type.width == builder.type(element).width:
+        return _converted(builder, _converted(builder, number, "f32"), element)
+    is_wider = builder.type(element).width > number.type.width
+    return builder.pure("arith.extf" if is_wider else "arith.truncf", element, number)
+
+
+def _mapped(
+    builder: Builder, tensor: ir.Value, element: str, function: Callable[[Builder, ir.Value], ir.Value]
+) -> ir.Value:
+    """A tensor of `element` with `function`, which works in f32, applied throughout."""
+    sizes = shape(tensor)
+    dynamic = [
+        builder.pure("tensor.dim", "index", tensor, builder.constant(axis, "index"))
+        for axis, size in enumerate(sizes)
+        if size is None
+    ]
+    empty, loops = (
+        builder.op("tensor.empty", [tensor_type(sizes, element)], dynamic).result,
+        range(len(sizes)),
+    )
+
+    def body(number: ir.Value, _: ir.Value) -> ir.Value:
+        return _converted(builder, function(builder, _converted(builder, number, "f32")), element)
+
+    return generic(builder, [(tensor, loops)], (empty, loops), len(sizes), body).result

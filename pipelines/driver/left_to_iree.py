@@ -1,0 +1,143 @@
+"""The stages for kernels that the planner did not take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from layout_passes.attention_loops import AttentionLoops, attentions
+from layout_passes.base import functions, walk
+from layout_passes.diagnostics import Diagnostic, LayoutError
+from layout_passes.dialect.hardware import HARDWARE, hardware_for
+from layout_passes.dialect.target import Target
+from layout_passes.graph.dispatches import hardware_of, has_user_config
+from layout_passes.graph.score_indices import is_score_index
+from layout_passes.pipelines.driver.compilation import Compilation
+from layout_passes.pipelines.driver.kernels import Kernel
+from layout_passes.repairs.attention_limits import SCORE_INDICES, head_problems, reads_indices
+from layout_passes.repairs.dynamic_results import private_tiles
+from layout_passes.repairs.softmax import convert_maximum, mend_softmax, softmax_faults, wants_natural_maximum
+from layout_passes.repairs.subgroup_sums import keep_to_one_subgroup
+from layout_passes.tiling.plan_kernels import main_op
+
+_OTHER_TARGET = f"it knows only {', '.join(HARDWARE)}, through ROCm and CUDA"
+
+
+def screen_score_indices(compilation: Compilation) -> None:
+    """This cannot wait for the kernels: IREE may merge the loops first, and then fail on the indices."""
+    for function in functions(compilation.module):
+        for attention in filter(reads_indices, attentions(function)):
+            if compilation.options.configs == "iree":
+                _warn(compilation, attention.op, f"this attention may be wrong: {SCORE_INDICES}")
+            elif hardware_of(function) is None:
+                compilation.report(_indices_error(attention, _OTHER_TARGET))
+            elif has_user_config(attention.op):
+                compilation.report(_indices_error(attention, None))
+
+
+def has_score_indices(compilation: Compilation) -> bool:
+    return any(map(is_score_index, walk(compilation.module)))
+
+
+def screen_kernels(compilation: Compilation) -> None:
+    """Refuses what IREE would die on or miscompile, and says whose config each kernel will have."""
+    kernels = [kernel for kernel in compilation.kernels() if not kernel.is_planned]
+    # IREE may take the worker down with it, so the caller learns now what to say then.
+    compilation.advise({k.name: _advice(compilation, k) for k in kernels if Target.of(k.function)})
+    for kernel in kernels:
+        for attention in attentions(kernel.function):
+            with compilation.working_on(kernel, "screening"), attention.op.location:
+                _screen(compilation, kernel, attention)
+
+
+def _screen(compilation: Compilation, kernel: Kernel, attention: AttentionLoops) -> None:
+    has_config, is_mended = kernel.key in compilation.user_configured, _is_mended(compilation, kernel)
+    if _is_native(kernel) and (problem := next(head_problems(attention, has_config), None)):
+        raise LayoutError([Diagnostic.at(attention.op.location, problem)])
+    if reads_indices(attention) and compilation.options.configs == "auto":
+        raise LayoutError([_indices_error(attention, _obstacle(compilation, kernel))])
+    if wants_natural_maximum(attention) and is_mended:
+        convert_maximum(attention)
+    elif wants_natural_maximum(attention):
+        _warn(
+            compilation, attention.op, "IREE ignores use_exp2 = false, and keeps the maximum in units of log2"
+        )
+
+
+def mend_attention(compilation: Compilation) -> None:
+    """After IREE has configured the kernels, so that a tuning spec has seen them as they were."""
+    for kernel in compilation.kernels():
+        for attention in attentions(kernel.function):
+            if not _is_mended(compilation, kernel):
+                for fault in softmax_faults(attention):
+                    _warn(compilation, attention.op, fault)
+                continue
+            with compilation.working_on(kernel, "mending the attention of"), attention.op.location:
+                mend_softmax(attention)
+                if compilation.has_irees_config(kernel):
+                    keep_to_one_subgroup(kernel.function, attention)
+
+
+def mend_tiles(compilation: Compilation, kernels: Sequence[Kernel]) -> None:
+    """For VectorDistribute kernels that IREE has just tiled."""
+    for kernel in kernels:
+        for tile in private_tiles(kernel.function):
+            if _is_mended(compilation, kernel):
+                with tile.fill.location:
+                    tile.sum_in_place()
+            else:
+                message = "IREE sums a tile of dynamic size in private memory, which can give wrong numbers"
+                _warn(compilation, kernel.function, message)
+
+
+def _is_native(kernel: Kernel) -> bool:
+    """Whether it goes through IREE's pipelines for ROCm and CUDA."""
+    target = Target.of(kernel.function)
+    return target is not None and target.is_native
+
+
+def _is_mended(compilation: Compilation, kernel: Kernel) -> bool:
+    return compilation.options.configs == "auto" and _is_native(kernel)
+
+
+def _warn(compilation: Compilation, op: ir.Operation, fault: str) -> None:
+    remedy = "; leave out --configs=iree" if compilation.options.configs == "iree" else ""
+    compilation.report(Diagnostic.at(op.location, fault + remedy, severity="warning"))
+
+
+def _indices_error(attention: AttentionLoops, obstacle: str | None) -> Diagnostic:
+    remedy = "remove its config, or its match in the tuning spec, to let the planner take it"
+    if obstacle:
+        remedy = f"the planner cannot take it because {obstacle}, so pass a mask in place of the indices"
+    return Diagnostic.at(
+        attention.op.location, f"this attention cannot be left to IREE: {SCORE_INDICES}; {remedy}"
+    )
+
+
+def _advice(compilation: Compilation, kernel: Kernel) -> str:
+    is_planning, obstacle = compilation.options.configs == "auto", _obstacle(compilation, kernel)
+    if kernel.key in compilation.user_configured:
+        chooser = "IREE" if obstacle else "the planner"
+        flag = "" if is_planning or obstacle else " and --configs=iree"
+        return (
+            f"the likely cause is your config for '{kernel.name}', from the program or a tuning spec; remove "
+            f"that config{flag} to let {chooser} choose"
+        )
+    chosen = f"IREE chose the config of '{kernel.name}'"
+    if obstacle:
+        return (
+            f"{chosen}, and the planner cannot take it over ({obstacle}); change the op's sizes or types, or "
+            "give it a compilation_info"
+        )
+    return chosen if is_planning else f"{chosen}; leave out --configs=iree to let the planner take it over"
+
+
+def _obstacle(compilation: Compilation, kernel: Kernel) -> str | None:
+    """Why the planner cannot take a kernel: what it found if it tried, or else what shows at a glance."""
+    if kernel.key in compilation.unplannable:
+        return compilation.unplannable[kernel.key]
+    target = Target.of(kernel.function)
+    if target is None or hardware_for(target.source or "") is None:
+        return _OTHER_TARGET
+    return None if main_op(kernel.function) else "it has no matmul, convolution or attention"

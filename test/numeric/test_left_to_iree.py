@@ -1,0 +1,126 @@
+"""Kernels in IREE's pipelines are right, though IREE alone gets each of these wrong."""
+
+from dataclasses import replace
+
+import configured
+import numpy as np
+import pytest
+from devices import DEVICE, obtain
+from ml_dtypes import float8_e4m3fnuz
+from problems import Attention, Matmul
+
+from layout_passes.pipelines import CompileWarning
+
+pytestmark = pytest.mark.skipif(DEVICE != "sim", reason="the configs are written for gfx942")
+
+SMALL = Attention(queries=16, keys=64, head_size=32)
+CAPPED = "%x = math.tanh %score : f32\n iree_linalg_ext.yield %x"
+
+
+def run(text, inputs, **options):
+    (result,) = obtain(text, "gfx942", **options).run(inputs)
+    return result
+
+
+def assert_close(result, expected, tolerance=2e-3):
+    assert np.linalg.norm(result - expected) < tolerance * np.linalg.norm(expected)
+
+
+def capped(problem):
+    """The text and inputs of an attention whose scores go through tanh, and its result."""
+    inputs = problem.inputs()
+    query, key, value = (array.astype(np.float64) for array in inputs)
+    weights = np.exp(np.tanh(query @ key.swapaxes(2, 3) * problem.scale))
+    text = problem.mlir().replace("iree_linalg_ext.yield %score", CAPPED)
+    return text, inputs, weights @ value / weights.sum(axis=3, keepdims=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*tuning spec names attention")
+def test_a_score_region_under_a_tuning_spec(samples):
+    text, inputs, expected = capped(Attention(queries=64, keys=64))
+    flags = (f"--iree-codegen-tuning-spec-path={samples / 'attention_tuning_spec.mlir'}",)
+    assert_close(run(text, inputs, iree_flags=flags), expected)
+
+
+def test_a_score_region_on_fp8_sees_the_scale():
+    text, inputs, expected = capped(replace(SMALL, element="f8E4M3FNUZ"))
+    text = configured.on_matrix_cores(text, "#iree_gpu.mma_layout<MFMA_F32_16x16x32_F8E4M3FNUZ>")
+    assert_close(run(text, inputs), expected, 0.06)
+
+
+def test_with_irees_configs_a_score_region_is_wrong_and_says_so():
+    text, inputs, expected = capped(SMALL)
+    text = configured.on_lanes(text)
+    assert_close(run(text, inputs), expected)
+    with pytest.warns(CompileWarning, match=r"log2\(e\).*leave out --configs=iree"):
+        assert not np.allclose(run(text, inputs, configs="iree"), expected, atol=0.02)
+
+
+def test_a_row_without_keys_is_zero_and_one_under_the_lowest_float_is_the_mean():
+    problem = replace(SMALL, mask="additive", empty_rows=True)
+    *operands, mask = problem.inputs()
+    mask = mask.astype(np.float32)
+    mask[5] = np.finfo(np.float32).min
+    text = configured.on_matrix_cores(problem.mlir().replace("<16x64xf16", "<16x64xf32"))
+    result = run(text, [*operands, mask])
+    assert not result[:, :, 0].any()
+    assert_close(result[:, :, 5], operands[2].astype(np.float64).mean(axis=2))
+    assert_close(result, problem.reference([*operands, mask]))
+
+
+def test_a_mask_without_infinity_is_padded():
+    problem = replace(SMALL, keys=30, mask="additive")
+    *operands, mask = problem.inputs()
+    inputs = [*operands, np.maximum(mask, -128).astype(float8_e4m3fnuz)]
+    text = configured.on_lanes(problem.mlir().replace("<16x30xf16", "<16x30xf8E4M3FNUZ"))
+    assert_close(run(text, inputs), problem.reference(inputs))
+
+
+def test_a_head_beyond_the_planner_on_a_split_cache():
+    # IREE would drop all subgroups' sums but one, and give each part's maximum in the wrong units.
+    problem = Attention(queries=1, keys=64, head_size=2048, value_size=16, heads=1, dynamic="s", spread=3)
+    inputs = problem.inputs()
+    with pytest.warns(CompileWarning, match="online_attention.* keeps IREE's config"):
+        assert_close(run(problem.mlir(), inputs), problem.reference(inputs), 5e-3)
+
+
+LANES = {"subgroup_basis": [[1, 1, 1], [0, 1, 2]], "lane_basis": [[1, 1, 64], [0, 1, 2]]}
+RAGGED_RESULTS = {
+    "reduction": configured.matmul(Matmul(m=70, n=64, k=64, dynamic="m"), configured.DISTRIBUTED),
+    "partial_reduction": configured.matmul(
+        Matmul(m=5, n=3, k=128),
+        {**LANES, "workgroup": [2, 2, 0], "partial_reduction": [0, 0, 64]},
+        threads=64,
+    ),
+}
+
+
+@pytest.mark.parametrize("problem", RAGGED_RESULTS.values(), ids=RAGGED_RESULTS)
+def test_a_tile_of_dynamic_size_is_stored_whole(problem):
+    inputs = problem.inputs()
+    assert_close(run(problem.mlir(), inputs), problem.reference(inputs), 1e-5)
+
+
+def test_the_planner_takes_a_matmul_whose_body_irees_intrinsic_would_drop():
+    inputs = Matmul(m=64, n=64, k=64, element="f32").inputs()
+    maps = ", ".join(f"affine_map<(m, n, k) -> ({axes})>" for axes in ("m, k", "k, n", "m, n"))
+    loops = '["parallel", "parallel", "reduction"]'
+    text = f"""!t = tensor<64x64xf32>
+func.func @main(%a: !t, %b: !t) -> !t {{
+  %zero = arith.constant 0.0 : f32
+  %empty = tensor.empty() : !t
+  %zeros = linalg.fill ins(%zero : f32) outs(%empty : !t) -> !t
+  %result = linalg.generic {{indexing_maps = [{maps}], iterator_types = {loops}}}
+      ins(%a, %b : !t, !t) outs(%zeros : !t) {{
+  ^bb0(%x: f32, %y: f32, %sum: f32):
+    %size = math.absf %x : f32
+    %product = arith.mulf %size, %y : f32
+    %more = arith.addf %sum, %product : f32
+    linalg.yield %more : f32
+  }} -> !t
+  return %result : !t
+}}"""
+    expected = np.abs(inputs[0]) @ inputs[1]
+    assert_close(run(text, inputs), expected, 1e-5)
+    with pytest.warns(CompileWarning, match="IREE's own config .* has math.absf.*leave out --configs=iree"):
+        assert not np.allclose(run(text, inputs, configs="iree"), expected, atol=1)

@@ -17,7 +17,7 @@ from layout_passes.graph.mend_slices import strided_slices
 from layout_passes.graph.score_indices import PinScoreIndices, is_score_index
 from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.stored_masks import WarnStoredMasks
-from layout_passes.graph.torch_ops import FLEX_ATTENTION, operator_name
+from layout_passes.graph.torch_ops import operator_name
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernel_names import is_version_of
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
@@ -48,9 +48,7 @@ def may_have_attention(compilation: Compilation) -> bool:
 
 
 def may_read_score_indices(compilation: Compilation) -> bool:
-    return is_planning(compilation) and any(
-        op.name == FLEX_ATTENTION or is_score_index(op) for op in walk(compilation.module)
-    )
+    return is_planning(compilation) and any(map(is_score_index, walk(compilation.module)))
 
 
 def has_regions(compilation: Compilation) -> bool:

@@ -10,7 +10,7 @@ from layout_passes.graph.narrow_arithmetic import WidenNarrowArithmetic
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
 from layout_passes.graph.reductions import LegalizeReductions
 from layout_passes.graph.score_indices import PinScoreIndices
-from layout_passes.graph.size_checks import KeepSizeChecks
+from layout_passes.graph.size_checks import KeepSizeChecks, RestoreSizeChecks
 from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.stored_masks import WarnStoredMasks
 from layout_passes.graph.torch_attention import ConvertTorchAttention
@@ -37,6 +37,7 @@ PASSES: tuple[type[Pass], ...] = (
     LegalizeReductions,
     WidenNarrowArithmetic,
     KeepSizeChecks,
+    RestoreSizeChecks,
     DissolveRegions,
     PinScoreIndices,
     FuseMasks,

@@ -1,7 +1,8 @@
 """Checks at run time what a conversion had to assume of dynamic sizes.
 
-A check starts as a `cf.assert`, which disappears wherever folding the sizes proves it. One that is left must
-not stay an assertion, because --iree-opt-level=O1 and above strip those.
+A check is a `cf.assert`, which disappears wherever folding the sizes proves it. At O1 and above IREE's global
+optimisation strips assertions, so one that is left goes through that phase as a `util.status.check_ok`. It
+cannot stay one, because IREE fails on a status that it folds to zero later on.
 """
 
 from __future__ import annotations
@@ -13,14 +14,15 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from layout_passes.base import FunctionPass, walk
-from layout_passes.builder import Builder, defining_op
+from layout_passes.builder import Builder, Int, defining_op
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Unsupported
 from layout_passes.graph.torch_ops import Tensor, TorchBuilder
 from layout_passes.tiling.tile_ops import mark, marked
 
-__all__ = ["KeepSizeChecks", "is_size_check", "require", "require_same_size"]
+__all__ = ["KeepSizeChecks", "RestoreSizeChecks", "is_size_check", "require", "require_same_size"]
 
+_CHECK = "util.status.check_ok"
 _INVALID_ARGUMENT = 3  # IREE's status code.
 
 
@@ -43,7 +45,7 @@ def require_same_size(
 
 
 def is_size_check(op: ir.Operation) -> bool:
-    return bool(op.name == "cf.assert" and marked(op, "size_check"))
+    return bool(op.name in ("cf.assert", _CHECK) and marked(op, "size_check"))
 
 
 @dataclass(frozen=True)
@@ -53,19 +55,39 @@ class KeepSizeChecks(FunctionPass):
     name = "keep-size-checks"
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
-        if any(map(is_size_check, walk(function))):
+        if _checks(function, "cf.assert"):
             PassManager.parse("any(resolve-shaped-type-result-dims,cse,canonicalize)").run(function)
-        for assertion in filter(is_size_check, walk(function)):
+        for assertion in _checks(function, "cf.assert"):
             with assertion.location:
                 builder = Builder.before(assertion)
                 codes = (builder.constant(code, "i32") for code in (0, _INVALID_ARGUMENT))
                 status = builder.select(assertion.operands[0], *codes)
-                # IREE fails on a check whose status it folds to zero later on.
-                status = builder.op("util.optimization_barrier", ["i32"], [status]).result
                 message = {"message": assertion.attributes["msg"]}
-                _hoist(builder.op("util.status.check_ok", (), [status], message))
+                check = builder.op(_CHECK, (), [status], message)
+                mark(check, size_check=True)
+                _hoist(check)
             assertion.erase()
         yield from ()
+
+
+@dataclass(frozen=True)
+class RestoreSizeChecks(FunctionPass):
+    """Turn the checks of keep-size-checks back into assertions, once IREE has stripped the others."""
+
+    name = "restore-size-checks"
+
+    def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        for check in _checks(function, _CHECK):
+            with check.location:
+                builder = Builder.before(check)
+                is_ok = Int(builder, check.operands[0]).compare("eq", 0)
+                require(builder, is_ok, check.attributes["message"].value)
+            check.erase()
+        yield from ()
+
+
+def _checks(function: ir.Operation, name: str) -> list[ir.Operation]:
+    return [op for op in walk(function) if op.name == name and is_size_check(op)]
 
 
 def _hoist(op: ir.Operation) -> None:
@@ -74,7 +96,7 @@ def _hoist(op: ir.Operation) -> None:
     for producer in map(defining_op, op.operands):
         if producer is None or producer.block != op.block:
             continue
-        if producer.name.startswith(("arith.", "affine.", "tensor.dim", "util.optimization_barrier")):
+        if producer.name.startswith(("arith.", "affine.", "tensor.dim")):
             _hoist(producer)
         if latest is None or latest.is_before_in_block(producer):
             latest = producer

@@ -13,7 +13,7 @@ from layout_passes.graph.flex_attention import LegalizeFlexAttention
 from layout_passes.graph.narrow_arithmetic import WidenNarrowArithmetic
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
 from layout_passes.graph.reductions import LegalizeReductions
-from layout_passes.graph.size_checks import KeepSizeChecks, is_size_check
+from layout_passes.graph.size_checks import KeepSizeChecks, RestoreSizeChecks, is_size_check
 from layout_passes.graph.torch_attention import ConvertTorchAttention
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.torch_ops import FLEX_ATTENTION
@@ -72,3 +72,7 @@ def has_size_checks(compilation: Compilation) -> bool:
 
 def keep_size_checks(compilation: Compilation) -> None:
     compilation.apply_to_module(KeepSizeChecks())
+
+
+def restore_size_checks(compilation: Compilation) -> None:
+    compilation.apply_to_module(RestoreSizeChecks())

@@ -1,4 +1,7 @@
 // RUN: layout-opt --keep-size-checks %s | FileCheck %s
+// RUN: layout-opt --pass-pipeline='keep-size-checks,iree-util-strip-debug-ops,restore-size-checks' %s | FileCheck %s --check-prefix=BACK
+
+// BACK: cf.assert %{{.+}}, "open"
 
 // One check folds away, and the other moves above the work.
 // CHECK-LABEL: @main

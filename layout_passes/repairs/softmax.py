@@ -33,7 +33,7 @@ def softmax_faults(attention: AttentionLoops) -> Iterator[str]:
     if _has_region(attention):
         yield "IREE applies the score region to scores times log2(e), which gives wrong numbers"
     if attention.mask is not None and _divisions(attention):
-        yield "IREE gives NaN for a row that the mask hides entirely"
+        yield "IREE gives NaN for a row that the mask hides entirely, with -inf, false or the lowest f32"
     if _has_narrow_mask(attention):
         yield f"IREE pads a mask of {element_type(attention.mask)} with NaN if the keys do not fill its tiles"
 

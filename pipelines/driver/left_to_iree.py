@@ -15,6 +15,7 @@ from layout_passes.graph.dispatches import hardware_of, has_user_config
 from layout_passes.graph.score_indices import is_score_index
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernels import Kernel
+from layout_passes.pipelines.driver.planning import is_planning
 from layout_passes.repairs.attention_limits import SCORE_INDICES, head_problems, reads_indices
 from layout_passes.repairs.dynamic_results import private_tiles
 from layout_passes.repairs.softmax import convert_maximum, mend_softmax, softmax_faults, wants_natural_maximum
@@ -28,7 +29,7 @@ def screen_score_indices(compilation: Compilation) -> None:
     """This cannot wait for the kernels: IREE may merge the loops first, and then fail on the indices."""
     for function in functions(compilation.module):
         for attention in filter(reads_indices, attentions(function)):
-            if compilation.options.configs == "iree":
+            if not is_planning(compilation):
                 _warn(compilation, attention.op, f"this attention may be wrong: {SCORE_INDICES}")
             elif hardware_of(function) is None:
                 compilation.report(_indices_error(attention, _OTHER_TARGET))
@@ -52,12 +53,12 @@ def screen_kernels(compilation: Compilation) -> None:
 
 
 def _screen(compilation: Compilation, kernel: Kernel, attention: AttentionLoops) -> None:
-    has_config, is_mended = kernel.key in compilation.user_configured, _is_mended(compilation, kernel)
+    has_config = kernel.key in compilation.user_configured
     if _is_native(kernel) and (problem := next(head_problems(attention, has_config), None)):
         raise LayoutError([Diagnostic.at(attention.op.location, problem)])
-    if reads_indices(attention) and compilation.options.configs == "auto":
+    if reads_indices(attention) and is_planning(compilation):
         raise LayoutError([_indices_error(attention, _obstacle(compilation, kernel))])
-    if wants_natural_maximum(attention) and is_mended:
+    if wants_natural_maximum(attention) and is_planning(compilation):
         convert_maximum(attention)
     elif wants_natural_maximum(attention):
         _warn(
@@ -69,7 +70,7 @@ def mend_attention(compilation: Compilation) -> None:
     """After IREE has configured the kernels, so that a tuning spec has seen them as they were."""
     for kernel in compilation.kernels():
         for attention in attentions(kernel.function):
-            if not _is_mended(compilation, kernel):
+            if not is_planning(compilation):
                 for fault in softmax_faults(attention):
                     _warn(compilation, attention.op, fault)
                 continue
@@ -83,7 +84,7 @@ def mend_tiles(compilation: Compilation, kernels: Sequence[Kernel]) -> None:
     """For VectorDistribute kernels that IREE has just tiled."""
     for kernel in kernels:
         for tile in private_tiles(kernel.function):
-            if _is_mended(compilation, kernel):
+            if is_planning(compilation):
                 with tile.fill.location:
                     tile.sum_in_place()
             else:
@@ -97,13 +98,8 @@ def _is_native(kernel: Kernel) -> bool:
     return target is not None and target.is_native
 
 
-def _is_mended(compilation: Compilation, kernel: Kernel) -> bool:
-    return compilation.options.configs == "auto" and _is_native(kernel)
-
-
 def _warn(compilation: Compilation, op: ir.Operation, fault: str) -> None:
-    remedy = "; leave out --configs=iree" if compilation.options.configs == "iree" else ""
-    compilation.report(Diagnostic.at(op.location, fault + remedy, severity="warning"))
+    compilation.report(Diagnostic.at(op.location, f"{fault}; leave out --configs=iree", severity="warning"))
 
 
 def _indices_error(attention: AttentionLoops, obstacle: str | None) -> Diagnostic:
@@ -116,10 +112,10 @@ def _indices_error(attention: AttentionLoops, obstacle: str | None) -> Diagnosti
 
 
 def _advice(compilation: Compilation, kernel: Kernel) -> str:
-    is_planning, obstacle = compilation.options.configs == "auto", _obstacle(compilation, kernel)
+    is_auto, obstacle = is_planning(compilation), _obstacle(compilation, kernel)
     if kernel.key in compilation.user_configured:
         chooser = "IREE" if obstacle else "the planner"
-        flag = "" if is_planning or obstacle else " and --configs=iree"
+        flag = "" if is_auto or obstacle else " and --configs=iree"
         return (
             f"the likely cause is your config for '{kernel.name}', from the program or a tuning spec; remove "
             f"that config{flag} to let {chooser} choose"
@@ -130,7 +126,7 @@ def _advice(compilation: Compilation, kernel: Kernel) -> str:
             f"{chosen}, and the planner cannot take it over ({obstacle}); change the op's sizes or types, or "
             "give it a compilation_info"
         )
-    return chosen if is_planning else f"{chosen}; leave out --configs=iree to let the planner take it over"
+    return chosen if is_auto else f"{chosen}; leave out --configs=iree to let the planner take it over"
 
 
 def _obstacle(compilation: Compilation, kernel: Kernel) -> str | None:

@@ -27,7 +27,8 @@ _OTHER_TARGET = f"it knows only {', '.join(HARDWARE)}, through ROCm and CUDA"
 
 def screen_score_indices(compilation: Compilation) -> None:
     """This cannot wait for the kernels: IREE may merge the loops first, and then fail on the indices."""
-    for function in functions(compilation.module):
+    # A function inside an executable is a kernel already, and is screened with the others.
+    for function in (each for each in functions(compilation.module) if each.parent == compilation.module):
         for attention in filter(reads_indices, attentions(function)):
             if not is_planning(compilation):
                 _warn(compilation, attention.op, f"this attention may be wrong: {SCORE_INDICES}")

@@ -62,7 +62,10 @@ CAUSES = {
         "give the attention a mask that is all true",
     ),
     "dynamic head": (replace(SMALL, dynamic="k").mlir(), "bound that size with util.assume.int"),
-    "indices with a config": (with_indices(configured.on_lanes(SMALL.mlir())), "remove its config"),
+    "indices with a config": (
+        with_indices(configured.on_lanes(replace(SMALL, batch=2).mlir())),
+        "remove its config",
+    ),
     "indices beyond the planner": (
         with_indices(replace(SMALL, head_size=2048).mlir()),
         "pass a mask in place of the indices",

@@ -18,6 +18,7 @@ from layout_passes.pipelines.driver.kernels import Kernel
 from layout_passes.pipelines.driver.planning import is_planning
 from layout_passes.repairs.attention_limits import SCORE_INDICES, head_problems, reads_indices
 from layout_passes.repairs.dynamic_results import private_tiles
+from layout_passes.repairs.scans import launch_without_race
 from layout_passes.repairs.softmax import convert_maximum, mend_softmax, softmax_faults, wants_natural_maximum
 from layout_passes.repairs.subgroup_sums import keep_to_one_subgroup
 from layout_passes.tiling.plan_kernels import main_op
@@ -79,6 +80,15 @@ def mend_attention(compilation: Compilation) -> None:
                 mend_softmax(attention)
                 if compilation.has_irees_config(kernel):
                     keep_to_one_subgroup(kernel.function, attention)
+
+
+def mend_scans(compilation: Compilation) -> None:
+    for kernel in compilation.kernels():
+        if (launch := launch_without_race(kernel.function)) and _is_mended(compilation, kernel):
+            kernel.function.attributes["translation_info"] = launch.to_attr()
+        elif launch:
+            message = "IREE lets several subgroups race through this scan, which can give wrong numbers"
+            _warn(compilation, kernel.function, message)
 
 
 def mend_tiles(compilation: Compilation, kernels: Sequence[Kernel]) -> None:

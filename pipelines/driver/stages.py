@@ -120,6 +120,7 @@ STAGES = (
     Stage("threads", "executable-sources", planning.distribute_planned, planning.has_planned),
     Stage("screening", "executable-sources", left_to_iree.screen_kernels),
     Stage("repairs", "executable-configurations", left_to_iree.mend_attention),
+    Stage("scans", "executable-configurations", left_to_iree.mend_scans),
     Stage("configs", "executable-configurations", check_configs),
     Stage("tiles", "executable-configurations", anchor_tiles),
     Stage("vectors", "executable-configurations", verify_vectors),

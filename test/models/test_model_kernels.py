@@ -86,3 +86,22 @@ def test_reading_a_table(value, expected):
         module = ir.Module.parse(f"module attributes {{test.table = {value}}} {{}} {resources}")
         table = read_table(module.operation.attributes["test.table"])
         assert (table if table is None else table.tolist()) == expected
+
+
+RUNNING_SUM = """
+func.func @main(%x: !torch.vtensor<[70,?],si64>) -> !torch.vtensor<[70,?],si64> {
+  %one = torch.constant.int 1
+  %none = torch.constant.none
+  %0 = torch.aten.cumsum %x, %one, %none
+      : !torch.vtensor<[70,?],si64>, !torch.int, !torch.none -> !torch.vtensor<[70,?],si64>
+  return %0 : !torch.vtensor<[70,?],si64>
+}"""
+
+
+def test_a_running_sum_does_not_race_between_waves(tmp_path):
+    path, numbers = tmp_path / "sum.mlir", np.random.default_rng(0).integers(9, size=(70, 5))
+    path.write_text(RUNNING_SUM)
+    (got,) = compiled(path, "gfx1100")[0].run([numbers])
+    assert (got == numbers.cumsum(1)).all()
+    (warning,) = compiled(path, "gfx1100", configs="iree")[1].warnings
+    assert "race through this scan" in warning.message

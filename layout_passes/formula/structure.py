@@ -20,8 +20,7 @@ from layout_passes.formula.expr import (
 )
 from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.merging import merge_dims
-from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of, normalized, strides_of
-from layout_passes.formula.ranges import range_of
+from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of, strides_of
 from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product, Tile
 
 __all__ = ["TILE_REACH", "Structure", "Term", "extent_of", "run_of", "structure_of"]
@@ -154,10 +153,6 @@ def _check_results(structure: Structure) -> None:
     for store in stores:
         if strides_of(store.target.args[0], [dims[name] for name in structure.stored_dims(store)]) is None:
             raise Unsupported("it scatters a result")
-        # Along a dimension that a result lacks, every workgroup writes the same. There must be one to do so.
-        lacking = (each for each in (dims[ROWS], *structure.batch) if each not in store.dims)
-        if any(range_of(normalized(each.size)).low < 1 for each in lacking):
-            raise Unsupported("one result has a dynamic dimension that another lacks")
     if structure.is_in_place:
         targets = {store.target for store in stores}
         written = {target.detail for target in targets}

@@ -52,6 +52,13 @@ def limits_of(structure: Structure, shapes: Shapes, plan: Plan, hardware: Hardwa
     ]
     outside = "a slice reaches outside its tensor; check its offsets, sizes and strides"
     limits += [Limit(_is_inside(cut), outside) for cut in shapes.cuts]
+    # Along a dimension that a result lacks, every workgroup writes the same. There must be one to do so.
+    grid = (structure.dims[ROWS], *structure.batch)
+    limits += [
+        Limit(compare(each.size, "sgt", 0), "one of its results is empty and another is not; skip this call")
+        for each in grid
+        if any(each not in store.dims for store in structure.stores) and range_of(each.size).low < 1
+    ]
     for amount, most, message in _amounts(structure, plan, hardware):
         if range_of(amount).low > most:
             raise Unsupported(message)

@@ -97,7 +97,10 @@ def plan_kernels(compilation: Compilation) -> None:
     on_matrix_cores = _given_matrix_instructions(compilation, [kernel for kernel, _ in products])
     for kernel, tileable in (pair for pair in products if pair[0].key not in on_matrix_cores):
         with compilation.working_on(kernel, "planning"):
-            if obstacle := mma_obstacle(tileable.structure.problem, tileable.hardware):
+            problem = tileable.structure.problem
+            # LLVM can take minutes over IREE's own kernel for integers that no matrix instruction takes.
+            is_integer = problem.products[0].type.startswith("i")
+            if not is_integer and (obstacle := mma_obstacle(problem, tileable.hardware)):
                 _warn_off_matrix_cores(compilation, kernel, tileable, obstacle)
             else:
                 limits[kernel.key] = _plan(compilation, kernel, tileable, _NO_MATRIX_INSTRUCTIONS)

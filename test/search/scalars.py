@@ -47,6 +47,10 @@ def _modest(generator):
     return generator.choice([0, 0, 1, 2, 5, 16, 31, 64, 100, -1, -3, -20, -70])
 
 
+def _at_run_time(drawing, type):
+    return extreme(drawing.data, type) if drawing.data.random() < 0.5 else _modest(drawing.data)
+
+
 class Expressions:
     """Draws the body of one op. `indices` has the text that reads each index that it may use."""
 
@@ -85,12 +89,30 @@ class Expressions:
         value = arranged(tensor.array, axes, self.loops)
         return self._made(f"tensor.extract {tensor.name}[{positions}] : {tensor.type}", element, value)
 
+    def _argument(self, type):
+        number = _at_run_time(self.drawing, type)
+        return Scalar(self.drawing.scalar_input(number, type), type, self._uniform(number))
+
+    def _from_the_host(self, type):
+        """Arithmetic outside the op, which IREE's virtual machine does and no kernel."""
+        drawing, narrow = self.drawing, self.drawing.choose(*list(BITS)[1:])
+        with drawing.at_top():
+            value = self.cast(self._argument(drawing.choose("i32", "i64")), narrow)
+            for _ in range(2):
+                op = drawing.choose("addi", "muli", "subi", "divui", "remsi", "shrui", "minui", "maxsi")
+                value = self.binary(
+                    op, value, self.number(drawing.choose(3, 7, *[100] * (op != "shrui")), narrow)
+                )
+            return self.cast(value, type)
+
     def offset(self, type):
         """An integer that is the same for every row and key."""
         drawing = self.drawing
         kind = drawing.choose(
             "modest", "modest", "extreme", "argument", "argument", "size", "loaded", "batch"
         )
+        if drawing.chance(0.1):
+            return self._from_the_host(type)
         others = [axis for axis in self.indices if axis not in (self.rows, self.keys)]
         if kind in ("modest", "extreme"):
             return self.number(
@@ -103,16 +125,16 @@ class Expressions:
             return self.index(drawing.choose(*others), type)
         given = type if BITS[type] >= 32 and drawing.chance(0.7) else drawing.choose("i32", "i64")
 
-        def run_time():
-            return extreme(drawing.data, given) if drawing.data.random() < 0.5 else _modest(drawing.data)
-
         drawing.features.add("run-time integer")
         if kind == "loaded" and given != "index":
             axes = tuple(others[:1])
-            numbers = np.array([run_time() for _ in range(axes[0].size)] if axes else run_time())
+            numbers = np.array(
+                [_at_run_time(drawing, given) for _ in range(axes[0].size)]
+                if axes
+                else _at_run_time(drawing, given)
+            )
             return self.cast(self._loaded(axes, given, numbers), type)
-        number = run_time()
-        return self.cast(Scalar(drawing.scalar_input(number, given), given, self._uniform(number)), type)
+        return self.cast(self._argument(given), type)
 
     def binary(self, op, left, right):
         a, b, x, y = left.value, right.value, _unsigned(left), _unsigned(right)

@@ -1,0 +1,197 @@
+"""Programs on which a shortcut, ours or IREE's, would give wrong numbers without a message."""
+
+import numpy as np
+import pytest
+from devices import DEVICE, obtain, on_targets
+from problems import Attention
+from test_corner_cases import (
+    PARALLEL,
+    PLANE,
+    assert_close,
+    attended,
+    attention,
+    online_attention,
+    random,
+    scores_of,
+)
+
+from layout_passes.pipelines import CompileWarning, RunError, compile_string
+from layout_passes.simulator.host.signature import ValueType
+
+pytestmark = pytest.mark.parametrize("target", [on_targets([Attention()])[0].values[1]])
+
+
+def test_a_finite_mask_is_not_minus_infinity_beside_a_larger_bias(target):
+    before = f"""%blank = tensor.empty() : tensor<70x200xf32>
+  %mask = linalg.generic {{indexing_maps = [{PLANE}], {PARALLEL}}} outs(%blank : tensor<70x200xf32>) {{
+  ^bb0(%old: f32):
+    %row = linalg.index 0 : index
+    %key = linalg.index 1 : index
+    %visible = arith.cmpi sle, %key, %row : index
+    %zero = arith.constant 0.0 : f32
+    %low = arith.constant -65504.0 : f32
+    %bias = arith.select %visible, %zero, %low : f32
+    linalg.yield %bias : f32
+  }} -> tensor<70x200xf32>"""
+    region = """%key = iree_linalg_ext.index 3 : index
+    %bias = tensor.extract %biases[%key] : tensor<200xf32>
+    %x = arith.subf %score, %bias : f32
+    iree_linalg_ext.yield %x : f32"""
+    q, k, v = inputs = random((70, 16), (200, 16), (200, 16))
+    biases = np.where(np.arange(200) == 150, -1e6, 0).astype(np.float32)
+    text = attention(70, 200, before, "f32", region, ", %biases: tensor<200xf32>")
+    (result,) = obtain(text, target).run([q, k, v, biases], DEVICE)
+    assert (result == inputs[2][150]).all()
+
+
+@pytest.mark.parametrize("factor", ["1.0", "0.5"])
+def test_scores_too_large_for_f32_to_hold_fractions(target, factor):
+    """With 1, the scale joins the exponent's multiply-add. With another factor, a product comes last."""
+    region = f"""%factor = arith.constant {factor} : f32
+    %x = arith.mulf %score, %factor : f32
+    iree_linalg_ext.yield %x : f32"""
+    q, k, v = random((40, 16), (300, 16), (300, 16))
+    text = attention(40, 300, region=region).replace("0.25 : f16", "0.3 : f16")
+    (result,) = obtain(text, target).run([q * 15000, k * 15000, v], DEVICE)
+    assert (result == v[scores_of(q * 15000, k * 15000).argmax(axis=1)]).all()
+
+
+def test_scores_that_ignore_the_product(target):
+    region = "%one = arith.constant 1.0 : f32\niree_linalg_ext.yield %one : f32"
+    inputs = random((3, 16), (600, 16), (600, 16))
+    (result,) = obtain(attention(3, 600, region=region), target).run(inputs, DEVICE)
+    assert_close(result, np.tile(inputs[2].astype(np.float64).mean(axis=0), (3, 1)))
+
+
+def test_online_attention_divided_by_more_than_its_sum(target):
+    acc = "tensor<16x16xf32>"
+    division = f"""%r = linalg.generic {{
+      indexing_maps = [{PLANE}, affine_map<(a, b) -> (a)>, {PLANE}], {PARALLEL}}}
+      ins(%o#0, %o#2 : {acc}, tensor<16xf32>) outs(%acc : {acc}) {{
+  ^bb0(%weighted: f32, %total: f32, %old: f32):
+    %three = arith.constant 3.0 : f32
+    %more = arith.addf %total, %three : f32
+    %x = arith.divf %weighted, %more : f32
+    linalg.yield %x : f32
+  }} -> {acc}
+  return %r"""
+    q, k, v = random((16, 16), (300, 16), (300, 16))
+    bias = np.broadcast_to(np.linspace(0, 3, 300), (16, 300)).astype(np.float16)
+    scores = scores_of(q, k) + bias
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    (result,) = obtain(online_attention([0]).replace("return %o#0", division), target).run(
+        [q, k, v, bias], DEVICE
+    )
+    assert_close(result, weights @ v / (weights.sum(axis=1, keepdims=True) + 3))
+
+
+def test_results_that_slice_and_repeat_one_product(target):
+    a, c, part, twice = "tensor<40x40xf16>", "tensor<40x40xf32>", "tensor<9x40xf32>", "tensor<40x40x40xf32>"
+    text = f"""
+func.func @main(%a: {a}, %b: {a}) -> ({part}, {c}, {twice}) {{
+  %r:3 = flow.dispatch.region -> ({part}, {c}, {twice}) {{
+    %zeros = arith.constant dense<0.0> : {c}
+    %c = linalg.matmul ins(%a, %b : {a}, {a}) outs(%zeros : {c}) -> {c}
+    %rows = tensor.extract_slice %c[5, 0] [9, 40] [1, 1] : {c} to {part}
+    %negated = arith.negf %rows : {part}
+    %blank = tensor.empty() : {twice}
+    %copies = linalg.broadcast ins(%c : {c}) outs(%blank : {twice}) dimensions = [0]
+    flow.return %negated, %c, %copies : {part}, {c}, {twice}
+  }}
+  return %r#0, %r#1, %r#2 : {part}, {c}, {twice}
+}}"""
+    lhs, rhs = inputs = random((40, 40), (40, 40))
+    negated, product, copies = obtain(text, target, kernel="mma").run(inputs, DEVICE)
+    assert_close(product, lhs.astype(np.float64) @ rhs)
+    assert (negated == -product[5:14]).all() and (copies == product).all()
+
+
+def sliced_keys(length):
+    """Attention on 50 of `length` keys and values, from a run-time offset and with a run-time stride."""
+    whole, part = f"tensor<{length}x16xf16>", "tensor<50x16xf16>"
+    before = "\n".join(
+        f"%{name} = tensor.extract_slice %all_{name}[%first, 0] [50, 16] [%step, 1] : {whole} to {part}"
+        for name in "kv"
+    )
+    text = attention(20, 50, before, more=", %first: index, %step: index")
+    return text.replace(f"%k: {part}, %v: {part}", f"%all_k: {whole}, %all_v: {whole}")
+
+
+def test_run_time_strides_of_either_sign(target):
+    q, k, v = inputs = random((20, 16), (120, 16), (120, 16))
+    runnable = obtain(sliced_keys(120), target)
+    for first, step in ((3, 2), (119, -2), (60, -1), (7, 0)):
+        picks = first + step * np.arange(50)
+        (result,) = runnable.run([*inputs, np.int64(first), np.int64(step)], DEVICE)
+        assert_close(result, attended(scores_of(q, k[picks]), v[picks]))
+
+
+def test_slices_that_cannot_work_fail_with_the_cause(target):
+    """Counting needs only the shapes, and the check comes before the launch."""
+    runnable, query = obtain(sliced_keys("?"), target if DEVICE == "sim" else "gfx942"), random((20, 16))[0]
+    keys = ValueType("f16", (2**28, 16))
+    for first, step, cause in [
+        *((first, step, "more than 2 GiB apart") for first, step in ((0, 2**22), (2**28 - 1, -(2**22)))),
+        *((first, step, "outside its tensor") for first, step in ((-1, 1), (2**28 - 49, 1), (0, -(2**63)))),
+    ]:
+        with pytest.raises(RunError, match=cause):
+            runnable.count([query, keys, keys, np.int64(first), np.int64(step)])
+    assert runnable.count([query, keys, keys, np.int64(2**28 - 50), np.int64(1)])[0].mma_flops
+
+
+def test_lengths_that_disagree_fail_with_the_cause(target):
+    """Also at a level at which IREE strips a program's own assertions."""
+    problem = Attention(queries=8, keys=40, head_size=16, dynamic="s")
+    q, k, v = problem.inputs()
+    with pytest.raises(RunError, match="two of its operands differ in a size that they share"):
+        obtain(problem.mlir(), target, iree_flags=["--iree-opt-level=O2"]).run([q, k, v[:, :, :30]], DEVICE)
+
+
+SLICES = f"""
+func.func @main(%cache: tensor<9x3x32xf32>, %table: tensor<5xi32>)
+    -> (tensor<5x32xf32>, tensor<9x3x16xf32>) {{
+  %middle = tensor.extract_slice %cache[0, 1, 0] [9, 1, 32] [1, 1, 1] : tensor<9x3x32xf32> to tensor<9x32xf32>
+  %blank = tensor.empty() : tensor<5x32xf32>
+  %rows = linalg.generic {{indexing_maps = [affine_map<(a, b) -> (a)>, {PLANE}], {PARALLEL}}}
+      ins(%table : tensor<5xi32>) outs(%blank : tensor<5x32xf32>) {{
+  ^bb0(%entry: i32, %old: f32):
+    %row = arith.index_cast %entry : i32 to index
+    %column = linalg.index 1 : index
+    %x = tensor.extract %middle[%row, %column] : tensor<9x32xf32>
+    linalg.yield %x : f32
+  }} -> tensor<5x32xf32>
+  %odd = tensor.extract_slice %cache[0, 0, 1] [9, 3, 16] [1, 1, 2] : tensor<9x3x32xf32> to tensor<9x3x16xf32>
+  %negated = arith.negf %odd : tensor<9x3x16xf32>
+  return %rows, %negated : tensor<5x32xf32>, tensor<9x3x16xf32>
+}}"""
+
+
+def test_gathers_from_slices_and_slices_with_strides(target):
+    cache, table = (
+        np.arange(9 * 3 * 32, dtype=np.float32).reshape(9, 3, 32),
+        np.array([8, 0, 3, 3, 5], np.int32),
+    )
+    rows, negated = obtain(SLICES, target).run([cache, table], DEVICE)
+    assert (rows == cache[table, 1]).all() and (negated == -cache[:, :, 1::2]).all()
+
+
+def test_iree_alone_is_warned_of(target):
+    with pytest.warns(CompileWarning) as caught:
+        compile_string(SLICES, target=target, configs="iree")
+    said = " ".join(str(each.message) for each in caught)
+    assert "a gather from a slice" in said and "a slice with strides" in said
+
+
+@pytest.mark.filterwarnings("ignore:.*does not use the matrix cores")
+def test_unsigned_operands(target):
+    a, c = "tensor<32x32xi8>", "tensor<32x32xi32>"
+    text = f"""
+func.func @main(%a: {a}, %b: {a}) -> {c} {{
+  %zeros = arith.constant dense<0> : {c}
+  %c = linalg.matmul {{cast = #linalg.type_fn<cast_unsigned>}}
+      ins(%a, %b : {a}, {a}) outs(%zeros : {c}) -> {c}
+  return %c : {c}
+}}"""
+    lhs, rhs = np.random.default_rng(0).integers(0, 256, (2, 32, 32))
+    (result,) = obtain(text, target).run([lhs.astype(np.int8), rhs.astype(np.int8)], DEVICE)
+    assert (result == lhs @ rhs).all()

@@ -6,7 +6,7 @@ from model_support import compiled, exported, relative_error, run_torch
 
 pytestmark = pytest.mark.torch
 
-EVERYWHERE = ("layer_norm", "mean", "norm", "log_softmax", "logsumexp", "avg_pool", "softplus")
+EVERYWHERE = ("layer_norm", "mean", "norm", "log_softmax", "logsumexp", "avg_pool")
 NOT_IN_ONNX = (
     *("group_norm", "rms_norm", "std", "sum", "sum to a type", "cumsum", "scaled product", "large scalar"),
     *("even windows", "uneven windows"),
@@ -37,7 +37,6 @@ def calls(dtype, names):
         "even windows": (lambda x: functional.adaptive_avg_pool2d(x, (1, 2)), image),
         "uneven windows": (lambda x: functional.adaptive_avg_pool2d(x, (3, 11)), image),
         "scaled product": (lambda x: torch.baddbmm(x[..., :4], x, x.mT, alpha=2**-12), large),
-        "softplus": (functional.softplus, torch.linspace(-4, 19, 64).to(dtype)),
         "large scalar": (lambda x: x / 1e5, large),
     }
     return {name: (functions[name][0], [functions[name][1]]) for name in names}

@@ -84,7 +84,7 @@ def mend_attention(compilation: Compilation) -> None:
 
 def mend_scans(compilation: Compilation) -> None:
     for kernel in compilation.kernels():
-        if (launch := launch_without_race(kernel.function)) and _is_mended(compilation, kernel):
+        if (launch := launch_without_race(kernel.function)) and is_planning(compilation):
             kernel.function.attributes["translation_info"] = launch.to_attr()
         elif launch:
             message = "IREE lets several subgroups race through this scan, which can give wrong numbers"

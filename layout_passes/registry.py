@@ -5,7 +5,6 @@ from layout_passes.base import Pass
 from layout_passes.graph.dissolve_regions import DissolveRegions
 from layout_passes.graph.flex_attention import LegalizeFlexAttention
 from layout_passes.graph.fuse_masks import FuseMasks
-from layout_passes.graph.mend_slices import MendSlices
 from layout_passes.graph.narrow_arithmetic import WidenNarrowArithmetic
 from layout_passes.graph.onnx_attention import ConvertOnnxAttention
 from layout_passes.graph.reductions import LegalizeReductions
@@ -18,6 +17,8 @@ from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.print_contraction_info import PrintContractionInfo
+from layout_passes.repairs.integers import MendRemainders, WidenHostIntegers
+from layout_passes.repairs.slices import MendSlices
 from layout_passes.tiling.plan_kernels import PlanKernels
 from layout_passes.verify_configs import VerifyConfigs
 from layout_passes.verify_layouts import VerifyLayouts
@@ -45,5 +46,7 @@ PASSES: tuple[type[Pass], ...] = (
     SplitCache,
     PlanKernels,
     MendSlices,
+    MendRemainders,
+    WidenHostIntegers,
     *(type(each) for each in (*ON_TILES, *ON_THREADS)),
 )

@@ -288,9 +288,11 @@ def _known_facts(value: ir.Value) -> tuple[int, int, int | None]:
         for pairs in [str(case).partition("<")[2].rstrip(">").split(",")]
     ]
     bounds = [case.get("umax") for case in cases]
+    # A case whose largest value is 0 states no divisor, and needs none.
+    divisor = math.gcd(*(case.get("udiv", 0 if case.get("umax") == 0 else 1) for case in cases))
     return (
-        # A case whose largest value is 0 states no divisor, and needs none.
-        math.gcd(*(case.get("udiv", 0 if case.get("umax") == 0 else 1) for case in cases)),
+        # Only its power of two: IREE infers others that do not hold. See `repairs/integers.py`.
+        divisor & -divisor,
         min(case.get("umin", 0) for case in cases),
         None if None in bounds else max(bound or 0 for bound in bounds),
     )

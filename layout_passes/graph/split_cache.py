@@ -70,6 +70,11 @@ class SplitCache(FunctionPass):
                 loops = _Loops(attention) if attention.name == ATTENTION else None
             except (Unsupported, RecursionError):
                 continue
+            # IREE compiles the merge with all that follows, and fails on results of different ranks.
+            if len(dispatch.results) > 1 and any(
+                r.type.rank != attention.results[0].type.rank for r in dispatch.results
+            ):
+                continue
             if loops and hardware and (parts := loops.parts_wanted(hardware)) > 1:
                 with attention.location:
                     _split(open_region(dispatch), attention, loops, parts)

@@ -58,7 +58,11 @@ class GlobalTile:
         return number if isinstance(number, int) else self.thread.builder.integer(number, "i32")
 
     def place(
-        self, layout: NestedLayout, elements: Elements, position: Sequence[Int | int] | None = None
+        self,
+        layout: NestedLayout,
+        elements: Elements,
+        position: Sequence[Int | int] | None = None,
+        only_if: Sequence[ir.Value] = (),
     ) -> Place:
         """`position` overrides the coordinates that the layout gives the thread."""
         thread, builder = self.thread, self.thread.builder
@@ -70,7 +74,7 @@ class GlobalTile:
             highest = list(self.shape) if position else highest
             origin = tuple(position or inside(layout, elements, self.shape, thread.subgroup, thread.lane))
             offsets = (0,) * layout.rank
-        strides, checks = [self._word(stride) for stride in self.view.strides], []
+        strides, checks = [self._word(stride) for stride in self.view.strides], list(only_if)
         for dim, size in enumerate(self.view.sizes):
             if not isinstance(size, int) or (size < self.shape[dim] and highest[dim] >= size):
                 checks.append(
@@ -138,9 +142,10 @@ class GlobalTile:
         return Registers(self.thread, layout, self.element, fragments)
 
     def store(self, held: Registers) -> None:
-        builder = self.thread.builder
+        # Lanes that share a row may have rounded its sum differently, so one alone writes it.
+        builder, is_owner = self.thread.builder, self.thread.is_first_lane(held.layout)
         for elements in self.runs(held.layout):
-            place, vector = self.place(held.layout, elements), held.take(elements)
+            place, vector = self.place(held.layout, elements, only_if=is_owner), held.take(elements)
             operands = [vector, place.memref, place.index]
             store = partial(builder.op, "vector.store", (), operands, self._alignment(elements))
             builder.only_if(place.valid, store)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,13 @@ class Thread:
     def origin(self, layout: NestedLayout) -> tuple[Int | int, ...]:
         return layout.origin(self.subgroup, self.lane)
 
+    def is_first_lane(self, layout: NestedLayout) -> list[ir.Value]:
+        """The test, if one is needed, that no lane before this one holds the same elements."""
+        return _is_first(self.lane, self.hardware.subgroup_size, layout.thread_tile, layout.thread_strides)
+
+    def is_first_subgroup(self, layout: NestedLayout) -> list[ir.Value]:
+        return _is_first(self.subgroup, self.subgroups, layout.subgroup_tile, layout.subgroup_strides)
+
     def extract(self, vector: ir.Value, position: int) -> ir.Value:
         where = f"array<i64: {position}>"
         return self.builder.pure("vector.extract", vector.type.element_type, vector, static_position=where)
@@ -44,6 +52,14 @@ class Thread:
         if len(set(scalars)) == 1:
             return self.builder.pure("vector.broadcast", result, scalars[0])
         return self.builder.pure("vector.from_elements", result, *scalars)
+
+
+def _is_first(number: Int, total: int, counts: Sequence[int], strides: Sequence[int]) -> list[ir.Value]:
+    if math.prod(counts) >= total:
+        return []
+    digits = zip(counts, strides, strict=True)
+    first = sum(number // stride % count * stride for count, stride in digits if count > 1)
+    return [number.compare("eq", first)]
 
 
 class Registers:

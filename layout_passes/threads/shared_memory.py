@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -77,15 +76,7 @@ class SharedBuffer:
             )
             if highest_origin(layout, dim) + offset >= size
         ]
-        for number, total, counts, strides in (
-            (thread.lane, thread.hardware.subgroup_size, layout.thread_tile, layout.thread_strides),
-            (thread.subgroup, thread.subgroups, layout.subgroup_tile, layout.subgroup_strides),
-        ):
-            if math.prod(counts) < total:
-                digits = zip(counts, strides, strict=True)
-                first = sum(number // stride % count * stride for count, stride in digits if count > 1)
-                checks.append(number.compare("eq", first))
-        return checks
+        return [*checks, *thread.is_first_lane(layout), *thread.is_first_subgroup(layout)]
 
     def read(self, layout: NestedLayout, kind: str) -> Registers:
         return _ReadOnDemand(self, self.traffic(layout, kind))

@@ -108,9 +108,9 @@ class _Rotation:
         _, rows, columns = slots.type.shape
         strided = f"{rows}x{columns}x{element_type(slots)}, strided<[{columns}, 1], offset: ?>"
         one, sizes = f"memref<{strided}, {WORKGROUP_MEMORY}>", [1, rows, columns]
-        return sliced(
-            step.builder, "memref.subview", one, slots, [step % self.buffers, 0, 0], sizes, [1] * 3
-        ).result
+        # Of two copies. IREE can fold `step % 2` to zero; see `repairs/integers.py`.
+        number = step.apply("andi", 1)
+        return sliced(step.builder, "memref.subview", one, slots, [number, 0, 0], sizes, [1] * 3).result
 
     def _copy_ahead(self, tiles: Sequence[SharedTile], inside: Builder) -> None:
         slots = [self._slots(tile) for tile in tiles]

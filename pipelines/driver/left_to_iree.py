@@ -1,4 +1,4 @@
-"""The stages for kernels that the planner did not take."""
+"""The stages for what IREE compiles itself: the kernels that the planner did not take, and integers."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ from layout_passes.dialect.hardware import HARDWARE, hardware_for
 from layout_passes.dialect.target import Target
 from layout_passes.graph.dispatches import hardware_of, has_user_config
 from layout_passes.graph.score_indices import is_score_index
+from layout_passes.graph.torch_ops import operator_name
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernels import Kernel
 from layout_passes.pipelines.driver.planning import is_planning
 from layout_passes.repairs.attention_limits import SCORE_INDICES, head_problems, reads_indices
 from layout_passes.repairs.dynamic_results import private_tiles
+from layout_passes.repairs.integers import REMAINDERS, MendRemainders, WidenHostIntegers
 from layout_passes.repairs.scans import launch_without_race
+from layout_passes.repairs.slices import MendSlices
 from layout_passes.repairs.softmax import convert_maximum, mend_softmax, softmax_faults, wants_natural_maximum
 from layout_passes.repairs.subgroup_sums import keep_to_one_subgroup
 from layout_passes.tiling.plan_kernels import main_op
 
+_REMAINDER_OPS = (*REMAINDERS, "torch.aten.remainder", "torch.aten.fmod", "onnx.Mod")
 _OTHER_TARGET = f"it knows only {', '.join(HARDWARE)}, through ROCm and CUDA"
 
 
@@ -80,6 +84,33 @@ def mend_attention(compilation: Compilation) -> None:
                 mend_softmax(attention)
                 if compilation.has_irees_config(kernel):
                     keep_to_one_subgroup(kernel.function, attention)
+
+
+def mend_slices(compilation: Compilation) -> None:
+    mend, kernels = MendSlices(), [kernel for kernel in compilation.kernels() if not kernel.is_planned]
+    if is_planning(compilation):
+        compilation.apply(mend, [kernel for kernel in kernels if _is_native(kernel)])
+        return
+    for op, mistake in (each for kernel in kernels for each in mend.mistakes_of_iree(kernel.function)):
+        _warn(compilation, op, mistake)
+
+
+def may_have_remainders(compilation: Compilation) -> bool:
+    names = {operator_name(op) for op in walk(compilation.module)}
+    return is_planning(compilation) and any(name.startswith(_REMAINDER_OPS) for name in names)
+
+
+def mend_remainders(compilation: Compilation) -> None:
+    compilation.apply_to_module(MendRemainders())
+
+
+def mend_integers(compilation: Compilation) -> None:
+    """Again for remainders, as IREE and the planner have added their own."""
+    if is_planning(compilation):
+        compilation.apply_to_module(MendRemainders())
+        compilation.apply_to_module(WidenHostIntegers())
+    elif narrow := [op for each in functions(compilation.module) for op in WidenHostIntegers.affected(each)]:
+        _warn(compilation, narrow[0], "IREE's host code does not wrap i8 and i16, so this can be wrong")
 
 
 def mend_scans(compilation: Compilation) -> None:

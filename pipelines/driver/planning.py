@@ -13,7 +13,6 @@ from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
 from layout_passes.graph.dispatches import REGION
 from layout_passes.graph.dissolve_regions import DissolveRegions
 from layout_passes.graph.fuse_masks import FuseMasks
-from layout_passes.graph.mend_slices import strided_slices
 from layout_passes.graph.score_indices import PinScoreIndices, is_score_index
 from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.stored_masks import WarnStoredMasks
@@ -25,6 +24,7 @@ from layout_passes.pipelines.driver.messages import PlannerLimit
 from layout_passes.pipelines.result import Planning
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.planning.planner import NoPlan, Preferences, is_matrix_product, mma_obstacle
+from layout_passes.repairs.slices import strided_slices
 from layout_passes.tiling.launch_limits import Limit, check_at_launch
 from layout_passes.tiling.plan_kernels import Tileable, main_op
 from layout_passes.verify_layouts import VerifyLayouts

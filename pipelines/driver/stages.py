@@ -13,7 +13,6 @@ from iree.compiler.passmanager import PassManager
 from layout_passes.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
 from layout_passes.config_doubts import config_doubts, promotion_doubts
-from layout_passes.graph.mend_slices import MendSlices
 from layout_passes.other_pipelines import dropped_op_errors
 from layout_passes.pipelines.driver import importing, iree_passes, left_to_iree, planning
 from layout_passes.pipelines.driver.compilation import Compilation
@@ -42,15 +41,6 @@ class Stage:
 def note_user_configs(compilation: Compilation) -> None:
     compilation.user_configured = find_user_configured(compilation, compilation.kernels())
     check_stray_configs(compilation)
-
-
-def mend_slices(compilation: Compilation) -> None:
-    mend, kernels = MendSlices(), [kernel for kernel in compilation.kernels() if not kernel.is_planned]
-    if planning.is_planning(compilation):
-        compilation.apply(mend, kernels)
-        return
-    for warning in (each for kernel in kernels for each in mend.warnings_if_skipped(kernel.function)):
-        compilation.report(warning)
 
 
 def check_configs(compilation: Compilation) -> None:
@@ -108,6 +98,7 @@ def verify_vectors(compilation: Compilation) -> None:
 STAGES = (
     Stage("import", "start", importing.prepare_import),
     Stage("size-checks", "input", importing.keep_size_checks, importing.has_size_checks),
+    Stage("remainders", "input", left_to_iree.mend_remainders, left_to_iree.may_have_remainders),
     Stage("regions", "preprocessing", planning.dissolve_regions, planning.has_regions),
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
     Stage("scores", "preprocessing", left_to_iree.screen_score_indices, left_to_iree.has_score_indices),
@@ -115,7 +106,8 @@ STAGES = (
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),
-    Stage("slices", "executable-sources", mend_slices),
+    Stage("slices", "executable-sources", left_to_iree.mend_slices),
+    Stage("integers", "executable-sources", left_to_iree.mend_integers),
     Stage("planned-tiles", "executable-sources", planning.anchor_planned, planning.has_planned),
     Stage("threads", "executable-sources", planning.distribute_planned, planning.has_planned),
     Stage("screening", "executable-sources", left_to_iree.screen_kernels),

@@ -195,3 +195,49 @@ func.func @main(%a: {a}, %b: {a}) -> {c} {{
     lhs, rhs = np.random.default_rng(0).integers(0, 256, (2, 32, 32))
     (result,) = obtain(text, target).run([lhs.astype(np.int8), rhs.astype(np.int8)], DEVICE)
     assert (result == lhs @ rhs).all()
+
+
+def test_writing_a_slice_backwards(target):
+    part, whole = "tensor<3x8x16xf32>", "tensor<3x20x16xf32>"
+    text = f"""
+func.func @main(%part: {part}, %whole: {whole}, %first: index, %step: index) -> {whole} {{
+  %r = tensor.insert_slice %part into %whole[0, %first, 0] [3, 8, 16] [1, %step, 1] : {part} into {whole}
+  return %r : {whole}
+}}"""
+    update, expected = (
+        np.arange(384, dtype=np.float32).reshape(3, 8, 16),
+        np.full((3, 20, 16), -1, np.float32),
+    )
+    (result,) = obtain(text, target).run([update, expected, np.int64(19), np.int64(-2)], DEVICE)
+    expected[:, 19:3:-2] = update
+    assert (result == expected).all()
+
+
+def test_integers_that_wrap_on_the_host_or_before_a_remainder(target):
+    text = """
+func.func @main(%given: i32) -> tensor<12xi64> {
+  %byte = arith.trunci %given : i32 to i8
+  %hundred = arith.constant 100 : i8
+  %seven = arith.constant 7 : i8
+  %wrapped = arith.muli %byte, %hundred : i8
+  %quotient = arith.divui %wrapped, %seven : i8
+  %offset = arith.extui %quotient : i8 to i64
+  %blank = tensor.empty() : tensor<12xi64>
+  %r = linalg.generic {indexing_maps = [affine_map<(a) -> (a)>], iterator_types = ["parallel"]}
+      outs(%blank : tensor<12xi64>) {
+  ^bb0(%old: i64):
+    %index = linalg.index 0 : index
+    %i = arith.index_cast %index : index to i64
+    %minus_one = arith.constant -1 : i64
+    %twelve = arith.constant 12 : i64
+    %three = arith.constant 3 : i64
+    %negated = arith.muli %i, %minus_one : i64
+    %countdown = arith.addi %negated, %twelve : i64
+    %phase = arith.remui %countdown, %three : i64
+    %x = arith.addi %phase, %offset : i64
+    linalg.yield %x : i64
+  } -> tensor<12xi64>
+  return %r : tensor<12xi64>
+}"""
+    (result,) = obtain(text, target).run([np.int32(7)], DEVICE)
+    assert result.tolist() == [(12 - i) % 3 + 700 % 256 // 7 for i in range(12)]

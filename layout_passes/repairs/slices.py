@@ -1,4 +1,4 @@
-"""Rewrites the reads of slices that IREE's own kernels get wrong, as reads of the whole binding.
+"""Rewrites the slices that IREE's own kernels get wrong, as indices into the whole binding.
 
 For `cache[:, 1][table[p], c]` on a cache of 8 x 2 x 64, IREE computes `64 * row + c`, although rows are 128
 apart. And where it reads a vector out of `x[::2]`, it takes neighbours. `cache[table[p], 1, c]` and
@@ -17,7 +17,14 @@ from layout_passes.builder import Builder, defining_op, segments
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, Unsupported, dim
-from layout_passes.formula.trace import DISPATCH_LOAD, GATHER, Indices, Tracer, tensor_of_binding
+from layout_passes.formula.trace import (
+    DISPATCH_LOAD,
+    DISPATCH_STORE,
+    GATHER,
+    Indices,
+    Tracer,
+    tensor_of_binding,
+)
 from layout_passes.graph.dispatches import tabulate
 from layout_passes.tiling.tile_ops import erase_unused, mixed_entries
 
@@ -29,7 +36,7 @@ _SLICES = (DISPATCH_LOAD, "tensor.extract_slice")
 
 @dataclass(frozen=True)
 class MendSlices(FunctionPass):
-    """Make a kernel read a strided slice, or gather from any slice, by indexing the whole binding."""
+    """Make a kernel index the whole binding for a slice with strides, and for a gather from any slice."""
 
     name = "mend-slices"
 
@@ -38,6 +45,9 @@ class MendSlices(FunctionPass):
             for view in [op for op in walk(function) if any(map(_is_strided, _views_behind(op)))]:
                 with view.location:
                     _read_by_index(view)
+            for store in [op for op in strided_slices(function) if op.name == DISPATCH_STORE]:
+                with store.location:
+                    _write_by_index(store)
             for extract, views in _gathers_from_slices(function):
                 with extract.location:
                     _read_whole(extract, views)
@@ -48,12 +58,11 @@ class MendSlices(FunctionPass):
                 "index the whole tensor",
             )
 
-    def warnings_if_skipped(self, function: ir.Operation) -> Iterator[Diagnostic]:
-        found = [(view, "a slice with strides") for view in strided_slices(function)]
-        found += [(extract, "a gather from a slice") for extract, _ in _gathers_from_slices(function)]
-        for op, what in found:
-            message = f"IREE alone can take the wrong elements for {what}; leave out --configs=iree"
-            yield Diagnostic.at(op.location, message, severity="warning")
+    def mistakes_of_iree(self, function: ir.Operation) -> Iterator[tuple[ir.Operation, str]]:
+        for op in strided_slices(function):
+            yield op, "IREE alone can take the wrong elements for a slice with strides"
+        for extract, _ in _gathers_from_slices(function):
+            yield extract, "IREE alone can take the wrong elements for a gather from a slice"
 
 
 def strided_slices(function: ir.Operation) -> list[ir.Operation]:
@@ -61,7 +70,7 @@ def strided_slices(function: ir.Operation) -> list[ir.Operation]:
 
 
 def _is_strided(op: ir.Operation) -> bool:
-    if op.name not in _SLICES:
+    if op.name not in (*_SLICES, DISPATCH_STORE):
         return False
     pairs = zip(mixed_entries(op, "sizes"), mixed_entries(op, "strides"), strict=True)
     return any(size != 1 and stride != 1 for size, stride in pairs)
@@ -130,20 +139,33 @@ class _ViewTracer(Tracer):
         return Expr("extract", str(self._whole.type.element_type), indices, self.source(self._whole))
 
 
-def _read_whole(extract: ir.Operation, views: list[ir.Operation]) -> None:
-    load, builder = views[0], Builder.before(views[0])
-    (binding,), dynamic = segments(load)[:2]
+def _on_whole(builder: Builder, access: ir.Operation, stored: ir.Value | None = None) -> ir.Operation:
+    """Loads all of the binding that `access` loads or stores a slice of, or stores `stored` as all of it."""
+    *_, (binding,), dynamic = segments(access)[:-3]
     tensor = tensor_of_binding(binding)
-    statics = {
-        f"static_{name}": ir.DenseI64ArrayAttr.get(entries)
-        for name, entries in (
-            ("offsets", [0] * tensor.rank),
-            ("sizes", tensor.shape),
-            ("strides", [1] * tensor.rank),
-        )
-    }
-    whole = builder.grouped(DISPATCH_LOAD, [tensor], [[binding], dynamic, [], dynamic, []], statics).result
-    tracer = _ViewTracer(whole)
+    entries = {"offsets": [0] * tensor.rank, "sizes": tensor.shape, "strides": [1] * tensor.rank}
+    statics = {f"static_{name}": ir.DenseI64ArrayAttr.get(each) for name, each in entries.items()}
+    groups = [[binding], dynamic, [], dynamic, []]
+    if stored is None:
+        return builder.grouped(DISPATCH_LOAD, [tensor], groups, statics)
+    return builder.grouped(DISPATCH_STORE, [], [[stored], *groups], statics)
+
+
+def _read_whole(extract: ir.Operation, views: list[ir.Operation]) -> None:
+    tracer = _ViewTracer(_on_whole(Builder.before(views[0]), views[0]).result)
     element = tracer.element(extract.operands[0], tuple(map(tracer.scalar, list(extract.operands)[1:])))
     extract.result.replace_all_uses_with(emit(Builder.before(extract), element, lambda _: None))
     erase_unused([*views, extract])
+
+
+def _write_by_index(store: ir.Operation) -> None:
+    builder, value = Builder.before(store), store.operands[0]
+    whole = _on_whole(builder, store).result
+    scatter = builder.op("iree_linalg_ext.map_store", [whole.type], [value, whole], regions=1)
+    with builder.inside(scatter.regions[0], ["index"] * value.type.rank) as indices:
+        tracer = _ViewTracer(whole)
+        places = tracer.through_slice(store, value.type, tuple(map(tracer.scalar, indices)))
+        positions = [emit(builder, place, lambda _: None) for place in places]
+        builder.op("iree_linalg_ext.yield", (), [*positions, builder.constant(1, "i1")])
+    _on_whole(builder, store, scatter.result)
+    store.erase()

@@ -94,6 +94,9 @@ class Traffic:
         places = np.array([shared.gathered(column) for column in columns])
         starts = np.atleast_1d(shared.gathered(self.layout.origin(*self.threads())[shared.minor]))
         width = VECTOR_BYTES // shared.element_bytes
+        if self.layout.shape[shared.minor] > shared.shape[shared.minor]:
+            # Past the tile a lane repeats one run (see `inside`), so an access must not span several.
+            width = min(width, self.layout.element_tile[shared.minor])
         while width > 1:
             aligned = [len(places), shared.pitch, shared.shape[shared.minor], *shared.swizzle, *starts]
             if not any(number % width for number in aligned):

@@ -45,9 +45,9 @@ class GlobalTile:
     def runs(self, layout: NestedLayout) -> list[Elements]:
         """The groups of a thread's elements that one access moves."""
         minor = self.view.minor
-        adjacent = (
-            layout.element_tile[minor] if layout.thread_tile[minor] > 1 else layout.register_shape[minor]
-        )
+        # Past the tile a lane repeats one run (see `inside`), so an access must not span several.
+        joins_runs = layout.thread_tile[minor] == 1 and layout.shape[minor] <= self.shape[minor]
+        adjacent = layout.register_shape[minor] if joins_runs else layout.element_tile[minor]
         width = math.gcd(self.view.run, adjacent)
         per_dim = [
             groups_of(layout.register_offsets(d), width if d == minor else 1) for d in range(layout.rank)

@@ -39,9 +39,14 @@ def _on_the_vm(text):
     return LoadedModule(tools.compile_str(text, target_backends=["vmvx"]), "local-sync")
 
 
+@pytest.mark.filterwarnings("ignore:.*does not wrap i8 and i16")
 def test_integers_wrap_as_on_the_vm():
     text = "\n".join(map(_function, BITS))
-    program, machine, differences = Runnable.from_string(text, target="gfx942"), _on_the_vm(text), []
+    program, machine, differences = (
+        Runnable.from_string(text, target="gfx942", configs="iree"),
+        _on_the_vm(text),
+        [],
+    )
     for type, bits in BITS.items():
         divisors = [-7, 1, 70, 2 ** (bits - 1) - 1, -(2 ** (bits - 1))]  # 0 and -1 would kill the process.
         for a, b in product([0, -1, *divisors], divisors):

@@ -11,7 +11,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) -
 # The tests start hundreds of Python processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-shared test-models test-browser test-rocm test-install lint clean
+.PHONY: demo test test-search test-shared test-models test-browser test-rocm test-install lint clean
 
 # Compiles SDXL's attention for an MI300X, then checks a small attention kernel in the simulator.
 demo: $(INSTALLED)
@@ -24,12 +24,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/lit -sv test/lit
-	$(PYTEST) -m "not shared and not torch and not browser and not rocm"
+	$(PYTEST) -m "not shared and not torch and not browser and not rocm and not search"
+
+# A seeded slice of the search for wrong numbers over whole random programs.
+test-search: $(INSTALLED)
+	$(PYTEST) -m search
 
 # The tests against the outside data in ../shared. Without it they would all skip, so that is an error.
 test-shared: $(INSTALLED)
 	@test -d ../shared || { echo "make test-shared needs the folder ../shared" >&2; exit 1; }
-	$(PYTEST) -m shared
+	$(PYTEST) -m "shared and not torch"
 
 # The tests that need PyTorch, transformers or ONNX. They download three small models from Hugging Face.
 test-models: $(EXTRAS_INSTALLED)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from planted import FAULTS, stage_editor
 from programs import draw_program
+from tqdm import tqdm
 
 from layout_passes.pipelines import CompileOptions, KernelFault, LayoutError
 from layout_passes.pipelines.running.runnable import compile_runnable
@@ -89,10 +90,11 @@ def main():
         return 0
     verdicts = []
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        for seed, verdict in zip(seeds, pool.map(partial(judge, fault=arguments.plant), seeds), strict=True):
+        judged = pool.map(partial(judge, fault=arguments.plant), seeds)
+        for seed, verdict in zip(seeds, tqdm(judged, total=len(seeds), disable=None), strict=True):
             verdicts.append(verdict)
             if verdict.kind != "right":
-                print(f"{seed} {verdict.kind}: {' '.join(verdict.detail.split())[:300]}", flush=True)
+                tqdm.write(f"{seed} {verdict.kind}: {' '.join(verdict.detail.split())[:300]}")
             if verdict.kind == "wrong" and arguments.first:
                 pool.shutdown(cancel_futures=True)
                 break

@@ -228,16 +228,21 @@ class _KernelTracer(Tracer):
             scores = modify(body.operations[-1].operands[0]).to("f32")
             if first_result == 5:
                 scores = _masked(scores, self.operand_of(op, 4, loops))
-            values = self.operand_of(op, 2, loops) if result == 0 else None
+            # A kernel is planned around its weighted values. If none are used, it weights one column.
+            is_weighted = result == 0 or not any(True for _ in op.results[0].uses)
+            values = (
+                self.operand_of(op, 2, dict.fromkeys(value, constant(0)) | loops) if is_weighted else None
+            )
         finally:
             self._depth -= 1
         scores = laid_out_like(scores, [product])
         weights, largest, total = (Expr(name, "f32", [scores, *keys]) for name in (WEIGHTS, ROW_MAX, ROW_SUM))
-        wanted = total
+        weighted = []
         if values is not None:
             if values.is_integer or values.type == "f64":
                 raise Unsupported(f"its attention has values of type {values.type}")
-            wanted = Expr(CONTRACT, "f32", [weights, values, *keys])
+            weighted = [Expr(CONTRACT, "f32", [weights, values, *keys])]
+        wanted = weighted[0] if result == 0 else total
         if op.name == ATTENTION:
             inverse = apply("arith.divf", "f32", constant(1, "f32"), total)
             wanted = wanted * select(is_zero(total), constant(0, "f32"), inverse)
@@ -251,7 +256,7 @@ class _KernelTracer(Tracer):
             elif start > _LOWEST:
                 shortfall = apply("arith.minimumf", "f32", largest - floor * (1 / unit), constant(0, "f32"))
                 wanted = wanted * apply("math.exp", "f32", shortfall)
-        return wanted.to(str(op.results[result].type.element_type))
+        return laid_out_like(wanted, weighted).to(str(op.results[result].type.element_type))
 
     def _starting_maximum(self, op: ir.Operation, first: int) -> float:
         starts = []

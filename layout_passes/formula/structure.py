@@ -93,8 +93,7 @@ def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
     stores = merge_dims(list(stores))
     outer = _outermost(store.value for store in stores)
     if not outer:
-        has_softmax = any(store.value.has_reduction for store in stores)
-        raise Unsupported("no result uses its weighted values" if has_softmax else "it has no contraction")
+        raise Unsupported("it has no contraction")
     reductions = [n for store in stores for n in store.value.nodes(_is_reduction) if _is_reduction(n)]
     weights = {
         n for node in outer for arg in node.args[:2] for n in arg.nodes(_is_reduction) if n.op == WEIGHTS

@@ -135,6 +135,14 @@ def test_online_attention_whose_maximum_is_not_used(target):
     assert_close(weighted, weights @ v)
 
 
+@pytest.mark.filterwarnings("error::layout_passes.pipelines.errors.CompileWarning")
+def test_online_attention_whose_values_are_not_used(target):
+    inputs = random((16, 16), (300, 16), (300, 16), (16, 300))
+    scores = scores_of(*inputs[:2]) + inputs[3]
+    maximum, total = obtain(online_attention([1, 2]), target).run(inputs, DEVICE)
+    assert_close(maximum / np.log2(np.e) + np.log(total), np.log(np.exp(scores).sum(axis=1)))
+
+
 def test_online_attention_keeps_the_maximum_of_an_empty_row_finite(target):
     inputs = random((16, 16), (300, 16), (300, 16), (16, 300))
     inputs[3][0] = -np.inf

@@ -1,0 +1,42 @@
+"""A quick slice of the search for wrong numbers. docs/search.md says how to run more of it."""
+
+import pytest
+from planted import FAULTS
+from programs import draw_program
+from search import judge
+
+pytestmark = pytest.mark.search
+
+# After a change to what is drawn, `search.py 0:2000 --plant=NAME --first` gives each its new seed.
+FOUND_AT = {}
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_program_is_right_or_refused(seed):
+    verdict = judge(seed)
+    assert verdict.is_allowed, f"{verdict}; see `python test/search/search.py {seed} --show`"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_proof_that_is_taken_out_is_missed(fault):
+    assert judge(FOUND_AT[fault], fault).kind == "wrong"
+    assert judge(FOUND_AT[fault]).kind == "right"
+
+
+def test_every_feature_is_drawn():
+    drawn = set().union(*(draw_program(seed).features for seed in range(60)))
+    assert drawn >= {
+        *("attention", "online attention", "matmul", "several results", "dispatch region"),
+        *(
+            "slice",
+            "insert",
+            "gather",
+            "pad",
+            "transpose",
+            "broadcast",
+            "reshape",
+            "cast",
+            "unsigned operand",
+        ),
+        *("computed mask", "constant mask", "score region", "run-time integer", "run-time stride"),
+    }

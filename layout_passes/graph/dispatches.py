@@ -14,7 +14,15 @@ from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
 from layout_passes.formula.trace import DISPATCH_LOAD, DISPATCH_STORE, ORDINAL
-from layout_passes.tiling.tile_ops import body_of, children, generic, loop_index, tensor_type
+from layout_passes.tiling.tile_ops import (
+    body_of,
+    children,
+    clone_ops,
+    generic,
+    loop_index,
+    producers_in,
+    tensor_type,
+)
 
 __all__ = ["WORKGROUPS", "attention_dispatches", "close_regions", "hardware_of", "open_region", "tabulate"]
 
@@ -133,6 +141,24 @@ def open_region(dispatch: ir.Operation) -> ir.Operation:
         old.replace_all_uses_with(new)
     dispatch.erase()
     return region
+
+
+def separate_results(region: ir.Operation) -> None:
+    """Replaces a region with one for each result. What several results need is computed in each."""
+    if len(region.results) == 1:
+        return
+    block, dims = body_of(region), iter(segments(region)[0])
+    for result, value in zip(region.results, children(block)[-1].operands, strict=True):
+        builder = Builder.before(region)
+        rank = result.type.rank
+        sizes = [next(dims) for axis in range(rank) if result.type.is_dynamic_dim(axis)]
+        alone = new_region(builder, [result.type], sizes)
+        _keep_affinity(region, alone)
+        with builder.inside(alone.regions[0]):
+            copies = clone_ops(producers_in(block, [value]), builder.point, {})
+            builder.op("flow.return", (), [copies.get(value, value)])
+        result.replace_all_uses_with(alone.result)
+    region.erase()
 
 
 def close_regions(function: ir.Operation) -> None:

@@ -34,6 +34,7 @@ from layout_passes.graph.dispatches import (
     hardware_of,
     open_region,
     region_before,
+    separate_results,
     tabulate,
 )
 from layout_passes.graph.fuse_masks import MASK, has_mask
@@ -70,14 +71,12 @@ class SplitCache(FunctionPass):
                 loops = _Loops(attention) if attention.name == ATTENTION else None
             except (Unsupported, RecursionError):
                 continue
-            # IREE compiles the merge with all that follows, and fails on results of different ranks.
-            if len(dispatch.results) > 1 and any(
-                r.type.rank != attention.results[0].type.rank for r in dispatch.results
-            ):
-                continue
             if loops and hardware and (parts := loops.parts_wanted(hardware)) > 1:
                 with attention.location:
-                    _split(open_region(dispatch), attention, loops, parts)
+                    region = open_region(dispatch)
+                    _split(region, attention, loops, parts)
+                    # IREE compiles the merge with all that follows, and fails if that has several ends.
+                    separate_results(region)
                 split = True
         if split:
             close_regions(function)

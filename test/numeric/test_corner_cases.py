@@ -63,6 +63,21 @@ def test_split_cache_with_constants_in_the_score_region(target):
     assert_close(result, attended(2 * np.tanh(scores_of(q, k) / 2), v))
 
 
+def test_split_cache_with_two_results(target):
+    half, single = "tensor<33x16xf16>", "tensor<33x16xf32>"
+    text = attention(33, 512, f"%both:2 = flow.dispatch.region -> ({half}, {single}) {{")
+    ends = f"""%added = arith.addf %o, %q : {half}
+  %wide = arith.extf %o : {half} to {single}
+  flow.return %added, %wide : {half}, {single}
+  }}
+  return %both#0, %both#1 : {half}, {single}"""
+    text = text.replace(f") -> {half} {{", f") -> ({half}, {single}) {{").replace(f"return %o : {half}", ends)
+    q, k, v = inputs = random((33, 16), (512, 16), (512, 16))
+    added, wide = obtain(text, target).run(inputs, DEVICE)
+    assert_close(added, attended(scores_of(q, k), v) + q)
+    assert_close(wide, attended(scores_of(q, k), v))
+
+
 def test_constant_mask_that_hides_everything(target):
     text = attention(20, 24, "%mask = arith.constant dense<false> : tensor<20x24xi1>", "i1")
     (result,) = obtain(text, target).run(random((20, 16), (24, 16), (24, 16)), DEVICE)

@@ -26,6 +26,10 @@ __all__ = ["Bound", "separate_bounds"]
 _HIGHEST_MASK = -65504.0
 _ASSUMED_SCORE = 30000.0
 _VANISHING_GAP = 110  # In f32, exp(-110) is zero.
+_AT_MOST_THE_SUM = tuple(  # Of their operands' sizes.
+    f"arith.{op}"
+    for op in ("addf", "subf", "select", "negf", "extf", "maximumf", "minimumf", "maxnumf", "minnumf")
+)
 
 
 def separate_bounds(value: Expr, fill: float, dims: Sequence[Expr]) -> tuple[list[Bound], Expr]:
@@ -134,8 +138,10 @@ def _largest_size(scores: Expr) -> float:
     def combine(node: Expr, sizes: list[float]) -> float:
         if node.op == "constant":
             return float(abs(node.number))
-        if node.op in ("arith.addf", "arith.subf", "arith.select", "arith.negf", "arith.extf"):
+        if node.op in _AT_MOST_THE_SUM:
             return sum(sizes)
+        if node.op == "arith.divf" and node.args[1].number:
+            return sizes[0] / sizes[1]
         if node.op == "arith.truncf" and node.type[:2] != "f8" and sizes[0] <= -_HIGHEST_MASK:
             return sizes[0]
         return math.prod(sizes) if node.op == "arith.mulf" else math.inf

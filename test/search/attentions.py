@@ -67,13 +67,13 @@ def _loops(drawing):
     )
 
 
-def _computed_mask(drawing, loops, axes, element):
+def _computed_mask(drawing, loops, axes, element, is_causal):
     drawing.features.add("computed mask")
     indices = {axis: f"linalg.index {loop} : index" for loop, axis in enumerate(axes)}
     expressions, made = Expressions(drawing, axes, indices, loops.rows, loops.keys), []
 
     def body():
-        keep = expressions.condition()
+        keep = expressions.causal("i64") if is_causal else expressions.condition()
         if element == "i1":
             made.append(keep.value & 1)
             return keep.name
@@ -107,7 +107,7 @@ def _table_mask(drawing, loops, element):
 
 
 def _mask(drawing, loops):
-    kind = drawing.choose(None, None, None, "computed", "computed", "computed", "computed", "table", "input")
+    kind = drawing.choose(*[None] * 3, *["computed"] * 4, "table", "input", "causal", "causal")
     element = drawing.choose("i1", "i1", "i1", "f32", "f32", "f16", "bf16")
     others = [
         axis for axis in loops.of_scores if axis not in (loops.rows, loops.keys) and drawing.chance(0.4)
@@ -118,7 +118,7 @@ def _mask(drawing, loops):
     elif kind == "input":
         mask = views.operand(drawing, axes, element)
     elif kind:
-        mask = _computed_mask(drawing, loops, axes, element)
+        mask = _computed_mask(drawing, loops, axes, element, kind == "causal")
     else:
         return None
     if drawing.chance(0.25):  # As exporters do.

@@ -196,6 +196,9 @@ class Expressions:
         text = f"arith.cmpi {relation}, {left.name}, {right.name} : {left.type}"
         return self._made(text, "i1", wrapped(truth, "i1"))
 
+    def causal(self, type):
+        return self.compared("sle", self.index(self.keys, type), self.index(self.rows, type))
+
     def condition(self, depth=2):
         drawing = self.drawing
         kind = drawing.choose(
@@ -211,7 +214,7 @@ class Expressions:
             return Scalar(flags.name, "i1", wrapped(flags.value, "i1"))
         type = drawing.choose("index", "index", "i64", "i64", "i32", "i32", "i16", "i8")
         if kind == "causal":
-            return self.compared("sle", self.index(self.keys, type), self.index(self.rows, type))
+            return self.causal(type)
         left = self.integer(type, drawing.choose(self.keys, self.rows), 2)
         right = self.offset(type) if drawing.chance(0.35) else self.integer(type, self.rows, 2)
         relation = drawing.choose(

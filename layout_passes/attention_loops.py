@@ -45,7 +45,7 @@ class AttentionLoops:
         maps, rank = read_maps(op.attributes["indexing_maps"]), op.attributes["indexing_maps"][0].value.n_dims
         sizes = {loop: n for i in range(3) for loop, n in zip(maps[i], shape(op.operands[i]), strict=True)}
         reductions = frozenset(range(rank)).difference(maps[-len(op.results) or -1])
-        head = reductions.difference(maps[2])
+        head = reductions.intersection(maps[0])
         return cls(op, maps, tuple(sizes.get(loop) for loop in range(rank)), head, reductions - head)
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
+from layout_passes.builder import defining_op
 from layout_passes.contraction import ContractionDims, IndexingMap
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "element_type",
     "read_maps",
     "shape",
+    "widens_wrapped",
 ]
 
 INNER_TILED = "iree_codegen.inner_tiled"
@@ -30,6 +32,7 @@ _SCAN, _ARG_COMPARE = "iree_linalg_ext.scan", "iree_linalg_ext.arg_compare"
 _INTRINSIC_BODY = frozenset(
     {"arith.extf", "arith.extsi", "arith.mulf", "arith.muli", "arith.addf", "arith.addi", "linalg.yield"}
 )
+_INTEGER_EXTENSIONS = ("arith.extsi", "arith.extui")
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,22 @@ def contraction_types(op: ir.Operation) -> list[str]:
 
 def body_extras(op: ir.Operation) -> list[str]:
     """The ops of a contraction's body that no intrinsic does."""
-    body = (inner.operation.name for region in op.regions for inner in region.blocks[0])
-    return sorted(set(body) - _INTRINSIC_BODY)
+    body = [inner.operation for region in op.regions for inner in region.blocks[0]]
+    wrapping = {f"a product that wraps in {each.operands[0].type}" for each in body if widens_wrapped(each)}
+    return sorted({each.name for each in body} - _INTRINSIC_BODY | wrapping)
+
+
+def widens_wrapped(op: ir.Operation) -> bool:
+    """Whether the op extends an integer product that may have wrapped, as one of two i8 in i8 can."""
+    product = defining_op(op.operands[0]) if op.name in _INTEGER_EXTENSIONS else None
+    if product is None or product.name != "arith.muli":
+        return False
+    return sum(map(_significant_bits, product.operands)) > element_bits(product.result)
+
+
+def _significant_bits(value: ir.Value) -> int:
+    op = defining_op(value)
+    return element_bits(op.operands[0] if op is not None and op.name == "arith.extsi" else value)
 
 
 def read_maps(attr: ir.ArrayAttr) -> tuple[IndexingMap, ...]:

@@ -30,6 +30,9 @@ from layout_passes.mistake import Mistake
 __all__ = ["FusedLoops", "dropped_op_errors", "other_config_problems", "other_launch_problems"]
 
 _DIRECT_LOAD = "#iree_gpu.use_global_load_dma"
+_KEEP_ZERO = frozenset(
+    {"arith.extui", "arith.sitofp", "arith.uitofp", "arith.truncf", "arith.trunci", "arith.negf", "math.absf"}
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,16 @@ class FusedLoops:
             (dims.k, intrinsic.k),
         )
         return {loops[-1]: size for loops, size in kinds if loops}
+
+    def padded(self, config: LoweringConfig) -> list[int]:
+        """The loops along which `padding` can make some tile longer."""
+        tiles = config.tiles("workgroup")
+        return [
+            loop
+            for loop, multiple in config.tiles("padding").items()
+            if loop < len(self.bounds)
+            and ((self.bounds[loop] or 1) % multiple or tiles.get(loop, 0) % multiple)
+        ]
 
     def workgroup_extent(self, config: LoweringConfig, loop: int) -> int | None:
         """The most that a workgroup has of a loop, padded, and in intrinsics where there is one."""
@@ -117,6 +130,7 @@ def other_config_problems(op: ir.Operation, attr: ir.Attribute, kernel: Kernel) 
     if not problems:
         yield from _distribution_problems(loops, config, launch, has_other_intrinsic or bool(config.mma_kind))
         yield from _padding_problems(nest, loops, config)
+        yield from _padded_operand_problems(nest, loops, config)
         yield from _direct_load_problems(config, launch, kernel.target)
 
 
@@ -214,6 +228,28 @@ def _padding_problems(nest: LoopNest, loops: FusedLoops, config: LoweringConfig)
                 "so the kernel would never finish",
                 "bound it with util.assume.int, or remove padding",
             )
+
+
+def _padded_operand_problems(nest: LoopNest, loops: FusedLoops, config: LoweringConfig) -> Iterator[str]:
+    """IREE pads with zeros, and garbles a padded tile that it has to keep in private memory."""
+    extras = sorted(set(body_extras(nest.op)) - _KEEP_ZERO)
+    inputs = nest.maps[: len(nest.maps) - len(nest.op.results)]
+    for loop in loops.padded(config):
+        if loop in loops.reductions and extras:
+            yield Mistake(
+                f"padding adds zeros along {nest.loop_name(loop)}, a reduction, but under "
+                f"{', '.join(extras)} they can change the result",
+                "write 1 there",
+            )
+        if loop in loops.reductions or not (nest.dims and config.tiles("thread")):
+            continue
+        for operand, used in enumerate(inputs):
+            if loop in used and operand not in (config.promote_operands or ()):
+                yield Mistake(
+                    f"padding grows {nest.operand_name(operand)} along {nest.loop_name(loop)}, which IREE "
+                    "gets wrong under a thread tile unless that operand is promoted",
+                    f"add {operand} to promote_operands",
+                )
 
 
 def _direct_load_problems(config: LoweringConfig, launch: Launch, target: Target | None) -> Iterator[str]:

@@ -17,7 +17,8 @@ from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.print_contraction_info import PrintContractionInfo
-from layout_passes.repairs.integers import MendRemainders, WidenHostIntegers
+from layout_passes.repairs.broadcasts import KeepBroadcasts
+from layout_passes.repairs.integers import KeepProductsWrapped, MendRemainders, WidenHostIntegers
 from layout_passes.repairs.slices import MendSlices
 from layout_passes.tiling.plan_kernels import PlanKernels
 from layout_passes.verify_configs import VerifyConfigs
@@ -41,12 +42,14 @@ PASSES: tuple[type[Pass], ...] = (
     RestoreSizeChecks,
     DissolveRegions,
     PinScoreIndices,
+    KeepBroadcasts,
     FuseMasks,
     WarnStoredMasks,
     SplitCache,
     PlanKernels,
     MendSlices,
     MendRemainders,
+    KeepProductsWrapped,
     WidenHostIntegers,
     *(type(each) for each in (*ON_TILES, *ON_THREADS)),
 )

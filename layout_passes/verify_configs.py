@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,12 +17,16 @@ from layout_passes.contraction import ContractionDims
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.launch import Launch
 from layout_passes.dialect.lowering_config import DERIVED_THREAD_CONFIG, LoweringConfig
+from layout_passes.formula.trace import DISPATCH_LOAD, DISPATCH_STORE
 from layout_passes.kernel import Kernel
 from layout_passes.loop_nest import LoopNest, as_contraction, body_extras, contraction_types, element_type
 from layout_passes.mistake import Mistake, within
 from layout_passes.other_pipelines import other_config_problems, other_launch_problems
 
 __all__ = ["VerifyConfigs", "check_config"]
+
+_LOADS = (DISPATCH_LOAD, "iree_codegen.load_from_buffer")
+_STORES = (DISPATCH_STORE, "iree_codegen.store_to_buffer")
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,7 @@ def _nest_problems(nest: LoopNest, attr: ir.Attribute, kernel: Kernel) -> Iterat
         return
     yield from config_reductions.partial_reduction_problems(config, nest.reductions, bool(config.mma_kind))
     yield from _promoted_result_problems(nest, config)
+    yield from _spare_subgroup_problems(nest, config, kernel)
     if problems or config.mma_kind:
         return
     if nest.op.name != "linalg.generic" and nest.op.name.startswith("linalg."):
@@ -103,6 +109,29 @@ def _promoted_result_problems(nest: LoopNest, config: LoweringConfig) -> Iterato
                 "whole tiles",
                 "choose a size that divides it, or promote only the inputs",
             )
+
+
+def _spare_subgroup_problems(nest: LoopNest, config: LoweringConfig, kernel: Kernel) -> Iterator[str]:
+    """Spare subgroups repeat the work of others. That is harmless unless one can read what another wrote."""
+    if kernel.launch is None or config.subgroup_basis is None:
+        return
+    used, launched = math.prod(config.subgroup_basis.tile), kernel.launch.subgroup_count or 0
+    # All have read the accumulator by the barrier of the first promoted tile.
+    read_early = {nest.op.operands[-1]} if config.promote_operands else set()
+    if used < launched and _updated_in_place(nest.op.parent) - read_early:
+        threads = used * (kernel.launch.subgroup_size or 1)
+        yield Mistake(
+            f"subgroup_basis {config.subgroup_basis} uses {used} of the launch's {launched} subgroups, and "
+            "the kernel updates a tensor in place, so the others would update it again",
+            f"raise the counts, or write workgroup_size = [{threads}, 1, 1]",
+        )
+
+
+def _updated_in_place(function: ir.Operation) -> set[ir.Value]:
+    """The tensors that a kernel loads from a binding to which it also stores."""
+    ops = walk(function)
+    written = {op.operands[1] for op in ops if op.name in _STORES}
+    return {op.result for op in ops if op.name in _LOADS and op.operands[0] in written}
 
 
 def _sum_problems(config: LoweringConfig, reductions: Sequence[int]) -> Iterator[str]:

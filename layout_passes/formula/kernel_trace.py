@@ -212,8 +212,12 @@ class _KernelTracer(Tracer):
         loops = self._loops(op, result, indices)
         maps, first_result = indexing_maps(op), len(op.operands) - len(op.results)
         query, key, value, output = (set(loops_of(maps[i])) for i in (0, 1, 2, first_result))
-        keys = self._reduce(op, loops, sorted((key & value) - output), "key")
-        head = self._reduce(op, loops, sorted((query | key) - value - output), "head")
+        sizes = self.loop_sizes(op)
+        for loop in sorted((((query | value) - key) | (query & value)) - output):
+            if sizes[loop].number != 1:
+                raise Unsupported(f"its attention sums over d{loop}, which is neither head nor keys")
+        keys = self._reduce(op, loops, sorted((key | value) - query - output), "key")
+        head = self._reduce(op, loops, sorted(query - output), "head")
         self._depth += 1
         try:
             product = _contract(self.operand_of(op, 0, loops), self.operand_of(op, 1, loops), head)

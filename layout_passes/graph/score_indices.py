@@ -14,7 +14,7 @@ from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.kernel_trace import ATTENTION, ONLINE_ATTENTION
 from layout_passes.graph.dispatches import REGION, WORKGROUPS, hardware_of, has_user_config, new_region
 from layout_passes.graph.dissolve_regions import keeps_elements
-from layout_passes.tiling.tile_ops import users
+from layout_passes.tiling.tile_ops import dynamic_sizes, users
 
 __all__ = ["PinScoreIndices", "is_score_index"]
 
@@ -70,12 +70,7 @@ def _enclose(ops: list[ir.Operation]) -> None:
     ]
     if not kept:
         return
-    dims = [
-        builder.pure("tensor.dim", "index", _outside(init, ops), builder.constant(axis, "index"))
-        for _, init in kept
-        for axis in range(init.type.rank)
-        if init.type.is_dynamic_dim(axis)
-    ]
+    dims = [size for _, init in kept for size in dynamic_sizes(builder, _outside(init, ops))]
     region = new_region(builder, [result.type for result, _ in kept], dims)
     for (result, _), outer in zip(kept, region.results, strict=True):
         result.replace_all_uses_except(outer, ops)

@@ -92,8 +92,8 @@ class _Loops:
         self.dims = {
             loop: dim(f"loop{loop}", size) for loop, size in self.tracer.loop_sizes(attention).items()
         }
-        query, key, value, result = (set(self.maps[i]) for i in (0, 1, 2, -1))
-        self.keys, self.rows, self.batch = (key & value) - result, (query & result) - key, key & result
+        query, key, result = (set(self.maps[i]) for i in (0, 1, -1))
+        self.keys, self.rows, self.batch = key - query - result, (query & result) - key, key & result
         of_scores = query | key | set(self.maps[MASK] if has_mask(attention) else ())
         self.statistics = [loop for loop in self.maps[-1] if loop in of_scores]
 

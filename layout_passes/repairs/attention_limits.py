@@ -9,7 +9,7 @@ from layout_passes.base import walk
 from layout_passes.graph.score_indices import is_score_index
 from layout_passes.loop_bounds import NO_BOUND, assumed_bound
 
-__all__ = ["SCORE_INDICES", "head_problems", "reads_indices"]
+__all__ = ["SCORE_INDICES", "head_problems", "loop_problems", "reads_indices"]
 
 SCORE_INDICES = (
     "its score region reads indices, which IREE does not adjust when it merges loops or cuts them into tiles"
@@ -18,6 +18,15 @@ SCORE_INDICES = (
 
 def reads_indices(attention: AttentionLoops) -> bool:
     return any(map(is_score_index, walk(attention.op)))
+
+
+def loop_problems(attention: AttentionLoops) -> Iterator[str]:
+    for loop in sorted(attention.head | attention.keys):
+        if loop not in attention.maps[1] and attention.bounds[loop] != 1:
+            yield (
+                f"this attention sums over d{loop}, but its key does not have that loop, so it is neither "
+                "part of the head nor of the keys; broadcast the key along it"
+            )
 
 
 def head_problems(attention: AttentionLoops, has_config: bool) -> Iterator[str]:

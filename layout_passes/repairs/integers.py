@@ -11,8 +11,9 @@ from layout_passes.base import FunctionPass, Pass, walk
 from layout_passes.builder import Builder, defining_op
 from layout_passes.dag import fold
 from layout_passes.diagnostics import Diagnostic
+from layout_passes.loop_nest import LoopNest, as_contraction, widens_wrapped
 
-__all__ = ["REMAINDERS", "MendRemainders", "WidenHostIntegers"]
+__all__ = ["REMAINDERS", "KeepProductsWrapped", "MendRemainders", "WidenHostIntegers"]
 
 REMAINDERS = {"arith.remui": "arith.divui", "arith.remsi": "arith.divsi"}
 # The ops through which IREE's analysis carries a divisor.
@@ -71,6 +72,30 @@ def _has_false_divisor(value: ir.Value, done: dict[ir.Value, bool]) -> bool:
         return bool(number < 0 or number & (number - 1))
 
     return fold(value, operands, is_suspect, done=done)
+
+
+@dataclass(frozen=True)
+class KeepProductsWrapped(FunctionPass):
+    """Keep off the matrix cores a contraction that widens its products only after they have wrapped."""
+
+    name = "keep-products-wrapped"
+
+    def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        for op in [op for op in walk(function) if widens_wrapped(op) and _is_contraction(op.parent)]:
+            # IREE looks through any cast for a multiply and an add, but not through a pair of shifts.
+            with op.location:
+                builder, type = Builder.after(op), op.result.type
+                spare = builder.constant(type.width - op.operands[0].type.width, str(type))
+                raised = builder.pure("arith.shli", type, op.result, spare)
+                lower = "arith.shrsi" if op.name == "arith.extsi" else "arith.shrui"
+                lowered = builder.pure(lower, type, raised, spare)
+            op.result.replace_all_uses_except(lowered, raised.owner.operation)
+        yield from ()
+
+
+def _is_contraction(op: ir.Operation) -> bool:
+    nest = LoopNest.of(op)
+    return nest is not None and as_contraction(nest).dims is not None
 
 
 @dataclass(frozen=True)

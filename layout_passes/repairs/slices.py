@@ -26,7 +26,7 @@ from layout_passes.formula.trace import (
     tensor_of_binding,
 )
 from layout_passes.graph.dispatches import tabulate
-from layout_passes.tiling.tile_ops import erase_unused, mixed_entries
+from layout_passes.tiling.tile_ops import erase_unused, mixed_entries, producers_in, users
 
 __all__ = ["MendSlices", "strided_slices"]
 
@@ -42,15 +42,15 @@ class MendSlices(FunctionPass):
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         try:
-            for view in [op for op in walk(function) if any(map(_is_strided, _views_behind(op)))]:
+            for view in [op for op in walk(function) if _is_strided_load(_views_behind(op))]:
                 with view.location:
                     _read_by_index(view)
             for store in [op for op in strided_slices(function) if op.name == DISPATCH_STORE]:
                 with store.location:
                     _write_by_index(store)
-            for extract, views in _gathers_from_slices(function):
+            for extract in _gathers_from_slices(function):
                 with extract.location:
-                    _read_whole(extract, views)
+                    _read_whole(extract)
         except Unsupported as reason:
             yield Diagnostic.at(
                 function.location,
@@ -61,7 +61,7 @@ class MendSlices(FunctionPass):
     def mistakes_of_iree(self, function: ir.Operation) -> Iterator[tuple[ir.Operation, str]]:
         for op in strided_slices(function):
             yield op, "IREE alone can take the wrong elements for a slice with strides"
-        for extract, _ in _gathers_from_slices(function):
+        for extract in _gathers_from_slices(function):
             yield extract, "IREE alone can take the wrong elements for a gather from a slice"
 
 
@@ -77,12 +77,16 @@ def _is_strided(op: ir.Operation) -> bool:
 
 
 def _views_behind(op: ir.Operation | None) -> list[ir.Operation]:
-    """The views that lead from a binding to `op`, from the load on. Empty if `op` is no such view."""
+    """The views that lead to `op`, from the first on. That is a load, if they come from a binding."""
     views: list[ir.Operation] = []
     while op is not None and op.name in _VIEWS:
         views.insert(0, op)
         op = defining_op(op.operands[0])
-    return [op, *views] if op is not None and op.name == DISPATCH_LOAD else []
+    return [op, *views] if op is not None and op.name == DISPATCH_LOAD else views
+
+
+def _is_strided_load(views: list[ir.Operation]) -> bool:
+    return any(map(_is_strided, views)) and views[0].name == DISPATCH_LOAD
 
 
 def _read_by_index(view: ir.Operation) -> None:
@@ -94,20 +98,20 @@ def _read_by_index(view: ir.Operation) -> None:
         return not (is_gathered_from or name in (*_VIEWS, "tensor.dim"))
 
     if uses := [(use.owner, use.operand_number) for use in view.result.uses if reads_whole(use)]:
-        tracer = _ViewTracer(view.result)
+        tracer = _WholeTracer()
         dims = [dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(view.result))]
         gathered = tabulate(Builder.after(view), tracer.outside_element(view.result, tuple(dims)), dims)
         for user, position in uses:
             user.operands[position] = gathered
 
 
-def _gathers_from_slices(function: ir.Operation) -> Iterator[tuple[ir.Operation, list[ir.Operation]]]:
-    """Each with the views that it reads through."""
+def _gathers_from_slices(function: ir.Operation) -> Iterator[ir.Operation]:
     for extract in walk(function):
-        if extract.name == "tensor.extract" and extract.parent != function and len(extract.operands) > 1:
-            views = _views_behind(defining_op(extract.operands[0]))
-            if any(map(_has_gaps, views)):
-                yield extract, views
+        is_gather = (
+            extract.name == "tensor.extract" and extract.parent != function and len(extract.operands) > 1
+        )
+        if is_gather and any(map(_has_gaps, _views_behind(defining_op(extract.operands[0])))):
+            yield extract
 
 
 def _has_gaps(view: ir.Operation) -> bool:
@@ -125,18 +129,23 @@ def _has_gaps(view: ir.Operation) -> bool:
     return any(stride != 1 for stride in strides) or sizes[1:] != whole[1:]
 
 
-class _ViewTracer(Tracer):
-    """Follows views only. It leaves index arithmetic as the program wrote it."""
+class _WholeTracer(Tracer):
+    """Reads whole each binding that it comes to. It leaves index arithmetic as the program wrote it."""
 
-    def __init__(self, whole: ir.Value) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._whole = whole
+        self._wholes: dict[ir.Value, ir.Value] = {}
 
     def scalar(self, value: ir.Value) -> Expr:
         return self.outside_scalar(value)
 
     def outside_element(self, value: ir.Value, indices: Indices) -> Expr:
-        return Expr("extract", str(self._whole.type.element_type), indices, self.source(self._whole))
+        loads = [op for op in users(value) if op.name == DISPATCH_LOAD]
+        if loads and value not in self._wholes:
+            first = next(view.operation for view in loads[0].block if view.operation in loads)
+            self._wholes[value] = _on_whole(Builder.before(first), first).result
+        whole = self._wholes.get(value, value)
+        return Expr("extract", str(whole.type.element_type), indices, self.source(whole))
 
 
 def _on_whole(builder: Builder, access: ir.Operation, stored: ir.Value | None = None) -> ir.Operation:
@@ -151,11 +160,11 @@ def _on_whole(builder: Builder, access: ir.Operation, stored: ir.Value | None = 
     return builder.grouped(DISPATCH_STORE, [], [[stored], *groups], statics)
 
 
-def _read_whole(extract: ir.Operation, views: list[ir.Operation]) -> None:
-    tracer = _ViewTracer(_on_whole(Builder.before(views[0]), views[0]).result)
-    element = tracer.element(extract.operands[0], tuple(map(tracer.scalar, list(extract.operands)[1:])))
+def _read_whole(extract: ir.Operation) -> None:
+    source, tracer = extract.operands[0], _WholeTracer()
+    element = tracer.element(source, tuple(map(tracer.scalar, list(extract.operands)[1:])))
     extract.result.replace_all_uses_with(emit(Builder.before(extract), element, lambda _: None))
-    erase_unused([*views, extract])
+    erase_unused([*producers_in(source.owner.operation.block, [source]), extract])
 
 
 def _write_by_index(store: ir.Operation) -> None:
@@ -163,7 +172,7 @@ def _write_by_index(store: ir.Operation) -> None:
     whole = _on_whole(builder, store).result
     scatter = builder.op("iree_linalg_ext.map_store", [whole.type], [value, whole], regions=1)
     with builder.inside(scatter.regions[0], ["index"] * value.type.rank) as indices:
-        tracer = _ViewTracer(whole)
+        tracer = _WholeTracer()
         places = tracer.through_slice(store, value.type, tuple(map(tracer.scalar, indices)))
         positions = [emit(builder, place, lambda _: None) for place in places]
         builder.op("iree_linalg_ext.yield", (), [*positions, builder.constant(1, "i1")])

@@ -5,7 +5,7 @@ IREE takes the softmax in base 2. It multiplies the scale and the mask by log2(e
 
 - The score region sees `log2(e) * score`, so `tanh` gives `tanh(1.44 * score)`. For fp8 it sees no scale.
 - A mask's lowest f32 overflows to -inf, and an 8-bit mask, which has no -inf, is padded with NaN.
-- A row with no key left is 0 / 0.
+- A row with no key left is 0 / 0, and under a maximum that starts at -inf, NaN before that.
 - The running maximum of an `online_attention` is in units of log2.
 """
 
@@ -19,7 +19,8 @@ from iree.compiler import ir
 from layout_passes.attention_loops import AttentionLoops
 from layout_passes.builder import Builder, defining_op
 from layout_passes.loop_nest import element_bits, element_type, shape
-from layout_passes.tiling.tile_ops import body_of, children, generic, tensor_type, users
+from layout_passes.tiling.softmax import LOWEST
+from layout_passes.tiling.tile_ops import body_of, children, dynamic_sizes, generic, tensor_type, users
 
 __all__ = ["convert_maximum", "mend_softmax", "softmax_faults", "wants_natural_maximum"]
 
@@ -43,6 +44,7 @@ def mend_softmax(attention: AttentionLoops) -> None:
     if attention.mask is not None or _has_region(attention):
         for division in _divisions(attention):
             _spare_zero(division)
+        _start_finite(attention)
     if _has_region(attention):
         _give_region_true_scores(attention.op)
     if (mask := attention.mask) is not None and str(element_type(mask)).startswith(
@@ -65,7 +67,7 @@ def convert_maximum(attention: AttentionLoops) -> None:
     op.attributes["decomposition_config"] = ir.DictAttr.get(entries)
     start, maximum = op.operands[attention.input_count + _MAXIMUM], op.results[_MAXIMUM]
     element = str(element_type(maximum))
-    if not _is_lowest(start):
+    if not _filled_with(start) < -1e30:  # A stand-in for -inf needs no units.
         op.operands[attention.input_count + _MAXIMUM] = _mapped(Builder.before(op), start, element, _in_log2)
     if uses := [(use.owner, use.operand_number) for use in maximum.uses]:
         natural = _mapped(Builder.after(op), maximum, element, lambda builder, x: _times(builder, x, _LN_2))
@@ -83,15 +85,12 @@ def _has_narrow_mask(attention: AttentionLoops) -> bool:
     return mask is not None and isinstance(element_type(mask), ir.FloatType) and element_bits(mask) <= 8
 
 
-def _is_lowest(tensor: ir.Value) -> bool:
-    """Whether it is filled with a stand-in for -inf, which needs no units."""
+def _filled_with(tensor: ir.Value) -> float:
+    """NaN unless it is filled with a constant."""
     fill = defining_op(tensor)
     constant = defining_op(fill.operands[0]) if fill is not None and fill.name == "linalg.fill" else None
-    return (
-        constant is not None
-        and constant.name == "arith.constant"
-        and constant.attributes["value"].value < -1e30
-    )
+    is_known = constant is not None and constant.name == "arith.constant"
+    return float(constant.attributes["value"].value) if constant is not None and is_known else math.nan
 
 
 def _divisions(attention: AttentionLoops) -> list[ir.Operation]:
@@ -107,6 +106,20 @@ def _divisions(attention: AttentionLoops) -> list[ir.Operation]:
                 total = body_of(user).arguments[use.operand_number]
                 found += (op for op in users(total) if op.name == "arith.divf" and op.operands[1] == total)
     return found
+
+
+def _start_finite(attention: AttentionLoops) -> None:
+    """A maximum that starts at -inf stays there over masked keys, and IREE then subtracts it from itself."""
+    op, position = attention.op, attention.input_count + _MAXIMUM
+    if len(op.results) != 3 or math.isfinite(_filled_with(start := op.operands[position])):
+        return
+    element = str(element_type(start))
+    lowest = {"f16": -65504.0, "bf16": -3.38e38}.get(element, LOWEST)
+
+    def finite(builder: Builder, number: ir.Value) -> ir.Value:
+        return builder.pure("arith.maximumf", "f32", number, builder.constant(lowest, "f32"))
+
+    op.operands[position] = _mapped(Builder.before(op), start, element, finite)
 
 
 def _spare_zero(division: ir.Operation) -> None:
@@ -158,15 +171,8 @@ def _mapped(
 ) -> ir.Value:
     """A tensor of `element` with `function`, which works in f32, applied throughout."""
     sizes = shape(tensor)
-    dynamic = [
-        builder.pure("tensor.dim", "index", tensor, builder.constant(axis, "index"))
-        for axis, size in enumerate(sizes)
-        if size is None
-    ]
-    empty, loops = (
-        builder.op("tensor.empty", [tensor_type(sizes, element)], dynamic).result,
-        range(len(sizes)),
-    )
+    empty = builder.op("tensor.empty", [tensor_type(sizes, element)], dynamic_sizes(builder, tensor)).result
+    loops = range(len(sizes))
 
     def body(number: ir.Value, _: ir.Value) -> ir.Value:
         return _converted(builder, function(builder, _converted(builder, number, "f32")), element)

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from layout_passes.builder import Builder, Int, defining_op
+from layout_passes.formula.ranges import LONGEST_DIM
 from layout_passes.tiling.tile_ops import PlannedKernel, PlannedPass, at_step, body_of, marked, producers_in
 
 __all__ = ["MaskEdgesOnly", "SkipMaskedTiles"]
+
+_MOST_OPS_IN_SIGHT = 120
 
 
 def _bounds(mask: ir.Operation) -> list[tuple[list[int], ir.Value]]:
@@ -20,6 +23,14 @@ def _bounds(mask: ir.Operation) -> list[tuple[list[int], ir.Value]]:
         ([slope * (size - 1) for slope, size in zip(slopes, shape, strict=True)], corner)
         for slopes, corner in zip(all_slopes, corners, strict=True)
     ]
+
+
+def _opaque_if_long(loop: ir.Operation, bound: ir.Value) -> ir.Value:
+    """IREE solves for a loop's bounds through all the ops that compute them, in cubic time."""
+    if len(producers_in(loop.block, [bound])) <= _MOST_OPS_IN_SIGHT:
+        return bound
+    builder = Builder.before(loop)  # It stops at this op, which changes nothing: no bound is negative.
+    return builder.pure("arith.andi", "index", bound, builder.constant(LONGEST_DIM * 2 - 1, "index"))
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class SkipMaskedTiles(PlannedPass):
                 else:
                     # Staying on a tile that exists lets the first one be fetched unconditionally.
                     start = start.at_least(((per_step - 1 - widest).at_least(0) // per_step).at_most(last))
-            loop.operands[0], loop.operands[1] = start.value, stop.value
+            loop.operands[0], loop.operands[1] = (_opaque_if_long(loop, each.value) for each in (start, stop))
 
 
 @dataclass(frozen=True)

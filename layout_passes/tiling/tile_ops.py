@@ -259,6 +259,11 @@ def inputs_of(op: ir.Operation) -> list[ir.Value]:
     return [operand for nested in walk(op) for operand in nested.operands]
 
 
+def dynamic_sizes(builder: Builder, tensor: ir.Value) -> list[ir.Value]:
+    axes = (axis for axis in range(tensor.type.rank) if tensor.type.is_dynamic_dim(axis))
+    return [builder.pure("tensor.dim", "index", tensor, builder.constant(axis, "index")) for axis in axes]
+
+
 def producers_in(block: ir.Block, values: Sequence[ir.Value]) -> list[ir.Operation]:
     """The ops of `block` that `values` are computed by, in order."""
     needed, pending = set(), list(values)

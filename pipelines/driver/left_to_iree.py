@@ -17,9 +17,11 @@ from layout_passes.graph.torch_ops import operator_name
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernels import Kernel
 from layout_passes.pipelines.driver.planning import is_planning
-from layout_passes.repairs.attention_limits import SCORE_INDICES, head_problems, reads_indices
+from layout_passes.repairs.accumulators import padded_accumulations, sum_into_zeros
+from layout_passes.repairs.attention_limits import SCORE_INDICES, head_problems, loop_problems, reads_indices
+from layout_passes.repairs.broadcasts import KeepBroadcasts
 from layout_passes.repairs.dynamic_results import private_tiles
-from layout_passes.repairs.integers import REMAINDERS, MendRemainders, WidenHostIntegers
+from layout_passes.repairs.integers import REMAINDERS, KeepProductsWrapped, MendRemainders, WidenHostIntegers
 from layout_passes.repairs.scans import launch_without_race
 from layout_passes.repairs.slices import MendSlices
 from layout_passes.repairs.softmax import convert_maximum, mend_softmax, softmax_faults, wants_natural_maximum
@@ -47,6 +49,14 @@ def has_score_indices(compilation: Compilation) -> bool:
     return any(map(is_score_index, walk(compilation.module)))
 
 
+def keep_broadcasts(compilation: Compilation) -> None:
+    if is_planning(compilation):
+        compilation.apply_to_module(KeepBroadcasts())
+        return
+    for op, _ in (each for host in functions(compilation.module) for each in KeepBroadcasts.affected(host)):
+        _warn(compilation, op, "IREE can mix up the head and the keys where part of either is a broadcast")
+
+
 def screen_kernels(compilation: Compilation) -> None:
     """Refuses what IREE would die on or miscompile, and says whose config each kernel will have."""
     kernels = [kernel for kernel in compilation.kernels() if not kernel.is_planned]
@@ -60,7 +70,8 @@ def screen_kernels(compilation: Compilation) -> None:
 
 def _screen(compilation: Compilation, kernel: Kernel, attention: AttentionLoops) -> None:
     has_config = kernel.key in compilation.user_configured
-    if _is_native(kernel) and (problem := next(head_problems(attention, has_config), None)):
+    problems = [*loop_problems(attention), *head_problems(attention, has_config)]
+    if _is_native(kernel) and (problem := next(iter(problems), None)):
         raise LayoutError([Diagnostic.at(attention.op.location, problem)])
     if reads_indices(attention) and is_planning(compilation):
         raise LayoutError([_indices_error(attention, _obstacle(compilation, kernel))])
@@ -109,6 +120,10 @@ def mend_integers(compilation: Compilation) -> None:
     if is_planning(compilation):
         compilation.apply_to_module(MendRemainders())
         compilation.apply_to_module(WidenHostIntegers())
+        kernels = (kernel for kernel in compilation.kernels() if not kernel.is_planned)
+        compilation.apply(
+            KeepProductsWrapped(), [k for k in kernels if k.key not in compilation.user_configured]
+        )
     elif narrow := [op for each in functions(compilation.module) for op in WidenHostIntegers.affected(each)]:
         _warn(compilation, narrow[0], "IREE's host code does not wrap i8 and i16, so this can be wrong")
 
@@ -120,6 +135,14 @@ def mend_scans(compilation: Compilation) -> None:
         elif launch:
             message = "IREE lets several subgroups race through this scan, which can give wrong numbers"
             _warn(compilation, kernel.function, message)
+
+
+def mend_accumulators(compilation: Compilation) -> None:
+    for op in (each for kernel in compilation.kernels() for each in padded_accumulations(kernel.function)):
+        if is_planning(compilation):
+            sum_into_zeros(op)
+        else:
+            _warn(compilation, op, "IREE pads an accumulator from memory, which can give wrong numbers")
 
 
 def mend_tiles(compilation: Compilation, kernels: Sequence[Kernel]) -> None:

@@ -40,11 +40,13 @@ def has_planned(compilation: Compilation) -> bool:
     return any(kernel.is_planned for kernel in compilation.kernels())
 
 
-def may_have_attention(compilation: Compilation) -> bool:
+def mentions_attention(compilation: Compilation) -> bool:
     """Before input conversion attention goes by many names, and all of them contain that word."""
-    return is_planning(compilation) and any(
-        "attention" in operator_name(op).lower() for op in walk(compilation.module)
-    )
+    return any("attention" in operator_name(op).lower() for op in walk(compilation.module))
+
+
+def may_have_attention(compilation: Compilation) -> bool:
+    return is_planning(compilation) and mentions_attention(compilation)
 
 
 def may_read_score_indices(compilation: Compilation) -> bool:

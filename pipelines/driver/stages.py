@@ -103,6 +103,7 @@ STAGES = (
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
     Stage("scores", "preprocessing", left_to_iree.screen_score_indices, left_to_iree.has_score_indices),
     Stage("assertions", "global-optimization", importing.restore_size_checks, importing.has_size_checks),
+    Stage("broadcasts", "global-optimization", left_to_iree.keep_broadcasts, planning.mentions_attention),
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),
@@ -114,6 +115,7 @@ STAGES = (
     Stage("repairs", "executable-configurations", left_to_iree.mend_attention),
     Stage("scans", "executable-configurations", left_to_iree.mend_scans),
     Stage("configs", "executable-configurations", check_configs),
+    Stage("accumulators", "executable-configurations", left_to_iree.mend_accumulators),
     Stage("tiles", "executable-configurations", anchor_tiles),
     Stage("vectors", "executable-configurations", verify_vectors),
 )

@@ -28,6 +28,12 @@ def matmul(problem, keys, **launch):
     return replace(problem, attributes=compilation_info(keys, **launch))
 
 
+def accumulating(problem):
+    """The text of a static matmul that adds to a third argument."""
+    start = f"tensor<{problem.m}x{problem.n}xf32>"
+    return problem.mlir().replace(") -> ", f", %start: {start}) -> ", 1).replace("outs(%zeros", "outs(%start")
+
+
 def attention(text, product, tiles):
     """For an attention with one batch entry, whose loops IREE makes (head, query, value, head size, key)."""
     inner = f"{{lowering_config = {config({'subgroup_basis': ONE_SUBGROUP, **product})}}}"

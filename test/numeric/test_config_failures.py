@@ -46,6 +46,7 @@ def with_indices(text):
 
 
 THREE_SUBGROUPS = DISTRIBUTED | {"subgroup_basis": [[1, 3, 1], [0, 1, 2]]}
+ON_THREADS = {"mma_kind": None, "subgroup": None, "thread": [4, 4, 0], "padding": [64, 64, 2]}
 CAUSES = {
     "promoted tile": (
         configured.matmul(SQUARE, THREE_SUBGROUPS, threads=192).mlir(),
@@ -57,6 +58,16 @@ CAUSES = {
     ),
     "no padding": (fused(Matmul(m=70, n=64, k=64)), "padding = [64, 64, 32]"),
     "endless padding": (fused(replace(SQUARE, dynamic="k"), padding=[64, 64, 32]), "util.assume.int"),
+    "padding without promotion": (
+        fused(Matmul(m=40, n=64, k=64), **ON_THREADS, promote_operands=[1]),
+        "add 0 to promote_operands",
+    ),
+    "spare subgroups in place": (
+        configured.accumulating(
+            configured.matmul(SQUARE, DISTRIBUTED | {"promote_operands": None}, threads=512)
+        ),
+        "would update it again",
+    ),
     "keys without a mask": (
         configured.on_lanes(replace(SMALL, dynamic="s").mlir()),
         "give the attention a mask that is all true",

@@ -8,8 +8,9 @@ import pytest
 from devices import DEVICE, obtain
 from ml_dtypes import float8_e4m3fnuz
 from problems import Attention, Matmul
+from test_corner_cases import attended, online_attention, random, scores_of
 
-from layout_passes.pipelines import CompileWarning
+from layout_passes.pipelines import CompileWarning, compile_string
 
 pytestmark = pytest.mark.skipif(DEVICE != "sim", reason="the configs are written for gfx942")
 
@@ -101,26 +102,63 @@ def test_a_tile_of_dynamic_size_is_stored_whole(problem):
     assert_close(run(problem.mlir(), inputs), problem.reference(inputs), 1e-5)
 
 
+def test_a_padded_accumulator_from_memory():
+    problem = Matmul(m=20, n=18, k=32)
+    inputs, start = problem.inputs(), np.arange(20 * 18, dtype=np.float32).reshape(20, 18)
+    text = configured.accumulating(problem)
+    assert_close(run(text, [*inputs, start]), problem.reference(inputs) + start, 1e-6)
+    with pytest.warns(CompileWarning, match="pads an accumulator"):
+        compile_string(text, target="gfx942", configs="iree")
+
+
+def test_a_maximum_that_starts_at_minus_infinity():
+    # Sums that do not start at zero keep the op from the planner.
+    text = (
+        online_attention([0, 2]).replace("300", "320").replace("dense<-3.40282347E+38>", "dense<0xFF800000>")
+    )
+    text = text.replace("%sum = arith.constant dense<0.0>", "%sum = arith.constant dense<1.0>")
+    q, k, v, bias = inputs = random((16, 16), (320, 16), (320, 16), (16, 320))
+    bias[:, :256] = -np.inf
+    with pytest.warns(CompileWarning, match="keeps IREE's config"):
+        weighted, total = obtain(text, "gfx942").run(inputs)
+    assert_close(weighted / total[:, None], attended(scores_of(q, k) + bias, v))
+
+
+def matmul_with_body(element, total, product):
+    """`product` computes `%product` from `%x` and `%y`."""
+    maps = ", ".join(f"affine_map<(m, n, k) -> ({axes})>" for axes in ("m, k", "k, n", "m, n"))
+    loops, given, made = (
+        '["parallel", "parallel", "reduction"]',
+        *(f"tensor<64x64x{e}>" for e in (element, total)),
+    )
+    return f"""func.func @main(%a: {given}, %b: {given}) -> {made} {{
+  %zero = arith.constant {"0" if total == "i32" else "0.0"} : {total}
+  %empty = tensor.empty() : {made}
+  %zeros = linalg.fill ins(%zero : {total}) outs(%empty : {made}) -> {made}
+  %result = linalg.generic {{indexing_maps = [{maps}], iterator_types = {loops}}}
+      ins(%a, %b : {given}, {given}) outs(%zeros : {made}) {{
+  ^bb0(%x: {element}, %y: {element}, %sum: {total}):
+    {product}
+    %more = arith.add{total[0]} %sum, %product : {total}
+    linalg.yield %more : {total}
+  }} -> {made}
+  return %result : {made}
+}}"""
+
+
 def test_the_planner_takes_a_matmul_whose_body_irees_intrinsic_would_drop():
     inputs = Matmul(m=64, n=64, k=64, element="f32").inputs()
-    maps = ", ".join(f"affine_map<(m, n, k) -> ({axes})>" for axes in ("m, k", "k, n", "m, n"))
-    loops = '["parallel", "parallel", "reduction"]'
-    text = f"""!t = tensor<64x64xf32>
-func.func @main(%a: !t, %b: !t) -> !t {{
-  %zero = arith.constant 0.0 : f32
-  %empty = tensor.empty() : !t
-  %zeros = linalg.fill ins(%zero : f32) outs(%empty : !t) -> !t
-  %result = linalg.generic {{indexing_maps = [{maps}], iterator_types = {loops}}}
-      ins(%a, %b : !t, !t) outs(%zeros : !t) {{
-  ^bb0(%x: f32, %y: f32, %sum: f32):
-    %size = math.absf %x : f32
-    %product = arith.mulf %size, %y : f32
-    %more = arith.addf %sum, %product : f32
-    linalg.yield %more : f32
-  }} -> !t
-  return %result : !t
-}}"""
+    text = matmul_with_body("f32", "f32", "%size = math.absf %x : f32\n%product = arith.mulf %size, %y : f32")
     expected = np.abs(inputs[0]) @ inputs[1]
     assert_close(run(text, inputs), expected, 1e-5)
     with pytest.warns(CompileWarning, match="IREE's own config .* has math.absf.*leave out --configs=iree"):
         assert not np.allclose(run(text, inputs, configs="iree"), expected, atol=1)
+
+
+def test_products_wrap_before_they_are_widened():
+    lhs, rhs = inputs = list(np.random.default_rng(0).integers(-128, 128, (2, 64, 64), np.int8))
+    text = matmul_with_body("i8", "i32", "%p = arith.muli %x, %y : i8\n%product = arith.extsi %p : i8 to i32")
+    expected = (lhs[:, :, None] * rhs).sum(axis=1, dtype=np.int32)
+    assert (run(text, inputs) == expected).all()
+    with pytest.warns(CompileWarning, match="a product that wraps in i8"):
+        assert (run(text, inputs, configs="iree") != expected).any()

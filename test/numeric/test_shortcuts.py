@@ -175,6 +175,46 @@ def test_gathers_from_slices_and_slices_with_strides(target):
     assert (rows == cache[table, 1]).all() and (negated == -cache[:, :, 1::2]).all()
 
 
+def test_a_gather_from_a_slice_of_a_computed_tensor(target):
+    doubled = "%doubled = arith.addf %cache, %cache : tensor<9x3x32xf32>\n  %middle ="
+    text = SLICES.replace("%middle =", doubled).replace("%cache[0, 1, 0]", "%doubled[0, 1, 0]")
+    cache, table = np.arange(9 * 3 * 32, dtype=np.float32).reshape(9, 3, 32), np.int32([8, 0, 3, 3, 5])
+    rows, _ = obtain(text, target).run([cache, table], DEVICE)
+    assert (rows == 2 * cache[table, 1]).all()
+
+
+@pytest.mark.parametrize(("operand", "axis"), [("q", 1), ("k", 0), ("k", 2), ("v", 0)])
+def test_an_operand_that_is_broadcast_along_part_of_the_head_or_keys(operand, axis, target):
+    shapes = {"q": (20, 2, 8), "k": (3, 32, 2, 8), "v": (3, 32, 16)}
+    given = shapes | {operand: tuple(np.delete(shapes[operand], axis))}
+    types, small = (
+        {name: f"tensor<{'x'.join(map(str, s))}xf16>" for name, s in each.items()} for each in (shapes, given)
+    )
+    maps = (
+        f"affine_map<(m, n, h, g, p, s) -> ({', '.join(axes)})>" for axes in ("mhg", "pshg", "psn", "", "mn")
+    )
+    operands = ", ".join("%repeated" if name == operand else f"%{name}" for name in shapes)
+    text = f"""
+func.func @main(%q: {small["q"]}, %k: {small["k"]}, %v: {small["v"]}) -> tensor<20x16xf16> {{
+  %blank = tensor.empty() : {types[operand]}
+  %repeated = linalg.broadcast ins(%{operand} : {small[operand]}) outs(%blank : {types[operand]})
+      dimensions = [{axis}]
+  %scale = arith.constant 0.25 : f16
+  %empty = tensor.empty() : tensor<20x16xf16>
+  %o = iree_linalg_ext.attention <{{indexing_maps = [{", ".join(maps)}]}}>
+      ins({operands}, %scale : {", ".join(types.values())}, f16) outs(%empty : tensor<20x16xf16>) {{
+  ^bb0(%score: f32):
+    iree_linalg_ext.yield %score : f32
+  }} -> tensor<20x16xf16>
+  return %o : tensor<20x16xf16>
+}}"""
+    inputs = dict(zip(given, random(*given.values()), strict=True))
+    (result,) = obtain(text, target).run(list(inputs.values()), DEVICE)
+    whole = inputs | {operand: np.broadcast_to(np.expand_dims(inputs[operand], axis), shapes[operand])}
+    q, k, v = (array.reshape(-1, 16) for array in whole.values())
+    assert_close(result, attended(scores_of(q, k), v))
+
+
 def test_iree_alone_is_warned_of(target):
     with pytest.warns(CompileWarning) as caught:
         compile_string(SLICES, target=target, configs="iree")

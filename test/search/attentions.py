@@ -246,7 +246,8 @@ def _results(drawing, loops, value, scores, write):
         start = Tensor(drawing.empty(axes, element), axes, element, weighted)
         (name,) = write("attention", [start])
         relative = np.where(is_alone, rounding, relative) + 2 * roundoff(element)
-        return [Tensor(name, axes, element, weighted / divisor, slack(size / divisor, relative))]
+        underflow = np.where(total > 0, float(ml_dtypes.finfo(DTYPES[element]).smallest_subnormal), 0)
+        return [Tensor(name, axes, element, weighted / divisor, slack(size / divisor, relative) + underflow)]
 
     drawing.features.add("online attention")
     unit, first = drawing.choose(1.0, 1.0, math.log2(math.e)), drawing.choose(LOWEST, LOWEST, LOWEST, -1e30)

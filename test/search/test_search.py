@@ -8,7 +8,14 @@ from search import judge
 pytestmark = pytest.mark.search
 
 # After a change to what is drawn, `search.py 0:2000 --plant=NAME --first` gives each its new seed.
-FOUND_AT = {}
+FOUND_AT = {
+    "unbounded_integers": 8,
+    "shared_names": 207,
+    "any_divisor": 50,
+    "finite_mask": 18,
+    "unchecked_table": 108,
+    "forward_strides": 2,
+}
 
 
 @pytest.mark.parametrize("seed", range(60))

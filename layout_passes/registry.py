@@ -15,6 +15,7 @@ from layout_passes.graph.stored_masks import WarnStoredMasks
 from layout_passes.graph.torch_attention import ConvertTorchAttention
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
+from layout_passes.graph.unsigned_operands import WidenUnsignedOperands
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.print_contraction_info import PrintContractionInfo
 from layout_passes.repairs.broadcasts import KeepBroadcasts
@@ -36,6 +37,7 @@ PASSES: tuple[type[Pass], ...] = (
     LegalizeTorchMasks,
     ConvertTorchAttention,
     LegalizeFlexAttention,
+    WidenUnsignedOperands,
     LegalizeReductions,
     WidenNarrowArithmetic,
     KeepSizeChecks,

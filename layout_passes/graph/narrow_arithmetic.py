@@ -25,10 +25,11 @@ from layout_passes.graph.torch_ops import (
     Tensor,
     TorchBuilder,
     constant_of,
+    family_of,
+    flat_operands,
+    is_narrow,
     is_tensor,
-    items_of,
     operator_name,
-    torch_type,
 )
 
 __all__ = ["WidenNarrowArithmetic"]
@@ -79,24 +80,20 @@ class WidenNarrowArithmetic(Correction):
             yield op, f"computes {', '.join(names)} step by step in 16 bits, where PyTorch uses f32"
 
 
-def _is_narrow(value: ir.Value) -> bool:
-    return is_tensor(value) and Tensor.of(value).dtype in NARROW
-
-
 def _candidates(root: ir.Operation) -> list[ir.Operation]:
     return [
         op
         for op in walk(root)
-        if operator_name(op).startswith(("torch.aten.", "torch.prims.", "onnx."))
+        if family_of(op)
         and not any(len(region.blocks) for region in op.regions)
-        and any(map(_is_narrow, (*op.results, *(item for each in op.operands for item in items_of(each)))))
-        and any(is_tensor(item) for each in op.operands for item in items_of(each))
+        and any(map(is_narrow, (*op.results, *flat_operands(op))))
+        and any(map(is_tensor, flat_operands(op)))
     ]
 
 
 def _kind(op: ir.Operation) -> Hashable:
     """Equal for any two ops that IREE could merge, after which only one of them has a trace."""
-    operands = [(item.type, constant_of(item)) for each in op.operands for item in items_of(each)]
+    operands = [(item.type, constant_of(item)) for item in flat_operands(op)]
     attributes = [op.attributes[name] for name in op.attributes]
     return op.name, *operands, *attributes, *(result.type for result in op.results)
 
@@ -191,27 +188,15 @@ def _widen(op: ir.Operation) -> None:
     torch = TorchBuilder(op)
 
     def wide(value: ir.Value) -> ir.Value:
-        return _in_f32(torch, Tensor.of(value)) if _is_narrow(value) else value
+        return _in_f32(torch, Tensor.of(value)) if is_narrow(value) else value
 
-    operands = list(op.operands)
-    if operator_name(op).partition("aten.")[2].partition(".")[0] in _END_IN_DTYPE:
+    if family_of(op) in _END_IN_DTYPE:
+        last = len(op.operands) - 1
         for dtype in NARROW:
-            if constant_of(operands[-1]) == DTYPE_NUMBERS[dtype]:  # The input is rounded to it first.
-                operands[0] = torch.converted(Tensor.of(operands[0]), dtype).value
-                operands[-1] = torch.value(DTYPE_NUMBERS["f32"])
-    for place, operand in enumerate(operands):
-        if (items := items_of(operand)) != [operand] and any(map(_is_narrow, items)):
-            operands[place] = torch.tensors(list(map(wide, items)))
-        else:
-            operands[place] = wide(operand)
-    types = [torch_type(Tensor.of(old).shape, "f32") if _is_narrow(old) else old.type for old in op.results]
-    attributes = {name: op.attributes[name] for name in op.attributes}
-    widened = torch.builder.op(op.name, types, operands, attributes)
-    for old, new in zip(op.results, widened.results, strict=True):
-        old.replace_all_uses_with(
-            torch.converted(Tensor.of(new), Tensor.of(old).dtype).value if _is_narrow(old) else new
-        )
-    op.erase()
+            if constant_of(op.operands[last]) == DTYPE_NUMBERS[dtype]:  # The input is rounded to it first.
+                op.operands[0] = torch.converted(Tensor.of(op.operands[0]), dtype).value
+                op.operands[last] = torch.value(DTYPE_NUMBERS["f32"])
+    torch.rebuild(op, wide, dict.fromkeys(NARROW, "f32"))
 
 
 def _in_f32(torch: TorchBuilder, tensor: Tensor) -> ir.Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -19,7 +19,10 @@ FLEX_ATTENTION = "torch.hop_flex_attention"
 NARROW = ("f16", "bf16")
 _PREFIX = "!torch.vtensor<["
 _CONSTANTS = ("torch.constant.bool", "torch.constant.int", "torch.constant.float")
-DTYPE_NUMBERS = {"si64": 4, "f16": 5, "f32": 6, "f64": 7, "bf16": 15}  # Those of c10::ScalarType.
+CASTS = ("to", "_to_copy", "type_as", "convert_element_type")  # As `family_of` names them.
+# Those of c10::ScalarType.
+DTYPE_NUMBERS = {"ui8": 0, "si8": 1, "si16": 2, "si32": 3, "si64": 4, "f16": 5, "f32": 6, "f64": 7}
+DTYPE_NUMBERS |= {"i1": 11, "bf16": 15, "ui16": 27, "ui32": 28}
 
 Shape = tuple[int | None, ...]
 
@@ -28,6 +31,14 @@ def operator_name(op: ir.Operation) -> str:
     """An op's name, or the name of the ONNX or aten op that a `torch.operator` stands for."""
     name: str = op.name
     return str(op.attributes["name"].value) if name == "torch.operator" else name
+
+
+def family_of(op: ir.Operation) -> str:
+    """`sum` for any overload of aten's or prims' `sum`, and an ONNX op's whole name. Otherwise empty."""
+    name = operator_name(op)
+    if name.startswith(("torch.aten.", "torch.prims.")):
+        return name.split(".")[2]
+    return name if name.startswith("onnx.") else ""
 
 
 def constant_of(value: ir.Value) -> int | float | None:
@@ -50,6 +61,15 @@ def is_none(value: ir.Value) -> bool:
 def is_tensor(value: ir.Value) -> bool:
     """Whether `Tensor.of` takes it."""
     return str(value.type).startswith(_PREFIX)
+
+
+def is_narrow(value: ir.Value) -> bool:
+    return is_tensor(value) and Tensor.of(value).dtype in NARROW
+
+
+def flat_operands(op: ir.Operation) -> list[ir.Value]:
+    """Its operands, with the items of each list in the list's place."""
+    return [item for operand in op.operands for item in items_of(operand)]
 
 
 def torch_type(shape: Shape, dtype: str) -> str:
@@ -229,6 +249,30 @@ class TorchBuilder:
         if value.type != old.type:
             value = self.builder.op("torch.tensor_static_info_cast", [old.type], [value]).result
         old.replace_all_uses_with(value)
+
+    def rebuild(
+        self, op: ir.Operation, convert: Callable[[ir.Value], ir.Value], dtypes: Mapping[str, str]
+    ) -> None:
+        """Replaces `op` with one on converted operands. It computes in `dtypes`, then casts back."""
+        operands = []
+        for operand in op.operands:
+            items = items_of(operand)
+            converted = list(map(convert, items))
+            if items == [operand]:
+                operands += converted
+            else:
+                operands.append(operand if converted == items else self.tensors(converted))
+        changed = [Tensor.of(old) for old in op.results if is_tensor(old) and Tensor.of(old).dtype in dtypes]
+        types = {old.value: torch_type(old.shape, dtypes[old.dtype]) for old in changed}
+        attributes = {name: op.attributes[name] for name in op.attributes}
+        copy = self.builder.op(
+            op.name, [types.get(old, old.type) for old in op.results], operands, attributes
+        )
+        for old, new in zip(op.results, copy.results, strict=True):
+            old.replace_all_uses_with(
+                self.converted(Tensor.of(new), Tensor.of(old).dtype).value if old in types else new
+            )
+        op.erase()
 
     def _list(self, element: str, items: Sequence[Operand]) -> ir.Value:
         values = [self.value(each) for each in items]

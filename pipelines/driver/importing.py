@@ -18,6 +18,7 @@ from layout_passes.graph.torch_attention import ConvertTorchAttention
 from layout_passes.graph.torch_masks import LegalizeTorchMasks
 from layout_passes.graph.torch_ops import FLEX_ATTENTION
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
+from layout_passes.graph.unsigned_operands import WidenUnsignedOperands
 from layout_passes.pipelines.driver.compilation import Compilation
 
 
@@ -31,6 +32,7 @@ def prepare_import(compilation: Compilation) -> None:
         compilation.apply_to_module(a_pass)
     _correct(compilation, ConvertTorchAttention())
     _correct(compilation, LegalizeFlexAttention())
+    _correct(compilation, WidenUnsignedOperands())
     _correct(compilation, LegalizeReductions())
     if any(op.name == FLEX_ATTENTION for op in walk(compilation.module)):
         # IREE's conversion of it reads functions that other threads are rewriting.

@@ -19,10 +19,16 @@ from layout_passes.graph.attention_op import Attention, convert_attention
 from layout_passes.graph.block_masks import check_block_mask, unread_ops
 from layout_passes.graph.correction import Correction, Mistake
 from layout_passes.graph.torch_ops import (
+    CASTS,
+    DTYPE_NUMBERS,
     FLEX_ATTENTION,
     NARROW,
     Tensor,
     TorchBuilder,
+    constant_of,
+    family_of,
+    flat_operands,
+    is_narrow,
     is_tensor,
     torch_type,
 )
@@ -31,6 +37,7 @@ from layout_passes.tiling.tile_ops import body_of, children, clone_ops, producer
 __all__ = ["LegalizeFlexAttention"]
 
 _INDICES = 4  # Batch, head, query and key.
+_NARROW_NUMBERS = [DTYPE_NUMBERS[dtype] for dtype in NARROW]
 _REMEDY = "call scaled_dot_product_attention with an attn_mask instead"
 
 
@@ -110,11 +117,29 @@ def _inlined(torch: TorchBuilder, body: ir.Block, arguments: Sequence[Tensor]) -
     }
     ops = producers_in(body, [returned])
     copies = clone_ops(ops, torch.builder.point, given)
-    for op in ops:
-        for result in filter(is_tensor, op.results if op.name != "torch.vtensor.literal" else ()):
-            traced = Tensor.of(result)
-            copies[result].set_type(ir.Type.parse(torch_type(traced.shape, _wide(traced.dtype))))
+    for result in _narrow_by_tracing(body, ops):
+        copies[result].set_type(ir.Type.parse(torch_type(Tensor.of(result).shape, "f32")))
     return Tensor.of(copies[returned])
+
+
+def _narrow_by_tracing(body: ir.Block, ops: Sequence[ir.Operation]) -> Iterator[ir.Value]:
+    """The 16-bit results of `ops`, but for those whose type comes from a cast or a tensor in the function."""
+    like_score, chosen = set(filter(is_narrow, body.arguments)), set()
+    for op in ops:
+        inputs = flat_operands(op)
+        if family_of(op) == "type_as":
+            inputs = inputs[1:]
+        names_type = family_of(op) in CASTS and any(constant_of(each) in _NARROW_NUMBERS for each in inputs)
+        for result in filter(is_narrow, op.results):
+            if names_type or op.name == "torch.vtensor.literal":
+                chosen.add(result)
+            elif like_score.intersection(inputs):
+                like_score.add(result)
+                yield result
+            elif chosen.intersection(inputs):
+                chosen.add(result)
+            else:  # Such as the tensor that the exporter makes of the number in `where(kept, score, -1e9)`.
+                yield result
 
 
 def _wide(dtype: str) -> str:

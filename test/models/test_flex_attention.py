@@ -96,6 +96,49 @@ def test_with_a_block_mask_that_the_model_makes(tmp_path):
     check(compiled(path)[0], function, inputs_of())
 
 
+def test_casts_in_a_score_mod_round_and_the_score_does_not(tmp_path):
+    import torch
+
+    def score_mod(score, batch, head, query, key):
+        steps = (key % 8 + 512).bfloat16() + (query + key % 8 + 4096).half() * 0.5
+        return torch.where(query > key, score + steps, -1e9)
+
+    function, inputs = flex(score_mod), inputs_of(length=40)
+    check(compiled(exported(function, inputs, tmp_path / "flex.mlir"))[0], function, inputs)
+
+
+@pytest.mark.parametrize("exporter", ["fx", "turbine"])
+def test_with_a_block_mask_that_hides_nothing(tmp_path, exporter):
+    from torch.nn.attention.flex_attention import noop_mask
+
+    function = flex(blocks=lambda: blocks_of(noop_mask))
+    check(
+        compiled(exported(function, inputs_of(), tmp_path / "flex.mlir", exporter))[0], function, inputs_of()
+    )
+
+
+@pytest.mark.parametrize("kind", ["best blocks", "flagged blocks", "no blocks", "partial blocks"])
+def test_tables_that_resemble_pytorchs_own_are_refused(tmp_path, kind):
+    import torch
+    from torch.nn.attention.flex_attention import BlockMask
+
+    def tables():
+        flags = torch.eye(2)[None, None].int()
+        if kind == "partial blocks":
+            made = blocks_of(with_empty_rows)
+            return made.kv_num_blocks, made.kv_indices
+        if kind == "no blocks":
+            return torch.zeros(1, 1, 1).int(), torch.zeros(1, 1, 1, 1).int()
+        counts = flags.sum(-1) if kind == "flagged blocks" else torch.ones(1, 1, 2)
+        return counts.int(), flags.argsort(dim=-1, descending=True, stable=True).int()
+
+    function = flex(
+        blocks=lambda: BlockMask.from_kv_blocks(*tables(), mask_mod=window, seq_lengths=(LENGTH, LENGTH))
+    )
+    with pytest.raises(LayoutError, match="makes a block mask from tables"):
+        compiled(exported(function, inputs_of(), tmp_path / "flex.mlir"))
+
+
 def test_what_the_importer_leaves_out_is_refused(tmp_path):
     import torch
 

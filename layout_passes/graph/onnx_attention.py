@@ -196,13 +196,14 @@ def _attention(node: Node) -> None:
     if node.number("softcap", 0.0):
         raise Unsupported("it has a softcap, and torch's attention has none")
     node.number("softmax_precision", 1, _FLOAT_TYPES)
-    if (scale := node.number("scale", None)) is not None and not scale > 0:
-        raise Unsupported(f"its scale is {scale:g}, and must be positive")
+    # The specification takes its square root, but torch.onnx.export writes a negative one as it is.
+    if (scale := node.number("scale", None)) is not None and not math.isfinite(scale):
+        raise Unsupported(f"its scale is {scale:g}, and must be finite")
     attention = _Attention(node, _query_key_value(node), heads, past=4)
     lengths = node.input(6)
     if mask := node.input(3):
-        if mask.dtype not in ("i1", attention.query.dtype):
-            raise Unsupported(f"its mask is {mask.dtype}, and must be boolean or {attention.query.dtype}")
+        if mask.dtype != "i1" and not mask.is_float:
+            raise Unsupported(f"its mask is {mask.dtype}, and must hold booleans or floats")
         attention.add_mask(_padded(attention, mask, bool(lengths)) if opset >= 24 and mask.rank else mask)
     if lengths:
         if attention.past:

@@ -2,7 +2,14 @@
 
 import numpy as np
 import pytest
-from model_support import attention_kernels, compiled, import_onnx, matrix_instructions, relative_error
+from model_support import (
+    attention_kernels,
+    compiled,
+    import_onnx,
+    matrix_instructions,
+    relative_error,
+    run_torch,
+)
 
 from layout_passes.pipelines import RunError
 
@@ -127,6 +134,18 @@ def test_a_mask_of_one_column_broadcasts_at_opset_23(tmp_path):
     check(
         program_for(tmp_path, "Attention", [*tensors, column], {}, 23, expected), [*tensors, column], expected
     )
+
+
+def test_a_negative_scale_and_a_wider_mask_from_pytorch(tmp_path):
+    import torch
+
+    def attend(query, key, value, mask):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=-0.3)
+
+    mask = floats(ROWS, KEYS).astype(np.float32) + 3000  # f16 would round it to even numbers.
+    inputs = [torch.from_numpy(each) for each in (*split(), mask)]
+    (outcome,) = run_torch({"attend": (attend, inputs)}, tmp_path / "model.mlir", "onnx").values()
+    assert relative_error(*outcome) < 2e-3
 
 
 def test_dynamic_lengths_are_checked_at_any_optimisation_level(tmp_path):

@@ -4,7 +4,7 @@
 !joined = !torch.vtensor<[2,8,64],f16>
 !none = !torch.none
 
-func.func @standard(%x: !t, %joined: !joined, %three: !torch.vtensor<[2,3,8,16],f16>, %wide: !torch.vtensor<[2,4,8,16],f32>,
+func.func @standard(%x: !t, %joined: !joined, %three: !torch.vtensor<[2,3,8,16],f16>, %integers: !torch.vtensor<[8,8],si32>, %wide: !torch.vtensor<[2,4,8,16],f32>,
                     %rows: !torch.vtensor<[5,8],i1>, %unranked: !torch.vtensor<*,f16>) -> !torch.vtensor<[2,4,8,8],f16> {
   %none = torch.constant.none
   // expected-error @+1 {{this onnx.Attention cannot be compiled, because it has a softcap, and torch's attention has none; export the model with opset 22 or lower}}
@@ -17,8 +17,8 @@ func.func @standard(%x: !t, %joined: !joined, %three: !torch.vtensor<[2,3,8,16],
   %3 = torch.operator "onnx.Attention"(%x, %three, %three) : (!t, !torch.vtensor<[2,3,8,16],f16>, !torch.vtensor<[2,3,8,16],f16>) -> !t
   // expected-error @+1 {{differ in type}}
   %4 = torch.operator "onnx.Attention"(%x, %x, %wide) : (!t, !t, !torch.vtensor<[2,4,8,16],f32>) -> !t
-  // expected-error @+1 {{its mask is f32, and must be boolean or f16}}
-  %5 = torch.operator "onnx.Attention"(%x, %x, %x, %wide) : (!t, !t, !t, !torch.vtensor<[2,4,8,16],f32>) -> !t
+  // expected-error @+1 {{its mask is si32, and must hold booleans or floats}}
+  %5 = torch.operator "onnx.Attention"(%x, %x, %x, %integers) : (!t, !t, !t, !torch.vtensor<[8,8],si32>) -> !t
   // expected-error @+1 {{a mask of type !torch.vtensor<[5,8],i1> does not broadcast}}
   %6 = torch.operator "onnx.Attention"(%x, %x, %x, %rows) : (!t, !t, !t, !torch.vtensor<[5,8],i1>) -> !t
   // expected-error @+1 {{not a tensor of known rank}}
@@ -55,8 +55,8 @@ func.func @opset_23(%x: !t, %one: !torch.vtensor<[2,4,1,16],f16>, %short: !torch
   %2 = torch.operator "onnx.Attention"(%x, %x, %x, %short) : (!t, !t, !t, !torch.vtensor<[8,5],i1>) -> !t
   // expected-error @+1 {{its is_causal of 2 has no meaning}}
   %3 = torch.operator "onnx.Attention"(%x, %x, %x) {torch.onnx.is_causal = 2 : si64} : (!t, !t, !t) -> !t
-  // expected-error @+1 {{its scale is -1, and must be positive}}
-  %4 = torch.operator "onnx.Attention"(%x, %x, %x) {torch.onnx.scale = -1.0 : f32} : (!t, !t, !t) -> !t
+  // expected-error @+1 {{its scale is inf, and must be finite}}
+  %4 = torch.operator "onnx.Attention"(%x, %x, %x) {torch.onnx.scale = 0x7F800000 : f32} : (!t, !t, !t) -> !t
   // expected-error @+1 {{it has only one of past keys and past values}}
   %5 = torch.operator "onnx.Attention"(%x, %x, %x, %none, %x) : (!t, !t, !t, !none, !t) -> !t
   // expected-error @+1 {{kv_num_heads is 2, but an input has 4 heads}}

@@ -5,6 +5,8 @@ GPU most of the counts come out as zero.
 
 A log-sum-exp: IREE takes ONNX's exponentials without subtracting the largest element, in an f64 that it then
 demotes to f32, so that any element over 88 gives infinity. It has no lowering for torch's.
+
+An instance norm: IREE aborts on one without a weight or a bias, and ignores running statistics.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from layout_passes.graph.torch_ops import (
     Tensor,
     TorchBuilder,
     constant_of,
+    is_none,
     is_tensor,
     items_of,
     operator_name,
@@ -36,11 +39,13 @@ __all__ = ["LegalizeReductions"]
 
 _POOLED_AXES = {f"torch.aten.{lead}adaptive_avg_pool{n}d": n for n in (1, 2, 3) for lead in ("", "_")}
 _ONNX_LOG_SUM_EXP, _TORCH_LOG_SUM_EXP = "onnx.ReduceLogSumExp", "torch.aten.logsumexp"
+_INSTANCE_NORM = "torch.aten.instance_norm"
+_USES_INPUT_STATS = 5  # Its place among the operands of an instance norm.
 
 
 @dataclass(frozen=True)
 class LegalizeReductions(FunctionPass, Correction):
-    """Spell out torch's adaptive average pools, and the log-sum-exps of torch and ONNX."""
+    """Spell out torch's adaptive average pools and instance norms, and the log-sum-exps of torch and ONNX."""
 
     name = "legalize-reductions"
 
@@ -59,14 +64,18 @@ class LegalizeReductions(FunctionPass, Correction):
                 yield op, "miscounts the windows of an adaptive average pool"
             elif operator_name(op) == _ONNX_LOG_SUM_EXP:
                 yield op, "lets ReduceLogSumExp overflow for any element over 88"
+            elif operator_name(op) == _INSTANCE_NORM and not constant_of(op.operands[_USES_INPUT_STATS]):
+                yield op, "ignores the running statistics of an instance norm"
 
 
 def _needs_spelling_out(op: ir.Operation) -> bool:
     name = operator_name(op)
-    if name not in (*_POOLED_AXES, _ONNX_LOG_SUM_EXP, _TORCH_LOG_SUM_EXP):
+    if name not in (*_POOLED_AXES, _ONNX_LOG_SUM_EXP, _TORCH_LOG_SUM_EXP, _INSTANCE_NORM):
         return False
     if not (is_tensor(op.operands[0]) and is_tensor(op.result) and Tensor.of(op.operands[0]).is_float):
         return False
+    if name == _INSTANCE_NORM:
+        return any(map(is_none, list(op.operands)[1:3])) or not constant_of(op.operands[_USES_INPUT_STATS])
     return name not in _POOLED_AXES or set(Tensor.of(op.result).shape[-_POOLED_AXES[name] :]) != {1}
 
 
@@ -80,6 +89,8 @@ def _spell_out(op: ir.Operation, function: ir.Operation) -> None:
             if (windows := result.shape[dim]) is None:
                 raise Unsupported("the size of its result is dynamic; export it with a fixed output_size")
             tensor = _pooled_along(torch, tensor, dim, windows)
+    elif name == _INSTANCE_NORM:
+        tensor = _instance_norm(torch, tensor, op)
     elif tensor.rank and (axes := _axes(op, function, tensor.rank)):
         tensor = _log_sum_exp(torch, tensor, axes)
         tensor = tensor if tensor.rank == result.rank else torch.squeeze(tensor, axes)
@@ -124,6 +135,26 @@ def _log_sum_exp(torch: TorchBuilder, tensor: Tensor, axes: Sequence[int]) -> Te
     exponentials = torch.elementwise("exp", torch.elementwise("sub.Tensor", tensor, shift, 1))
     total = _reduced(torch, "sum.dim_IntList", exponentials, axes, None)
     return torch.elementwise("add.Tensor", torch.elementwise("log", total), shift, 1)
+
+
+def _instance_norm(torch: TorchBuilder, tensor: Tensor, op: ir.Operation) -> Tensor:
+    axes = range(2, tensor.rank)
+    weight, bias, mean, variance = (
+        None if is_none(each) else torch.unsqueeze(torch.converted(Tensor.of(each), tensor.dtype), 0, *axes)
+        for each in list(op.operands)[1:_USES_INPUT_STATS]
+    )
+    uses_input_stats, _, epsilon = list(op.operands)[_USES_INPUT_STATS:-1]
+    if constant_of(uses_input_stats) is None:
+        raise Unsupported("its use_input_stats is not a constant; make it one")
+    if constant_of(uses_input_stats) or mean is None or variance is None:
+        mean, variance = _reduced(torch, "mean.dim", tensor, axes, None), None
+    centred = torch.elementwise("sub.Tensor", tensor, mean, 1)
+    if variance is None:
+        variance = _reduced(torch, "mean.dim", torch.elementwise("mul.Tensor", centred, centred), axes, None)
+    factor = torch.elementwise("rsqrt", torch.elementwise("add.Scalar", variance, epsilon, 1))
+    result = torch.elementwise("mul.Tensor", centred, factor)
+    result = torch.elementwise("mul.Tensor", result, weight) if weight else result
+    return torch.elementwise("add.Tensor", result, bias, 1) if bias else result
 
 
 def _pooled_along(torch: TorchBuilder, source: Tensor, dim: int, windows: int) -> Tensor:

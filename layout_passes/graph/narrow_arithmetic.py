@@ -17,6 +17,7 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from layout_passes.base import functions, walk
+from layout_passes.builder import defining_op
 from layout_passes.graph.correction import Correction, Mistake
 from layout_passes.graph.onnx_node import OPSET
 from layout_passes.graph.torch_ops import (
@@ -69,8 +70,13 @@ class WidenNarrowArithmetic(Correction):
     """Whether IREE will convert the program with --iree-torch-enable-shape-refinement."""
 
     def apply(self, op: ir.Operation | ir.OpView | ir.Module) -> None:
-        for each in _to_widen(op.operation, self.refine_shapes):
+        ops = _to_widen(op.operation, self.refine_shapes)
+        unrounded = {step for each in ops for step in _norm_ending_in(each)[1:]}
+        # Looked up beforehand, as an op's hash changes with its operands.
+        for each, is_unrounded in [(each, each in unrounded) for each in ops]:
             with each.context, each.location:
+                if is_unrounded:  # Takes what the step before it had before it was cast back.
+                    each.operands[0] = each.operands[0].owner.operands[0]
                 _widen(each)
 
     def mistakes_of_iree(self, module: ir.Operation) -> Iterator[Mistake]:
@@ -108,7 +114,20 @@ def _to_widen(root: ir.Operation, refine_shapes: bool) -> list[ir.Operation]:
             for number, steps in _arithmetic_by_origin(lowered).items()
             if _loses_precision(ops[number], steps)
         }
-    return [op for op in ops if _kind(op) in kinds]
+    norms = {step for op in ops for step in _norm_ending_in(op)}
+    return [op for op in ops if _kind(op) in kinds or op in norms]
+
+
+def _norm_ending_in(op: ir.Operation) -> list[ir.Operation]:
+    """The power, sum and root that torch.onnx.export makes of a p-norm. ONNX Runtime rounds only the root."""
+    steps: list[ir.Operation] = []
+    step: ir.Operation | None = op
+    for name in ("onnx.Pow", "onnx.ReduceSum", "onnx.Pow"):
+        if step is None or operator_name(step) != name or not is_narrow(step.result):
+            return []
+        steps.insert(0, step)
+        step = defining_op(step.operands[0])
+    return steps
 
 
 @contextmanager
@@ -166,7 +185,9 @@ def _loses_precision(op: ir.Operation, steps: Sequence[ir.Operation]) -> bool:
         return any(
             step.name == "arith.mulf" and step in narrow for step in steps[steps.index(products[-1]) :]
         )
-    return len(narrow) > 1 or any(map(_is_repeated, steps)) or _has_extreme_scalar(op, narrow[0].result.type)
+    if len(narrow) > 1 or any(map(_is_repeated, steps)):
+        return True
+    return _has_extreme_scalar(op, narrow[0].result.type) or _has_unknown_factor(op)
 
 
 def _is_repeated(step: ir.Operation) -> bool:
@@ -181,6 +202,16 @@ def _has_extreme_scalar(op: ir.Operation, type: ir.Type) -> bool:
     """PyTorch keeps the -1e9 of `mask * -1e9` in f32. In f16 it is infinite, and a zero gives NaN."""
     numbers = [abs(number) for number in map(constant_of, op.operands) if number]
     return any(abs(ir.FloatAttr.get(type, number).value - number) > number * 2**-8 for number in numbers)
+
+
+def _has_unknown_factor(op: ir.Operation) -> bool:
+    """PyTorch also keeps in f32 a second factor or a divisor that is a size, or a tensor of one element."""
+    if family_of(op) not in ("mul", "div", "true_divide", "floor_divide"):
+        return False
+    factor = op.operands[1]
+    if not is_tensor(factor):
+        return constant_of(factor) is None
+    return set(Tensor.of(factor).shape) <= {1} and Tensor.of(factor).dtype != Tensor.of(op.result).dtype
 
 
 def _widen(op: ir.Operation) -> None:

@@ -6,10 +6,10 @@ from model_support import compiled, exported, relative_error, run_torch
 
 pytestmark = pytest.mark.torch
 
-EVERYWHERE = ("layer_norm", "mean", "norm", "log_softmax", "logsumexp", "avg_pool")
+EVERYWHERE = ("layer_norm", "mean", "norm", "3-norm", "log_softmax", "logsumexp", "avg_pool")
 NOT_IN_ONNX = (
     *("group_norm", "rms_norm", "std", "sum", "sum to a type", "cumsum", "scaled product", "large scalar"),
-    *("even windows", "uneven windows"),
+    *("even windows", "uneven windows", "scalar tensor", "instance_norm", "running statistics"),
 )
 
 
@@ -27,6 +27,7 @@ def calls(dtype, names):
         "rms_norm": (lambda x: functional.rms_norm(x, [30], eps=1e-6), large),
         "std": (lambda x: x.std(-1), large),
         "norm": (lambda x: x.norm(dim=-1), large),
+        "3-norm": (lambda x: torch.linalg.vector_norm(x, 3, -1), large / 8),
         "mean": (lambda x: x.mean((2, 3)), image),
         "sum": (lambda x: x.sum(-1), ones),
         "sum to a type": (lambda x: x.sum(-1, dtype=dtype), ones.float()),
@@ -38,6 +39,12 @@ def calls(dtype, names):
         "uneven windows": (lambda x: functional.adaptive_avg_pool2d(x, (3, 11)), image),
         "scaled product": (lambda x: torch.baddbmm(x[..., :4], x, x.mT, alpha=2**-12), large),
         "large scalar": (lambda x: x / 1e5, large),
+        "scalar tensor": (lambda x: x / x.float().abs().sum().mul(9), large),
+        "instance_norm": (functional.instance_norm, large),
+        "running statistics": (
+            lambda x: functional.instance_norm(x, x[0, :, 0], x[0, :, 1].abs(), *x[..., 2] / 256, False),
+            large,
+        ),
     }
     return {name: (functions[name][0], [functions[name][1]]) for name in names}
 
@@ -47,7 +54,7 @@ def calls(dtype, names):
     [
         ("fx", "float16", EVERYWHERE + NOT_IN_ONNX, 1e-3),
         ("turbine", "bfloat16", ("layer_norm", "sum", "cumsum"), 5e-3),
-        ("onnx", "float16", EVERYWHERE, 1e-3),
+        ("onnx", "float16", EVERYWHERE, 2e-3),  # The exporter rounds the 1/3 of the 3-norm to f16.
     ],
 )
 def test_each_result_is_rounded_once(tmp_path, exporter, dtype, names, tolerance):

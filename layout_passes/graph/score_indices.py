@@ -35,16 +35,24 @@ class PinScoreIndices(FunctionPass):
     name = "pin-score-indices"
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
-        attentions = dict.fromkeys(op.parent for op in walk(function) if is_score_index(op))
         loose = [
-            op for op in attentions if op.parent.name not in (REGION, WORKGROUPS) and not has_user_config(op)
+            op
+            for op in walk(function)
+            if op.name in (ATTENTION, ONLINE_ATTENTION)
+            and op.parent.name not in (REGION, WORKGROUPS)
+            and not has_user_config(op)
         ]
-        if loose and hardware_of(function):
-            for attention in loose:
+        if any(is_score_index(inner) for op in loose for inner in walk(op)) and hardware_of(function):
+            for attention in filter(_needs_a_dispatch_now, loose):
                 with attention.location:
                     _enclose([attention, *_elementwise_consumers(attention)])
             PassManager.parse(f"any({_FORM})").run(function)
         yield from ()
+
+
+def _needs_a_dispatch_now(attention: ir.Operation) -> bool:
+    """A score region from PyTorch has linalg ops. Outside a dispatch, each would be made one of its own."""
+    return any(is_score_index(op) or op.name.startswith("linalg.") for op in walk(attention))
 
 
 def _elementwise_consumers(attention: ir.Operation) -> list[ir.Operation]:

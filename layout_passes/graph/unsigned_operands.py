@@ -23,6 +23,7 @@ from layout_passes.graph.torch_ops import (
     family_of,
     flat_operands,
     is_tensor,
+    torch_type,
 )
 
 __all__ = ["WidenUnsignedOperands"]
@@ -58,6 +59,8 @@ class WidenUnsignedOperands(FunctionPass, Correction):
                     place, signed = _CAST_SOURCES[family_of(op)], _SIGNED[_dtype(op.result)]
                     source = Tensor.of(op.operands[place])
                     op.operands[place] = TorchBuilder(op).converted(source, signed).value
+                elif _lacks_zero_points(op):
+                    _give_zero_points(op)
                 elif _misread_types(op):
                     _widen(op)
         yield from ()
@@ -66,7 +69,7 @@ class WidenUnsignedOperands(FunctionPass, Correction):
         for op in walk(module):
             if _casts_float_to_unsigned(op):
                 yield op, "casts floats to an unsigned type as if it were signed"
-            elif _misread_types(op):
+            elif _lacks_zero_points(op) or _misread_types(op):
                 yield op, "reads unsigned integers or booleans as signed"
 
 
@@ -84,6 +87,21 @@ def _casts_float_to_unsigned(op: ir.Operation) -> bool:
     if place is None or _dtype(op.result) not in _SIGNED:
         return False
     return is_tensor(op.operands[place]) and _is_float(op.operands[place])
+
+
+def _lacks_zero_points(op: ir.Operation) -> bool:
+    """IREE marks such a matmul as unsigned, but leaves it the body of a signed one."""
+    dtypes = [dtype for dtype in map(_dtype, op.operands) if dtype]
+    return family_of(op) == "onnx.MatMulInteger" and dtypes == ["ui8", "ui8"]
+
+
+def _give_zero_points(op: ir.Operation) -> None:
+    torch = TorchBuilder(op)
+    zero = torch.builder.pure("torch.vtensor.literal", torch_type((), "ui8"), value="dense<0> : tensor<ui8>")
+    operands = [*list(op.operands)[:2], zero, zero]
+    explicit = torch.builder.op(op.name, [op.result.type], operands, {"name": op.attributes["name"]})
+    op.result.replace_all_uses_with(explicit.result)
+    op.erase()
 
 
 def _misread_types(op: ir.Operation) -> set[str]:

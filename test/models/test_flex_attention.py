@@ -88,6 +88,14 @@ def test_with_a_dynamic_length(tmp_path):
     check(program, function, inputs_of(length=37))
 
 
+def test_two_calls_of_which_one_reads_no_index(tmp_path):
+    def function(*inputs):
+        return flex(alibi)(*inputs) + flex(lambda score, *_: score.tanh())(*inputs)
+
+    inputs = inputs_of(length=40)
+    check(compiled(exported(function, inputs, tmp_path / "flex.mlir"))[0], function, inputs)
+
+
 def test_with_a_block_mask_that_the_model_makes(tmp_path):
     import exporters
 

@@ -80,6 +80,20 @@ def test_onnx_ops(tmp_path, dtype, name, calls):
         np.testing.assert_array_equal(got.view(dtype), wanted, err_msg=call)
 
 
+@pytest.mark.parametrize("batch", [[], [2]])
+def test_onnx_matmul_without_zero_points(tmp_path, batch):
+    import onnx
+
+    shape = [*batch, 32, 32]
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 20]>
+        main (uint8{shape} x, uint8{shape} y) => (int32{shape} out) {{ out = MatMulInteger(x, y) }}""")
+    onnx.save(model, tmp_path / "model.onnx")
+    x, y = np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
+    program, _ = compiled(import_onnx(tmp_path / "model.onnx", tmp_path / "model.mlir"))
+    np.testing.assert_array_equal(program.run([x, y])[0], x.astype(np.int32) @ y)
+
+
 def test_with_irees_configs_it_warns(tmp_path):
     import torch
 

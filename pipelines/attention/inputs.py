@@ -110,9 +110,18 @@ def _tensor_obstacle(tensor: Any, allow_meta: bool) -> str | None:
         return f"a tensor on the device {tensor.device}, but must be on the CPU or a GPU"
     if tensor._is_zerotensor():
         return "one of autograd's zero tensors, which have no memory: call clone() on it"
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
-        return "a tensor whose memory has been freed: gather or reload it first"
+    if (held := tensor.untyped_storage().nbytes()) < (needed := _bytes_reached(tensor)):
+        return (
+            f"a tensor whose memory has been freed or shrunk, to {held:,} of the {needed:,} bytes that it "
+            "spans: gather or reload it first"
+        )
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "a dual tensor, but attention has no forward-mode derivative here: use the backward pass"
     return None
+
+
+def _bytes_reached(tensor: Any) -> int:
+    """From the start of its storage to the end of its last element. Torch has no negative strides."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((tensor.storage_offset() + last + 1) * tensor.element_size()) if tensor.numel() else 0

@@ -116,6 +116,12 @@ def freed(torch, tensor):
     return tensor
 
 
+def one_byte_short(torch, tensor):
+    view = torch.stack([tensor, tensor])[1]
+    view.untyped_storage().resize_(2 * tensor.nbytes - 1)
+    return view
+
+
 UNUSUAL = {
     "a Mine, a subclass": subclass,
     "a FakeTensor, a subclass": fake,
@@ -131,6 +137,7 @@ UNUSUAL = {
     "a wrapper made by": lambda torch, x: torch._to_functional_tensor(x),
     "one of autograd's zero tensors": lambda torch, x: torch._efficientzerotensor(x.shape, dtype=x.dtype),
     "a tensor whose memory has been freed": freed,
+    "a tensor whose memory has been freed or shrunk": one_byte_short,
     "a MaskedArray, a subclass of numpy.ndarray": lambda torch, x: np.ma.masked_less(x.numpy(), 0),
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from layout_passes.simulator.errors import RunError
 
 HIP_PATH_VARIABLE = "IREE_HIP_DYLIB_PATH"
-"""IREE's: entries between semicolons, each a folder that has libamdhip64.so, or `file:` and a library."""
+"""IREE's: entries between semicolons, each a folder that has the library, or `file:` and a library."""
 
 NEEDS = {
     "hip": "an AMD GPU and ROCm's HIP library, version 6 or later",
@@ -27,14 +27,16 @@ def hip_library_names() -> list[str]:
     maps = Path("/proc/self/maps")
     lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
     loaded = [line.split(maxsplit=5)[-1] for line in lines if "/libamdhip64" in line]
-    chosen = [
-        entry.removeprefix("file:") if entry.startswith("file:") else os.path.join(entry, _HIP_NAMES[0])
-        for entry in os.environ.get(HIP_PATH_VARIABLE, "").split(";")
-        if entry
-    ]
+    entries = filter(None, os.environ.get(HIP_PATH_VARIABLE, "").split(";"))
+    chosen = [name for entry in entries for name in _libraries_at(entry)]
     rocm = os.environ.get("ROCM_PATH") or "/opt/rocm"
-    usual = [*_HIP_NAMES, *(os.path.join(rocm, "lib", name) for name in _HIP_NAMES)]
-    return [*loaded[:1], *(chosen or usual)]
+    return [*loaded[:1], *chosen, *_HIP_NAMES, *_libraries_at(os.path.join(rocm, "lib"))]
+
+
+def _libraries_at(entry: str) -> list[str]:
+    if entry.startswith("file:"):
+        return [entry.removeprefix("file:")]
+    return [os.path.join(entry, name) for name in _HIP_NAMES]
 
 
 def load_library(kind: str, names: Sequence[str]) -> ctypes.CDLL:

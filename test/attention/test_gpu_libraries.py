@@ -57,6 +57,7 @@ def rocm(tmp_path, mock_library):
     [
         ("ROCM_PATH", "{}"),
         ("LD_LIBRARY_PATH", "{}/lib"),
+        ("IREE_HIP_DYLIB_PATH", "{}/lib"),
         ("IREE_HIP_DYLIB_PATH", "{0}/absent;file:{0}/lib/libamdhip64.so.6"),
     ],
 )
@@ -66,10 +67,16 @@ def test_both_find_a_library_that_has_no_bare_name(rocm, variable, value):
     assert call == "gfx942"
 
 
+@without_rocm
+def test_the_usual_places_come_after_a_path_that_has_no_library(rocm):
+    assert answers(IREE_HIP_DYLIB_PATH=rocm / "absent", ROCM_PATH=rocm)[1] == "gfx942"
+
+
+@without_rocm
 def test_a_missing_dependency_is_named(rocm):
     needed = build_library(rocm / "libhsa-runtime64.so.1", "-Wl,-soname,libhsa-runtime64.so.99")
     build_library(rocm / "libamdhip64.so", "-Wl,--no-as-needed", needed)
-    for answer in answers(IREE_HIP_DYLIB_PATH=rocm):
+    for answer in answers(IREE_HIP_DYLIB_PATH=rocm, ROCM_PATH=rocm / "absent"):
         assert f"{rocm}/libamdhip64.so: libhsa-runtime64.so.99: cannot open shared object file" in answer
 
 

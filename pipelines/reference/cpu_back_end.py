@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from iree.compiler import ir, tools
@@ -32,6 +33,7 @@ _CPU_FLAGS = (
 
 def iree_compile(program: bytes | ir.Operation, flags: Sequence[str], purpose: str) -> bytes:
     if not isinstance(program, bytes):
+        _inline_empty_constants(program)
         program.write_bytecode(bytecode := io.BytesIO())
         program = bytecode.getvalue()
     try:
@@ -42,6 +44,16 @@ def iree_compile(program: bytes | ir.Operation, flags: Sequence[str], purpose: s
         cause = next((line for line in str(error).splitlines() if "error:" in line), "it crashed")
         raise RunError(f"IREE cannot {purpose} for the reference: {cause[:400]}") from None
     return output
+
+
+def _inline_empty_constants(module: ir.Operation) -> None:
+    """MLIR cannot read back the bytecode of an empty resource, such as the `roi` of ONNX's Resize."""
+    for op in walk(module):
+        for name in ("value", "torch.onnx.value", "initial_value"):
+            with suppress(KeyError, TypeError):  # The bindings cannot return a tensor of complex numbers.
+                type = op.attributes[name].type
+                if isinstance(type, ir.RankedTensorType) and 0 in type.shape:
+                    op.attributes[name] = ir.Attribute.parse(f"dense<> : {type}")
 
 
 class CompiledOp:

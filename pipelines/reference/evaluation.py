@@ -16,6 +16,9 @@ from layout_passes.pipelines.reference.constants import Constants
 from layout_passes.pipelines.reference.control import BufferView
 from layout_passes.pipelines.reference.cpu_back_end import iree_compile
 from layout_passes.pipelines.reference.interpreter import Interpreter, body_of
+from layout_passes.pipelines.reference.precision import floats_on_the_way
+from layout_passes.pipelines.reference.promotion import promote_operands
+from layout_passes.pipelines.reference.stand_ins import StandIns
 from layout_passes.pipelines.reference.torch_ops import set_aside_torch_ops
 from layout_passes.pipelines.reference.values import element_name, held, in_its_type
 from layout_passes.pipelines.source import Source
@@ -30,6 +33,8 @@ class Expected:
     results: list[Array]
     caveats: tuple[str, ...]
     """What a match with these results does not show."""
+    floats: list[set[str]]
+    """For each result, the float types that the program rounds to on the way there."""
 
 
 def evaluate(
@@ -43,17 +48,18 @@ def evaluate(
     with ir.Context() as context, ir.Location.unknown(), np.errstate(all="ignore"):
         context.enable_multithreading(False)  # A forked child would wait for LLVM's threads for ever.
         context.allow_unregistered_dialects = True
-        program, caveats, handlers = source.data, [], {}
+        program, caveats, stand_ins = source.data, [], StandIns()
         if b"torch" in source.data:
             program = ir.Module.parse(source.data).operation
             caveats = _convert_onnx_attention(program)
-            handlers = set_aside_torch_ops(program)
+            set_aside_torch_ops(program, stand_ins)
+            caveats += promote_operands(program, stand_ins)
         flags = [*input_flags, "--compile-to=input", "--emit-mlir-bytecode"]
         module = ir.Module.parse(iree_compile(program, flags, "import the program")).operation
         if any(op.name == "hal.executable" for op in walk(module)):
             raise RunError("the reference needs the program's source, and this one is partly compiled")
         PassManager.parse("builtin.module(linalg-generalize-named-ops)").run(module)
-        run = Interpreter(module, Constants(module, parameters or {}), handlers)
+        run = Interpreter(module, Constants(module, parameters or {}), stand_ins.handlers)
         for op in body_of(module):
             if op.operation.name == "util.initializer":
                 run.run_function(op.operation, [])
@@ -62,7 +68,8 @@ def evaluate(
         results = [
             _result(*pair) for pair in zip(run.call(function, arguments), signature.results, strict=True)
         ]
-        return Expected(results, (*caveats, *_caveats_of(run)))
+        floats = [floats_on_the_way(module, function, number) for number in range(len(results))]
+        return Expected(results, (*caveats, *_caveats_of(run)), floats)
 
 
 def _convert_onnx_attention(module: ir.Operation) -> list[str]:

@@ -7,7 +7,7 @@ checked. So each becomes an op of no dialect, which the conversion leaves alone.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,15 @@ import numpy as np
 from iree.compiler import ir
 
 from layout_passes.base import walk
-from layout_passes.graph.torch_ops import FLEX_ATTENTION, SDPA, Tensor, operator_name
+from layout_passes.graph.torch_ops import FLEX_ATTENTION, SDPA, operator_name
 from layout_passes.pipelines.reference.aligned import Tile, indices_of, part
 from layout_passes.pipelines.reference.attention import Softmax, attend, masked
 from layout_passes.pipelines.reference.control import BufferView
-from layout_passes.pipelines.reference.interpreter import Handler, Interpreter, body_of, terminator
-from layout_passes.pipelines.reference.values import element_name, held
+from layout_passes.pipelines.reference.interpreter import Interpreter, body_of, terminator
+from layout_passes.pipelines.reference.stand_ins import Meaning, StandIns, used
 from layout_passes.simulator.errors import UnsupportedError
 from layout_passes.simulator.llvm.types import Array
 
-_SCALARS = {"!torch.float": "f64", "!torch.int": "i64", "!torch.bool": "i1"}
 _CASTS = ("torch.aten._to_copy", "torch.aten.to.dtype", "torch.prims.convert_element_type")
 
 
@@ -99,72 +98,48 @@ def _diff(run: Interpreter, tensor: Array, order: Array, axis: Array, *ends: Arr
     return [np.diff(np.concatenate(parts, int(axis)), int(order), int(axis))]
 
 
-_MEANINGS: dict[str, Callable[..., list[Array]]] = {
+def _log_sum_exp(run: Interpreter, tensor: Array, axes: Sequence[Any], keeps_axes: Any) -> list[Array]:
+    """No axes means all."""
+    along = tuple(map(int, axes)) if len(axes) and tensor.ndim else None
+    wide = tensor.astype(np.float64)
+    peak = np.nan_to_num(wide.max(along, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
+    result = np.log(np.exp(wide - peak).sum(along, keepdims=True)) + peak
+    return [result if keeps_axes else result.squeeze(along)]
+
+
+def _onnx_log_sum_exp(op: ir.Operation) -> Meaning:
+    given = {name.removeprefix("torch.onnx."): op.attributes[name] for name in op.attributes}
+    fixed_axes = [each.value for each in given.get("axes", ())]
+    keeps_axes = given["keepdims"].value if "keepdims" in given else True
+    may_skip = "noop_with_empty_axes" in given and given["noop_with_empty_axes"].value
+
+    def meaning(run: Interpreter, tensor: Array, axes: Array | None = None) -> list[Array]:
+        along = fixed_axes if axes is None else list(axes.reshape(-1))
+        return [tensor] if may_skip and not along else _log_sum_exp(run, tensor, along, keeps_axes)
+
+    return meaning
+
+
+_MEANINGS: dict[str, Meaning] = {
     SDPA: _scaled_dot_product_attention,
     "torch.aten.__and__.Tensor": _and,
     "torch.aten.diff": _diff,
+    "torch.aten.logsumexp": _log_sum_exp,
 }
 
 
-def set_aside_torch_ops(module: ir.Operation) -> dict[str, Handler]:
-    """Replaces the ops above with ops of no dialect, and returns the handler of each by its name."""
+def set_aside_torch_ops(module: ir.Operation, stand_ins: StandIns) -> None:
+    """Puts a stand-in in the place of each of the ops above."""
     if any(op.name == FLEX_ATTENTION for op in walk(module)):
         _erase_unused(module)
-    handlers: dict[str, Handler] = {}
     for op in walk(module):
-        meaning = _MEANINGS.get(operator_name(op))
         if op.name == FLEX_ATTENTION:
             score_mod, mask_mod = _kept(op, "score_mod", 5, module), _kept(op, "mask_mod", 4, module)
-            meaning = partial(_flex_attention, score_mod, mask_mod)
-        if meaning is not None and all(map(_builtin_type, _present(op.operands) + _used(op.results))):
-            name = f"reference.op{len(handlers)}"
-            handlers[name] = _set_aside(op, name, meaning)
-    return handlers
-
-
-def _present(values: Any) -> list[ir.Value]:
-    return [value for value in values if str(value.type) != "!torch.none"]
-
-
-def _used(results: Any) -> list[ir.Value]:
-    return [result for result in _present(results) if list(result.uses)]
-
-
-def _builtin_type(value: ir.Value) -> ir.Type | None:
-    if str(value.type) in _SCALARS:
-        return ir.Type.parse(_SCALARS[str(value.type)])
-    if not str(value.type).startswith("!torch.vtensor<["):
-        return None
-    tensor = Tensor.of(value)
-    shape = [ir.ShapedType.get_dynamic_size() if size is None else size for size in tensor.shape]
-    return ir.RankedTensorType.get(shape, ir.Type.parse(tensor.dtype.lstrip("su")))
-
-
-def _set_aside(op: ir.Operation, name: str, meaning: Callable[..., list[Array]]) -> Handler:
-    """Puts an op called `name`, on builtin types, in the place of `op`. Returns what computes it."""
-    operands, results = _present(op.operands), _used(op.results)
-    is_present = [each in operands for each in op.operands]
-    wanted = [number for number, each in enumerate(op.results) if each in results]
-    with ir.InsertionPoint(op), op.location:
-        arguments = []
-        for each in operands:
-            conversion = f"torch_c.to_{_SCALARS.get(str(each.type), 'builtin_tensor')}"
-            arguments.append(ir.Operation.create(conversion, [_builtin_type(each)], [each]).result)
-        opaque = ir.Operation.create(name, list(map(_builtin_type, results)), arguments)
-        for old, new in zip(results, opaque.results, strict=True):
-            old.replace_all_uses_with(
-                ir.Operation.create("torch_c.from_builtin_tensor", [old.type], [new]).result
-            )
-    op.erase()
-
-    def handle(run: Interpreter, opaque: ir.Operation, *arguments: Array) -> list[Array]:
-        remaining = iter(arguments)
-        values = meaning(run, *(next(remaining) if present else None for present in is_present))
-        return [
-            held(values[n], element_name(each.type)) for n, each in zip(wanted, opaque.results, strict=True)
-        ]
-
-    return handle
+            stand_ins.replace(op, partial(_flex_attention, score_mod, mask_mod))
+        elif operator_name(op) == "onnx.ReduceLogSumExp":
+            stand_ins.replace(op, _onnx_log_sum_exp(op))
+        elif meaning := _MEANINGS.get(operator_name(op)):
+            stand_ins.replace(op, meaning)
 
 
 def _kept(attention: ir.Operation, role: str, arguments: int, module: ir.Operation) -> str | None:
@@ -200,7 +175,7 @@ def _erase_unused(module: ir.Operation) -> None:
     for op in reversed(walk(module)):
         makes_tensors = len(op.results) and all("!torch.vtensor" in str(each.type) for each in op.results)
         is_pure = (
-            makes_tensors and operator_name(op).startswith("torch.aten.")
+            makes_tensors and operator_name(op).startswith(("torch.aten.", "torch.prims."))
         ) or op.name == "torch.prim.ListConstruct"
-        if operator_name(op) == "torch.aten._assert_tensor_metadata" or (is_pure and not _used(op.results)):
+        if operator_name(op) == "torch.aten._assert_tensor_metadata" or (is_pure and not used(op.results)):
             op.erase()

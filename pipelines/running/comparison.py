@@ -60,7 +60,7 @@ class Comparison:
 
 
 def default_tolerance(dtypes: Iterable[np.dtype[Any]]) -> float:
-    """The bound for the narrowest float among a program's inputs and result."""
+    """The bound for the narrowest float that a program takes, gives or rounds to."""
     floats = (dtype for dtype in dtypes if not is_integer(dtype))
     return max((_TOLERANCES.get(ml_dtypes.finfo(dtype).nmant, 0.0) for dtype in floats), default=0.0)
 

@@ -137,8 +137,10 @@ class Runnable:
                 f"@{name} has {len(expected.results)} results, but {len(results)} were given to check"
             )
         comparisons = []
-        for got, wanted in zip(results, expected.results, strict=True):
-            by_type = default_tolerance([*(type.dtype for type in types), wanted.dtype])
+        for got, wanted, floats in zip(results, expected.results, expected.floats, strict=True):
+            by_type = default_tolerance(
+                [*(type.dtype for type in types), *map(dtype_of, floats), wanted.dtype]
+            )
             allowed = 0.0 if is_integer(wanted.dtype) else by_type if tolerance is None else tolerance
             comparison = compare(np.asarray(got), wanted, allowed)
             comparisons.append(replace(comparison, caveats=(*expected.caveats, *comparison.caveats)))

@@ -91,9 +91,10 @@ def _is_scalar(value: ir.Value) -> bool:
 
 
 def _has_unrounded_factor(op: ir.Operation) -> bool:
-    """PyTorch keeps a number or a tensor of rank 0 in f32 if it is the second operand."""
+    """PyTorch keeps a number or a tensor of one element in f32 if it is the second operand."""
     result, factor = _dtype(op.results[0]), op.operands[1]
-    return result in NARROW and _is_scalar(factor) and _dtype(factor) != result
+    is_single = not is_tensor(factor) or set(Tensor.of(factor).shape) <= {1}
+    return result in NARROW and is_single and _dtype(factor) != result
 
 
 def _without_unsigned(op: ir.Operation, name: str, stand_ins: StandIns) -> None:

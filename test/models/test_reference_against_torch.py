@@ -110,7 +110,8 @@ def test_a_factor_is_not_rounded_to_f16_and_a_log_sum_exp_does_not_overflow(tmp_
     import torch
 
     inputs = {"h": torch.tensor([[300, -6e4], [0, 2e3]]).half(), "s": torch.tensor(1e5)}
-    formulas = ["h / s", "h * 1e-8", "h * 0 * -1e9", "h.logsumexp(1)", "h.float().logsumexp((0, 1), True)"]
+    formulas = ["h / s", "h / s.long()[None]", "h * 1e-8", "h * 0 * -1e9"]
+    formulas += ["h.logsumexp(1)", "h.float().logsumexp((0, 1), True)"]
     assert assert_same_as_torch(formulas, inputs, tmp_path / "extremes.mlir") == ()
 
 

@@ -26,7 +26,8 @@ from layout_passes.formula.trace import (
     tensor_of_binding,
 )
 from layout_passes.graph.dispatches import tabulate
-from layout_passes.tiling.tile_ops import erase_unused, mixed_entries, producers_in, users
+from layout_passes.loop_nest import LoopNest
+from layout_passes.tiling.tile_ops import body_of, erase_unused, mixed_entries, producers_in, users
 
 __all__ = ["MendSlices", "strided_slices"]
 
@@ -42,9 +43,11 @@ class MendSlices(FunctionPass):
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         try:
-            for view in [op for op in walk(function) if _is_strided_load(_views_behind(op))]:
+            views = [op for op in walk(function) if _can_be_indexed(_views_behind(op))]
+            for view in views:
                 with view.location:
                     _read_by_index(view)
+            erase_unused(producers_in(body_of(function), [view.result for view in views]))
             for store in [op for op in strided_slices(function) if op.name == DISPATCH_STORE]:
                 with store.location:
                     _write_by_index(store)
@@ -85,8 +88,13 @@ def _views_behind(op: ir.Operation | None) -> list[ir.Operation]:
     return [op, *views] if op is not None and op.name == DISPATCH_LOAD else views
 
 
-def _is_strided_load(views: list[ir.Operation]) -> bool:
-    return any(map(_is_strided, views)) and views[0].name == DISPATCH_LOAD
+def _can_be_indexed(views: list[ir.Operation]) -> bool:
+    """Whether these views have strides, and start at a binding or at an elementwise op."""
+    if not any(map(_is_strided, views)):
+        return False
+    source = defining_op(views[0].operands[0])
+    nest = LoopNest.of(source) if source is not None else None
+    return views[0].name == DISPATCH_LOAD or (nest is not None and not nest.reductions)
 
 
 def _read_by_index(view: ir.Operation) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from iree.compiler import ir
 
 from layout_passes.base import walk
-from layout_passes.diagnostics import Diagnostic
+from layout_passes.diagnostics import Diagnostic, Severity
 from layout_passes.graph.correction import Correction, Mistake
 from layout_passes.graph.flex_attention import LegalizeFlexAttention
 from layout_passes.graph.narrow_arithmetic import WidenNarrowArithmetic
@@ -20,6 +20,7 @@ from layout_passes.graph.torch_ops import FLEX_ATTENTION
 from layout_passes.graph.unfused_attention import WarnUnfusedAttention
 from layout_passes.graph.unsigned_operands import WidenUnsignedOperands
 from layout_passes.pipelines.driver.compilation import Compilation
+from layout_passes.repairs.boundary import has_f64_boundary, reinterpreted_tensors
 
 
 def prepare_import(compilation: Compilation) -> None:
@@ -66,6 +67,19 @@ def _warn(compilation: Compilation, mistakes: Iterable[Mistake], remedy: str) ->
         where = f" (in {1 + len(others)} places, first here)" if others else ""
         message = f"the result can be wrong: IREE alone {mistake}{where}; {remedy}"
         compilation.report(Diagnostic.at(first.location, message, severity="warning"))
+
+
+def may_change_types(compilation: Compilation) -> bool:
+    flags = compilation.flags.library
+    is_asked = any("iree-input-demote" in flag or "iree-input-promote" in flag for flag in flags)
+    return is_asked or has_f64_boundary(compilation.module)
+
+
+def check_boundary(compilation: Compilation) -> None:
+    severity: Severity = "error" if compilation.options.configs == "auto" else "warning"
+    places = {mistake: op for op, mistake in reversed(list(reinterpreted_tensors(compilation.module)))}
+    for mistake, first in places.items():
+        compilation.report(Diagnostic.at(first.location, mistake, severity=severity))
 
 
 def has_size_checks(compilation: Compilation) -> bool:

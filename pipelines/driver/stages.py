@@ -97,6 +97,7 @@ def verify_vectors(compilation: Compilation) -> None:
 
 STAGES = (
     Stage("import", "start", importing.prepare_import),
+    Stage("boundary", "input", importing.check_boundary, importing.may_change_types),
     Stage("size-checks", "input", importing.keep_size_checks, importing.has_size_checks),
     Stage("remainders", "input", left_to_iree.mend_remainders, left_to_iree.may_have_remainders),
     Stage("regions", "preprocessing", planning.dissolve_regions, planning.has_regions),

@@ -13,7 +13,6 @@ import numpy as np
 from layout_passes.pipelines.errors import CompileWarning, OptionError
 from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.options import CompileOptions, check_choice, options_with
-from layout_passes.pipelines.running.boundary import check_boundary, may_change_types
 from layout_passes.pipelines.running.comparison import Comparison, compare, default_tolerance
 from layout_passes.pipelines.running.inputs import random_array, with_sizes
 from layout_passes.pipelines.running.saved import Saved, read_saved, write_saved
@@ -199,9 +198,7 @@ def compile_runnable(
     if flags.compile_from in ("executable-targets", "hal", "vm") or flags.split_input_file:
         raise OptionError("running needs one program with its kernels still to compile, and this is not one")
     input_flags = tuple(flag for flag in flags.library if flag.lstrip("-").startswith("iree-input-"))
-    observed = ["hal", "input"] if may_change_types(source, input_flags) else ["hal"]
-    result = compile_source(source, options, observe=observed, keep_intermediates=True, **driver_options)
-    check_boundary(result.snapshots.get("input", ""))
+    result = compile_source(source, options, observe=["hal"], keep_intermediates=True, **driver_options)
     with NO_FORK:
         program = Program.from_dumps(result.snapshots["hal"], result.intermediates)
     is_nvidia = flags.value("iree-cuda-target") or any(name.endswith(".ptx") for name in result.intermediates)

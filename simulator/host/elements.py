@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from layout_passes.simulator.errors import UnsupportedError
+from layout_passes.simulator.errors import RunError, UnsupportedError
 from layout_passes.simulator.llvm.types import Array
 
 _SIGNS = ("", "s", "u")
@@ -99,5 +99,7 @@ def from_storage(data: Array, element: str, shape: tuple[int, ...]) -> Array:
     if (bits := stored_bits(dtype)) < 8:
         digits = np.unpackbits(data, count=count * bits, bitorder="little").reshape(count, bits)
         data = np.packbits(digits, axis=1, bitorder="little")
+    if data.size < count * dtype.itemsize:
+        raise RunError(f"a result of {count} x {element} has {data.size} bytes; IREE changed its type")
     values = data != 0 if element == "i1" else data.view(dtype)
     return (wrapped(values, element) if dtype.kind in "iu" else values).reshape(shape)

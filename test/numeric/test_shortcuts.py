@@ -175,12 +175,12 @@ def test_gathers_from_slices_and_slices_with_strides(target):
     assert (rows == cache[table, 1]).all() and (negated == -cache[:, :, 1::2]).all()
 
 
-def test_a_gather_from_a_slice_of_a_computed_tensor(target):
+def test_slices_of_a_computed_tensor(target):
     doubled = "%doubled = arith.addf %cache, %cache : tensor<9x3x32xf32>\n  %middle ="
-    text = SLICES.replace("%middle =", doubled).replace("%cache[0, 1, 0]", "%doubled[0, 1, 0]")
+    text = SLICES.replace("%middle =", doubled).replace("slice %cache", "slice %doubled")
     cache, table = np.arange(9 * 3 * 32, dtype=np.float32).reshape(9, 3, 32), np.int32([8, 0, 3, 3, 5])
-    rows, _ = obtain(text, target).run([cache, table], DEVICE)
-    assert (rows == 2 * cache[table, 1]).all()
+    rows, negated = obtain(text, target).run([cache, table], DEVICE)
+    assert (rows == 2 * cache[table, 1]).all() and (negated == -2 * cache[:, :, 1::2]).all()
 
 
 @pytest.mark.parametrize(("operand", "axis"), [("q", 1), ("k", 0), ("k", 2), ("v", 0)])

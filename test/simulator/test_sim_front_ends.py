@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mlir_text import elementwise, function, normal, reference
 
-from layout_passes.pipelines import RunError, Runnable
+from layout_passes.pipelines import CompileWarning, LayoutError, RunError, Runnable
 
 
 def model(argument, result, body, resources="", opset=None):
@@ -21,10 +21,12 @@ def model(argument, result, body, resources="", opset=None):
 def test_a_type_that_iree_would_misread_is_refused_with_a_remedy_that_works():
     text = model("[4],f64", "[4],f64", "%r = torch.aten.neg %x : IN -> OUT")
     remedy, x = "--iree-input-demote-f64-to-f32=false", normal(4, dtype="f8")
-    with pytest.raises(RunError, match=remedy):
+    with pytest.raises(LayoutError, match=remedy):
         Runnable.from_string(text, target="gfx942")
+    with pytest.warns(CompileWarning, match=remedy), pytest.raises(RunError, match="changed its type"):
+        Runnable.from_string(text, target="gfx942", configs="iree").run([x])
     assert (Runnable.from_string(text, target="gfx942", iree_flags=[remedy]).run([x])[0] == -x).all()
-    with pytest.raises(RunError, match="--iree-input-demote-i64-to-i32=false"):
+    with pytest.raises(LayoutError, match="--iree-input-demote-i64-to-i32=false"):
         flags = ["--iree-input-demote-i64-to-i32"]
         Runnable.from_string(text.replace("f64", "si64"), target="gfx942", iree_flags=flags)
 

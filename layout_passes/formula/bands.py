@@ -22,7 +22,7 @@ from layout_passes.formula.ranges import range_of
 __all__ = ["Bound", "separate_bounds"]
 
 # A finite mask counts as -inf only from the lowest f16 down, and on the assumption that no scaled product of
-# a query and a key is larger in size than this. docs/kernels.md states both.
+# a query and a key is larger in size than this, times a constant scale over 1. docs/kernels.md states both.
 _HIGHEST_MASK = -65504.0
 _ASSUMED_SCORE = 30000.0
 _VANISHING_GAP = 110  # In f32, exp(-110) is zero.
@@ -130,7 +130,8 @@ def _largest_size(scores: Expr) -> float:
 
     def known(node: Expr) -> float | None:
         if _is_scaled_product(node):
-            return _ASSUMED_SCORE
+            scale = node.args[1].number if node.op == "arith.mulf" else None
+            return _ASSUMED_SCORE * max(1.0, abs(scale or 0))
         if node.op == "arith.sitofp":
             return float(max(map(abs, range_of(node.args[0]))))
         return 1.0 if node.op == "math.tanh" else None

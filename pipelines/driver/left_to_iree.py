@@ -23,12 +23,14 @@ from layout_passes.repairs.broadcasts import KeepBroadcasts
 from layout_passes.repairs.dynamic_results import private_tiles
 from layout_passes.repairs.integers import REMAINDERS, KeepProductsWrapped, MendRemainders, WidenHostIntegers
 from layout_passes.repairs.scans import launch_without_race
+from layout_passes.repairs.several_results import also_writes_broadcast
 from layout_passes.repairs.slices import MendSlices
 from layout_passes.repairs.softmax import convert_maximum, mend_softmax, softmax_faults, wants_natural_maximum
 from layout_passes.repairs.subgroup_sums import keep_to_one_subgroup
 from layout_passes.tiling.plan_kernels import main_op
 
 _REMAINDER_OPS = (*REMAINDERS, "torch.aten.remainder", "torch.aten.fmod", "onnx.Mod")
+_LEAVE_OUT = "leave out --configs=iree"
 _OTHER_TARGET = f"it knows only {', '.join(HARDWARE)}, through ROCm and CUDA"
 
 
@@ -63,6 +65,12 @@ def screen_kernels(compilation: Compilation) -> None:
     # IREE may take the worker down with it, so the caller learns now what to say then.
     compilation.advise({k.name: _advice(compilation, k) for k in kernels if Target.of(k.function)})
     for kernel in kernels:
+        if _is_native(kernel) and also_writes_broadcast(kernel.function):
+            fault = "IREE can race on this kernel's results, of which one is a broadcast"
+            remedy = "compute that one in a dispatch of its own" if is_planning(compilation) else _LEAVE_OUT
+            compilation.report(
+                Diagnostic.at(kernel.function.location, f"{fault}; {remedy}", severity="warning")
+            )
         for attention in attentions(kernel.function):
             with compilation.working_on(kernel, "screening"), attention.op.location:
                 _screen(compilation, kernel, attention)
@@ -164,7 +172,7 @@ def _is_native(kernel: Kernel) -> bool:
 
 
 def _warn(compilation: Compilation, op: ir.Operation, fault: str) -> None:
-    compilation.report(Diagnostic.at(op.location, f"{fault}; leave out --configs=iree", severity="warning"))
+    compilation.report(Diagnostic.at(op.location, f"{fault}; {_LEAVE_OUT}", severity="warning"))
 
 
 def _indices_error(attention: AttentionLoops, obstacle: str | None) -> Diagnostic:

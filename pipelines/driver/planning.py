@@ -24,6 +24,7 @@ from layout_passes.pipelines.driver.messages import PlannerLimit
 from layout_passes.pipelines.result import Planning
 from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.planning.planner import NoPlan, Preferences, is_matrix_product, mma_obstacle
+from layout_passes.repairs.several_results import also_writes_broadcast
 from layout_passes.repairs.slices import strided_slices
 from layout_passes.tiling.launch_limits import Limit, check_at_launch
 from layout_passes.tiling.plan_kernels import Tileable, main_op
@@ -151,6 +152,8 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
         return "--kernel or --intrinsic asks for it"
     if strided_slices(kernel.function):
         return "IREE can drop the strides of its slices"
+    if also_writes_broadcast(kernel.function):
+        return "IREE can race on its results, of which one is a broadcast"
     return compilation.lessons.taken_over.get(kernel.name)
 
 

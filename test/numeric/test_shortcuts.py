@@ -106,6 +106,26 @@ func.func @main(%a: {a}, %b: {a}) -> ({part}, {c}, {twice}) {{
     assert (negated == -product[5:14]).all() and (copies == product).all()
 
 
+def test_a_product_and_its_broadcast_from_one_of_irees_dispatches(target):
+    a, b, c, twice = "tensor<16x?xf32>", "tensor<?x130xf32>", "tensor<16x130xf32>", "tensor<2x16x130xf32>"
+    text = f"""
+func.func @main(%a: {a}, %b: {b}, %d: {twice}) -> ({c}, {twice}) {{
+  %zeros = arith.constant dense<0.0> : {c}
+  %c = linalg.matmul ins(%a, %b : {a}, {b}) outs(%zeros : {c}) -> {c}
+  %blank = tensor.empty() : {twice}
+  %copies = linalg.broadcast ins(%c : {c}) outs(%blank : {twice}) dimensions = [0]
+  %sums = arith.addf %copies, %d : {twice}
+  return %c, %sums : {c}, {twice}
+}}"""
+    lhs, rhs, added = inputs = [each.astype(np.float32) for each in random((16, 9), (9, 130), (2, 16, 130))]
+    flags = ["--iree-opt-level=O3"]
+    product, sums = obtain(text, target, iree_flags=flags).run(inputs, DEVICE)
+    assert_close(product, lhs @ rhs)
+    assert_close(sums, lhs @ rhs + added)
+    with pytest.warns(CompileWarning, match="one is a broadcast"):
+        compile_string(text, target=target, configs="iree", iree_flags=flags)
+
+
 def sliced_keys(length):
     """Attention on 50 of `length` keys and values, from a run-time offset and with a run-time stride."""
     whole, part = f"tensor<{length}x16xf16>", "tensor<50x16xf16>"

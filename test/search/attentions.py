@@ -79,6 +79,8 @@ def _computed_mask(drawing, loops, axes, element, is_causal):
             return keep.name
         hidden = max(drawing.choose(*HIDING), float(ml_dtypes.finfo(DTYPES[element]).min))
         hidden = drawing.choose(hidden, hidden, -math.inf)
+        if -1e30 < hidden <= -65504:
+            drawing.features.add("finite mask")
         mask = expressions.selected(keep, expressions.real(0.0, element), expressions.real(hidden, element))
         made.append(mask.value[0])
         return mask.name
@@ -131,6 +133,8 @@ def _scale(drawing):
     """Its name and value. The largest ones put scores where f32 has no fractions."""
     generator = drawing.data if (at_run_time := drawing.chance(0.2)) else drawing.shape
     number = float(np.float32(generator.choice([0.125] * 4 + [0.1, 0.1, 0.25, 1.0, -0.2, 0.0, 7.0, 3.3e7])))
+    if at_run_time and "finite mask" in drawing.features:
+        number = min(number, 7.0)  # docs/kernels.md states the bound on scores that such a mask assumes.
     return drawing.scalar_input(number, "f32") if at_run_time else drawing.constant(number, "f32"), number
 
 

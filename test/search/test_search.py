@@ -10,7 +10,7 @@ pytestmark = pytest.mark.search
 # After a change to what is drawn, `search.py 0:2000 --plant=NAME --first` gives each its new seed.
 FOUND_AT = {
     "unbounded_integers": 8,
-    "shared_names": 207,
+    "shared_names": 204,
     "any_divisor": 50,
     "finite_mask": 18,
     "unchecked_table": 108,

@@ -43,6 +43,9 @@ class MendSlices(FunctionPass):
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         try:
+            for extract in _gathers_from_slices(function):
+                with extract.location:
+                    _read_whole(extract)
             views = [op for op in walk(function) if _can_be_indexed(_views_behind(op))]
             for view in views:
                 with view.location:
@@ -51,9 +54,6 @@ class MendSlices(FunctionPass):
             for store in [op for op in strided_slices(function) if op.name == DISPATCH_STORE]:
                 with store.location:
                     _write_by_index(store)
-            for extract in _gathers_from_slices(function):
-                with extract.location:
-                    _read_whole(extract)
         except Unsupported as reason:
             yield Diagnostic.at(
                 function.location,
@@ -98,7 +98,7 @@ def _can_be_indexed(views: list[ir.Operation]) -> bool:
 
 
 def _read_by_index(view: ir.Operation) -> None:
-    """Gives a gather from the view to those that read it whole."""
+    """Gives a gather from the whole binding to those that read all of the view."""
 
     def reads_whole(use: ir.OpOperand) -> bool:
         name = use.owner.operation.name
@@ -108,7 +108,7 @@ def _read_by_index(view: ir.Operation) -> None:
     if uses := [(use.owner, use.operand_number) for use in view.result.uses if reads_whole(use)]:
         tracer = _WholeTracer()
         dims = [dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(view.result))]
-        gathered = tabulate(Builder.after(view), tracer.outside_element(view.result, tuple(dims)), dims)
+        gathered = tabulate(Builder.after(view), tracer.element(view.result, tuple(dims)), dims)
         for user, position in uses:
             user.operands[position] = gathered
 
@@ -118,8 +118,14 @@ def _gathers_from_slices(function: ir.Operation) -> Iterator[ir.Operation]:
         is_gather = (
             extract.name == "tensor.extract" and extract.parent != function and len(extract.operands) > 1
         )
-        if is_gather and any(map(_has_gaps, _views_behind(defining_op(extract.operands[0])))):
+        if is_gather and any(map(_has_gaps, _views_behind(_before_cast(extract.operands[0])))):
             yield extract
+
+
+def _before_cast(tensor: ir.Value) -> ir.Operation | None:
+    """The op that makes a tensor. Booleans are loaded as bytes, and then truncated."""
+    op = defining_op(tensor)
+    return defining_op(op.operands[0]) if op is not None and op.name == "arith.trunci" else op
 
 
 def _has_gaps(view: ir.Operation) -> bool:

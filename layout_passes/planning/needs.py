@@ -134,6 +134,9 @@ def _multiply(
         results = rows / grid.rows * produced / across
         needs.alu += results * (depth / along + 3 * math.log2(along)) + (own + other) * (size < 4)
         other *= size / 4
+        if product.accumulator.startswith("i"):
+            # LLVM regroups a sum of integers, and so loads all of a step's operands before it adds any.
+            return own, other, results, 20 + own + other * 4 / size
         return own, other, results, 20 + (min(other, 48) if plan.promote else other * len(plan.tiles) / 2)
     volume, cycles, copies = _facts(plan.steps[index].intrinsic, hardware)
     count = rows * produced * depth / volume

@@ -30,22 +30,24 @@ def spilled_registers(output: bytes) -> dict[str, int]:
 
 
 def run_until_settled(request: Request, listener: Listener) -> tuple[Finished, tuple[Diagnostic, ...]]:
-    """`run_worker`, repeated with what each try taught. A failed try leaves the one before standing."""
+    """`run_worker`, repeated with what each try taught. If a try fails, the one before stands."""
     if request.options.configs != "auto":
         return run_worker(request, listener)
     request, finished, warnings = _run_past_failures(request, listener)
-    output = request.output.read_bytes()
     for _ in range(_MOST_TRIES - 1):
-        lessons = _learn_from_spills(request.lessons, finished, spilled_registers(output))
+        lessons = _learn_from_spills(
+            request.lessons, finished, spilled_registers(request.output.read_bytes())
+        )
         if lessons == request.lessons:
             break
         try:
-            finished, warnings = run_worker(request := replace(request, lessons=lessons), listener)
+            finished, warnings = run_worker(replace(request, lessons=lessons), listener)
         except LayoutError:
-            request.output.write_bytes(output)
+            # The failed try has left its own dumps, and the simulator runs those.
+            finished, warnings = run_worker(request, listener)
             break
-        output = request.output.read_bytes()
-    spills = spilled_registers(output)
+        request = replace(request, lessons=lessons)
+    spills = spilled_registers(request.output.read_bytes())
     ours = [k.name for k in finished.kernels if k.planning is not None and k.name in spills]
     message = "kernel '{}' spills {} registers; a plan with smaller tiles avoids that (--emit-plan, --plan)"
     return finished, (

@@ -7,9 +7,12 @@ from dataclasses import replace
 import pytest
 
 from layout_passes.base import walk
+from layout_passes.diagnostics import Diagnostic
 from layout_passes.pipelines import CompileOptions, LayoutError, OptionError, Runnable
 from layout_passes.pipelines.compile import compile_source
+from layout_passes.pipelines.driver import second_tries
 from layout_passes.pipelines.driver.second_tries import spilled_registers
+from layout_passes.pipelines.driver.stages import Stage
 from layout_passes.pipelines.source import make_source, read_source
 
 # Stops after our passes, which spares these tests LLVM.
@@ -162,6 +165,28 @@ def test_spills_are_read_from_the_compiled_program(tmp_path):
     count = int(re.search(rb"\.vgpr_spill_count: (\d+)", assembly)[1])
     assert list(spilled_registers(result.output).values()) == [count]
     assert f"spills {count} registers" in result.warnings[-1].message
+
+
+def fail_on_later_tries(compilation):
+    if compilation.lessons.spare_registers:
+        raise LayoutError([Diagnostic.at(compilation.module.location, "a later try fails")])
+
+
+def failing_after_code_generation(stages):
+    return [*stages, Stage("sabotage", "hal", fail_on_later_tries)]
+
+
+def test_a_failed_try_leaves_no_dumps_for_the_simulator(monkeypatch):
+    monkeypatch.setattr(
+        second_tries, "spilled_registers", lambda _: {"main_dispatch_0_attention_2x256x64x64x256": 64}
+    )
+    source, options = make_source(attention()), CompileOptions(target="gfx1201")
+    retried = compile_source(
+        source, options, keep_intermediates=True, edit_stages=failing_after_code_generation
+    )
+    assert "spills 64 registers" in retried.warnings[-1].message
+    (code,) = (data for name, data in retried.intermediates.items() if name.endswith(".hsaco"))
+    assert code in retried.output
 
 
 # IREE 3.14's shared-memory instructions per MFLOP, as benchmarks/amd_counts.py counts them.

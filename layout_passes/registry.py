@@ -20,7 +20,7 @@ from layout_passes.planned_flow import ON_THREADS, ON_TILES
 from layout_passes.print_contraction_info import PrintContractionInfo
 from layout_passes.repairs.broadcasts import KeepBroadcasts
 from layout_passes.repairs.integers import KeepProductsWrapped, MendRemainders, WidenHostIntegers
-from layout_passes.repairs.slices import MendSlices
+from layout_passes.repairs.slices import MendReversals, MendSlices
 from layout_passes.tiling.plan_kernels import PlanKernels
 from layout_passes.verify_configs import VerifyConfigs
 from layout_passes.verify_layouts import VerifyLayouts
@@ -50,6 +50,7 @@ PASSES: tuple[type[Pass], ...] = (
     SplitCache,
     PlanKernels,
     MendSlices,
+    MendReversals,
     MendRemainders,
     KeepProductsWrapped,
     WidenHostIntegers,

@@ -18,6 +18,7 @@ from layout_passes.builder import Builder, defining_op
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.graph.dispatches import REGION, WORKGROUPS
 from layout_passes.loop_nest import LoopNest, shape
+from layout_passes.repairs.several_results import broadcasts_of_accumulations
 from layout_passes.tiling.tile_ops import body_of, children, dynamic_sizes
 
 __all__ = ["KeepBroadcasts"]
@@ -25,12 +26,12 @@ __all__ = ["KeepBroadcasts"]
 
 @dataclass(frozen=True)
 class KeepBroadcasts(FunctionPass):
-    """Keep in memory an attention's operand that is broadcast along part of its head or of its keys."""
+    """Keep unfused a broadcast along part of an attention's head or keys, or of a sum taken in place."""
 
     name = "keep-broadcasts"
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
-        for op, position in list(self.affected(function)):
+        for op, position in [*self.affected(function), *broadcasts_of_accumulations(function)]:
             operand = op.operands[position]
             with op.location:
                 builder = Builder.before(op)

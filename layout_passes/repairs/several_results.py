@@ -6,13 +6,18 @@ its subgroups then race on `c`.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from iree.compiler import ir
 
 from layout_passes.base import walk
+from layout_passes.builder import defining_op
 from layout_passes.formula.trace import DISPATCH_STORE
+from layout_passes.graph.dispatches import REGION, WORKGROUPS
+from layout_passes.loop_nest import LoopNest
 from layout_passes.tiling.plan_kernels import main_op
 
-__all__ = ["also_writes_broadcast"]
+__all__ = ["also_writes_broadcast", "broadcasts_of_accumulations"]
 
 
 def also_writes_broadcast(function: ir.Operation) -> bool:
@@ -23,3 +28,21 @@ def also_writes_broadcast(function: ir.Operation) -> bool:
     if op is None or not op.name.startswith("linalg."):
         return False
     return len(set(ranks)) > 1 and max(ranks) > op.result.type.rank
+
+
+def broadcasts_of_accumulations(function: ir.Operation) -> Iterator[tuple[ir.Operation, int]]:
+    """The ops of a host program that broadcast `c += a @ b`, each with the position of that operand.
+
+    The planner cannot take the two as one kernel: every copy's workgroup would update `c`.
+    """
+    for op in walk(function):
+        if not op.name.startswith("linalg.") or op.parent.name in (REGION, WORKGROUPS) or main_op(op) is None:
+            continue
+        start, uses = defining_op(op.operands[len(op.operands) - 1]), list(op.result.uses)
+        if len(uses) == 1 or (start is not None and start.name == "linalg.fill"):
+            continue
+        for use in uses:
+            user = use.owner.operation
+            nest = LoopNest.of(user) if user.block == op.block else None
+            if nest is not None and not nest.reductions and user.results[0].type.rank > op.result.type.rank:
+                yield user, use.operand_number

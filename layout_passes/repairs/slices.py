@@ -29,9 +29,10 @@ from layout_passes.graph.dispatches import tabulate
 from layout_passes.loop_nest import LoopNest
 from layout_passes.tiling.tile_ops import body_of, erase_unused, mixed_entries, producers_in, users
 
-__all__ = ["MendSlices", "strided_slices"]
+__all__ = ["MendReversals", "MendSlices", "strided_slices"]
 
-_VIEWS = ("tensor.extract_slice", "tensor.expand_shape", "tensor.collapse_shape", "tensor.cast")
+_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape")
+_VIEWS = ("tensor.extract_slice", *_RESHAPES, "tensor.cast")
 _SLICES = (DISPATCH_LOAD, "tensor.extract_slice")
 
 
@@ -43,7 +44,8 @@ class MendSlices(FunctionPass):
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         try:
-            for extract in _gathers_from_slices(function):
+            # IREE would hold all of the inner one of two gathers in shared memory.
+            for extract in (op for op in _gathers(function) if _reads_slice(op) or _reads_gather(op)):
                 with extract.location:
                     _read_whole(extract)
             views = [op for op in walk(function) if _can_be_indexed(_views_behind(op))]
@@ -64,8 +66,43 @@ class MendSlices(FunctionPass):
     def mistakes_of_iree(self, function: ir.Operation) -> Iterator[tuple[ir.Operation, str]]:
         for op in strided_slices(function):
             yield op, "IREE alone can take the wrong elements for a slice with strides"
-        for extract in _gathers_from_slices(function):
+        for extract in filter(_reads_slice, _gathers(function)):
             yield extract, "IREE alone can take the wrong elements for a gather from a slice"
+
+
+@dataclass(frozen=True)
+class MendReversals(FunctionPass):
+    """Write as a gather a slice that keeps the size of an axis but may not keep its order."""
+
+    name = "mend-reversals"
+
+    def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
+        for view in self.affected(function):
+            with view.location:
+                tracer = _WholeTracer()
+                dims = _axes(tracer, view.result)
+                places = tracer.through_slice(view, view.result.type, dims)
+                gathered = tabulate(
+                    Builder.before(view), tracer.outside_element(view.operands[0], places), dims
+                )
+                view.result.replace_all_uses_with(gathered)
+                view.erase()
+        yield from ()
+
+    @staticmethod
+    def affected(function: ir.Operation) -> list[ir.Operation]:
+        """IREE moves reshapes up through slices, and takes `x[::-1]` for `x` as it has the same size."""
+        ops = walk(function)
+        if not any(op.name in _RESHAPES for op in ops):
+            return []
+        return [op for op in ops if op.name == "tensor.extract_slice" and _may_reorder_whole_axis(op)]
+
+
+def _may_reorder_whole_axis(view: ir.Operation) -> bool:
+    axes = zip(
+        view.operands[0].type.shape, mixed_entries(view, "sizes"), mixed_entries(view, "strides"), strict=True
+    )
+    return any(size == whole > 1 and stride != 1 for whole, size, stride in axes)
 
 
 def strided_slices(function: ir.Operation) -> list[ir.Operation]:
@@ -89,12 +126,20 @@ def _views_behind(op: ir.Operation | None) -> list[ir.Operation]:
 
 
 def _can_be_indexed(views: list[ir.Operation]) -> bool:
-    """Whether these views have strides, and start at a binding or at an elementwise op."""
-    if not any(map(_is_strided, views)):
+    """Whether these views have strides, and start at a binding, a constant or an elementwise op."""
+    source = defining_op(views[0].operands[0]) if views else None
+    if source is None:
         return False
-    source = defining_op(views[0].operands[0])
-    nest = LoopNest.of(source) if source is not None else None
-    return views[0].name == DISPATCH_LOAD or (nest is not None and not nest.reductions)
+    if views[0].name == DISPATCH_LOAD or source.name == "arith.constant":
+        return any(map(_is_strided, views))
+    # Here even the stride of an axis of one element counts, as IREE cannot fuse the op through it.
+    nest = LoopNest.of(source)
+    strides = [stride for op in views if op.name in _SLICES for stride in mixed_entries(op, "strides")]
+    return nest is not None and not nest.reductions and any(stride != 1 for stride in strides)
+
+
+def _axes(tracer: Tracer, tensor: ir.Value) -> Indices:
+    return tuple(dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(tensor)))
 
 
 def _read_by_index(view: ir.Operation) -> None:
@@ -107,19 +152,25 @@ def _read_by_index(view: ir.Operation) -> None:
 
     if uses := [(use.owner, use.operand_number) for use in view.result.uses if reads_whole(use)]:
         tracer = _WholeTracer()
-        dims = [dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(view.result))]
-        gathered = tabulate(Builder.after(view), tracer.element(view.result, tuple(dims)), dims)
+        dims = _axes(tracer, view.result)
+        gathered = tabulate(Builder.after(view), tracer.element(view.result, dims), dims)
         for user, position in uses:
             user.operands[position] = gathered
 
 
-def _gathers_from_slices(function: ir.Operation) -> Iterator[ir.Operation]:
-    for extract in walk(function):
-        is_gather = (
-            extract.name == "tensor.extract" and extract.parent != function and len(extract.operands) > 1
-        )
-        if is_gather and any(map(_has_gaps, _views_behind(_before_cast(extract.operands[0])))):
-            yield extract
+def _gathers(function: ir.Operation) -> Iterator[ir.Operation]:
+    for op in walk(function):
+        if op.name == "tensor.extract" and op.parent != function and len(op.operands) > 1:
+            yield op
+
+
+def _reads_slice(extract: ir.Operation) -> bool:
+    return any(map(_has_gaps, _views_behind(_before_cast(extract.operands[0]))))
+
+
+def _reads_gather(extract: ir.Operation) -> bool:
+    source = defining_op(extract.operands[0])
+    return source is not None and source.name == GATHER and len(source.operands) == 3
 
 
 def _before_cast(tensor: ir.Value) -> ir.Operation | None:

@@ -24,7 +24,7 @@ from layout_passes.repairs.dynamic_results import private_tiles
 from layout_passes.repairs.integers import REMAINDERS, KeepProductsWrapped, MendRemainders, WidenHostIntegers
 from layout_passes.repairs.scans import launch_without_race
 from layout_passes.repairs.several_results import also_writes_broadcast
-from layout_passes.repairs.slices import MendSlices
+from layout_passes.repairs.slices import MendReversals, MendSlices
 from layout_passes.repairs.softmax import convert_maximum, mend_softmax, softmax_faults, wants_natural_maximum
 from layout_passes.repairs.subgroup_sums import keep_to_one_subgroup
 from layout_passes.tiling.plan_kernels import main_op
@@ -51,12 +51,19 @@ def has_score_indices(compilation: Compilation) -> bool:
     return any(map(is_score_index, walk(compilation.module)))
 
 
-def keep_broadcasts(compilation: Compilation) -> None:
+def prepare_for_fusion(compilation: Compilation) -> None:
+    """For what IREE gets wrong as it forms dispatches, which no kernel shows afterwards."""
     if is_planning(compilation):
         compilation.apply_to_module(KeepBroadcasts())
+        compilation.apply_to_module(MendReversals())
         return
-    for op, _ in (each for host in functions(compilation.module) for each in KeepBroadcasts.affected(host)):
-        _warn(compilation, op, "IREE can mix up the head and the keys where part of either is a broadcast")
+    for host in functions(compilation.module):
+        for op, _ in KeepBroadcasts.affected(host):
+            _warn(
+                compilation, op, "IREE can mix up the head and the keys where part of either is a broadcast"
+            )
+        for op in MendReversals.affected(host):
+            _warn(compilation, op, "IREE can drop a slice that reverses or repeats a whole axis")
 
 
 def screen_kernels(compilation: Compilation) -> None:

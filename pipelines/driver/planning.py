@@ -41,13 +41,10 @@ def has_planned(compilation: Compilation) -> bool:
     return any(kernel.is_planned for kernel in compilation.kernels())
 
 
-def mentions_attention(compilation: Compilation) -> bool:
-    """Before input conversion attention goes by many names, and all of them contain that word."""
-    return any("attention" in operator_name(op).lower() for op in walk(compilation.module))
-
-
 def may_have_attention(compilation: Compilation) -> bool:
-    return is_planning(compilation) and mentions_attention(compilation)
+    """Before input conversion attention goes by many names, and all of them contain that word."""
+    names = (operator_name(op).lower() for op in walk(compilation.module))
+    return is_planning(compilation) and any("attention" in name for name in names)
 
 
 def may_read_score_indices(compilation: Compilation) -> bool:

@@ -301,3 +301,48 @@ func.func @main(%given: i32) -> tensor<12xi64> {
 }"""
     (result,) = obtain(text, target).run([np.int32(7)], DEVICE)
     assert result.tolist() == [(12 - i) % 3 + 700 % 256 // 7 for i in range(12)]
+
+
+REVERSED = """
+func.func @main(%x: tensor<12x8xf32>, %start: index, %step: index) -> tensor<3x4x8xf32> {
+  %rows = tensor.extract_slice %x[%start, 0] [12, 8] [%step, 1] : tensor<12x8xf32> to tensor<12x8xf32>
+  %split = tensor.expand_shape %rows [[0, 1], [2]] output_shape [3, 4, 8]
+      : tensor<12x8xf32> into tensor<3x4x8xf32>
+  %negated = arith.negf %split : tensor<3x4x8xf32>
+  return %negated : tensor<3x4x8xf32>
+}"""
+
+
+def test_a_whole_axis_that_is_reversed_or_repeated_and_then_split(target):
+    x, program = np.arange(96, dtype=np.float32).reshape(12, 8), obtain(REVERSED, target)
+    for start, step in ((11, -1), (5, 0), (0, 1)):
+        (result,) = program.run([x, start, step], DEVICE)
+        assert (result == -x[start + step * np.arange(12)].reshape(3, 4, 8)).all()
+    with pytest.warns(CompileWarning) as caught:
+        compile_string(REVERSED, target=target, configs="iree")
+    assert any("reverses or repeats a whole axis" in str(each.message) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not use the matrix cores")
+def test_an_unsigned_sum_in_place_that_is_also_broadcast(target):
+    a, c, d = "tensor<65x17xi8>", "tensor<65x65xi32>", "tensor<2x65x65xi32>"
+    maps = ", ".join(f"affine_map<(b, m, n) -> ({each})>" for each in ("m, n", "b, m, n", "b, m, n"))
+    text = f"""
+func.func @main(%a: {a}, %b: tensor<17x65xi8>, %c: {c}, %d: {d}) -> ({c}, {d}) {{
+  %sum = linalg.matmul {{cast = #linalg.type_fn<cast_unsigned>}}
+      ins(%a, %b : {a}, tensor<17x65xi8>) outs(%c : {c}) -> {c}
+  %blank = tensor.empty() : {d}
+  %both = linalg.generic {{indexing_maps = [{maps}], iterator_types = ["parallel", "parallel", "parallel"]}}
+      ins(%sum, %d : {c}, {d}) outs(%blank : {d}) {{
+  ^bb0(%x: i32, %y: i32, %old: i32):
+    %z = arith.addi %x, %y : i32
+    linalg.yield %z : i32
+  }} -> {d}
+  return %sum, %both : {c}, {d}
+}}"""
+    shapes, generator = ((65, 17), (17, 65), (65, 65), (2, 65, 65)), np.random.default_rng(0)
+    lhs, rhs, start, addend = (generator.integers(0, 256, shape, np.int32) for shape in shapes)
+    expected = start + lhs @ rhs
+    program = obtain(text, target, iree_flags=("--iree-opt-level=O2",))  # Which fuses the two.
+    total, both = program.run([lhs.astype(np.int8), rhs.astype(np.int8), start, addend], DEVICE)
+    assert (total == expected).all() and (both == expected + addend).all()

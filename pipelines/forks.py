@@ -22,12 +22,14 @@ from layout_passes.simulator.errors import RunError
 NO_FORK = threading.RLock()
 """Hold it to import late, to run MLIR, to start a process, or to change shared tables. Never for long."""
 
-_driver_owners: dict[str, int] = {}
+_asked_for: set[str] = set()
+_inherited: set[str] = set()
 
 
 def is_inherited(driver: str) -> bool:
     """Whether a process from which this one was forked asked first, and so has the driver's threads."""
-    return _driver_owners.setdefault(driver, os.getpid()) != os.getpid()
+    _asked_for.add(driver)
+    return driver in _inherited
 
 
 def claim_driver(kind: str) -> None:
@@ -69,5 +71,6 @@ def _unlock_cached_properties() -> None:
 
 
 os.register_at_fork(before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release)
+os.register_at_fork(after_in_child=lambda: _inherited.update(_asked_for))
 if sys.version_info < (3, 12):
     os.register_at_fork(after_in_child=_unlock_cached_properties)

@@ -5,6 +5,7 @@ Many tensors do not: a DTensor holds one shard, a CausalBias nothing at all. So 
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -123,5 +124,8 @@ def _tensor_obstacle(tensor: Any, allow_meta: bool) -> str | None:
 
 def _bytes_reached(tensor: Any) -> int:
     """From the start of its storage to the end of its last element. Torch has no negative strides."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int((tensor.storage_offset() + last + 1) * tensor.element_size()) if tensor.numel() else 0
+    elements = tensor.numel()
+    if elements and not tensor.is_contiguous():
+        strides = tensor.stride()
+        elements = sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1
+    return int((tensor.storage_offset() + elements) * tensor.element_size()) if elements else 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from layout_passes.pipelines import Runnable
+from layout_passes.pipelines import CompileWarning, Runnable, compile_string
 
 AMD_TARGETS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
 
@@ -57,6 +57,15 @@ def obtain(text, target, **options):
         runnable.save(Path(SAVE_TO, name))
         pytest.skip("compiled and saved, to run with LAYOUT_TEST_LOAD")
     return runnable
+
+
+def warnings_of(text, target, **options):
+    """All that a compile warns of, as one text."""
+    if LOAD_FROM:
+        pytest.skip("warnings need the compiler")
+    with pytest.warns(CompileWarning) as caught:
+        compile_string(text, target=target, **options)
+    return " ".join(str(each.message) for each in caught)
 
 
 def check(problem, target, seed=0, **options):

@@ -1,13 +1,12 @@
 """However a band is written, it costs no dispatch of its own and the tiles outside it are skipped."""
 
+import re
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 import pytest
-from devices import DEVICE, obtain, on_targets
-
-from layout_passes.pipelines import CompileWarning, compile_string
+from devices import DEVICE, obtain, on_targets, warnings_of
 
 ROWS, KEYS, HEAD = 256, 320, 32
 M, S = np.ogrid[:ROWS, :KEYS]
@@ -242,7 +241,5 @@ def test_a_mask_that_stays_in_memory_is_warned_of():
     %x = arith.cmpi eq, %phase, %shift : index""",
         arguments=", %shift: index",
     )
-    with pytest.warns(
-        CompileWarning, match="computed into memory .*81,920 bytes.* takes arith.remui for each"
-    ):
-        compile_string(text, target="gfx942", iree_flags=["--compile-to=flow"])
+    said = warnings_of(text, "gfx942", iree_flags=["--compile-to=flow"])
+    assert re.search("computed into memory .*81,920 bytes.* takes arith.remui for each", said)

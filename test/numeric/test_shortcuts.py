@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from devices import DEVICE, obtain, on_targets
+from devices import DEVICE, obtain, on_targets, warnings_of
 from problems import Attention
 from test_corner_cases import (
     PARALLEL,
@@ -15,7 +15,7 @@ from test_corner_cases import (
     scores_of,
 )
 
-from layout_passes.pipelines import CompileWarning, RunError, compile_string
+from layout_passes.pipelines import RunError
 from layout_passes.simulator.host.signature import ValueType
 
 pytestmark = pytest.mark.parametrize("target", [on_targets([Attention()])[0].values[1]])
@@ -122,8 +122,7 @@ func.func @main(%a: {a}, %b: {b}, %d: {twice}) -> ({c}, {twice}) {{
     product, sums = obtain(text, target, iree_flags=flags).run(inputs, DEVICE)
     assert_close(product, lhs @ rhs)
     assert_close(sums, lhs @ rhs + added)
-    with pytest.warns(CompileWarning, match="one is a broadcast"):
-        compile_string(text, target=target, configs="iree", iree_flags=flags)
+    assert "one is a broadcast" in warnings_of(text, target, configs="iree", iree_flags=flags)
 
 
 def sliced_keys(length):
@@ -236,9 +235,7 @@ func.func @main(%q: {small["q"]}, %k: {small["k"]}, %v: {small["v"]}) -> tensor<
 
 
 def test_iree_alone_is_warned_of(target):
-    with pytest.warns(CompileWarning) as caught:
-        compile_string(SLICES, target=target, configs="iree")
-    said = " ".join(str(each.message) for each in caught)
+    said = warnings_of(SLICES, target, configs="iree")
     assert "a gather from a slice" in said and "a slice with strides" in said
 
 
@@ -318,9 +315,7 @@ def test_a_whole_axis_that_is_reversed_or_repeated_and_then_split(target):
     for start, step in ((11, -1), (5, 0), (0, 1)):
         (result,) = program.run([x, start, step], DEVICE)
         assert (result == -x[start + step * np.arange(12)].reshape(3, 4, 8)).all()
-    with pytest.warns(CompileWarning) as caught:
-        compile_string(REVERSED, target=target, configs="iree")
-    assert any("reverses or repeats a whole axis" in str(each.message) for each in caught)
+    assert "reverses or repeats a whole axis" in warnings_of(REVERSED, target, configs="iree")
 
 
 @pytest.mark.filterwarnings("ignore:.*does not use the matrix cores")

@@ -127,13 +127,13 @@ def _views_behind(op: ir.Operation | None) -> list[ir.Operation]:
 
 def _can_be_indexed(views: list[ir.Operation]) -> bool:
     """Whether these views have strides, and start at a binding, a constant or an elementwise op."""
-    source = defining_op(views[0].operands[0]) if views else None
-    if source is None:
+    if not views:
         return False
-    if views[0].name == DISPATCH_LOAD or source.name == "arith.constant":
+    source = defining_op(views[0].operands[0])
+    if views[0].name == DISPATCH_LOAD or (source is not None and source.name == "arith.constant"):
         return any(map(_is_strided, views))
     # Here even the stride of an axis of one element counts, as IREE cannot fuse the op through it.
-    nest = LoopNest.of(source)
+    nest = None if source is None else LoopNest.of(source)
     strides = [stride for op in views if op.name in _SLICES for stride in mixed_entries(op, "strides")]
     return nest is not None and not nest.reductions and any(stride != 1 for stride in strides)
 

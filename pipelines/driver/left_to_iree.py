@@ -51,12 +51,6 @@ def has_score_indices(compilation: Compilation) -> bool:
     return any(map(is_score_index, walk(compilation.module)))
 
 
-def may_fuse_wrongly(compilation: Compilation) -> bool:
-    """Whether there is attention, or a slice that can have a step. Every dialect's names say so."""
-    names = (operator_name(op).lower() for op in walk(compilation.module))
-    return any("attention" in name or "slice" in name for name in names)
-
-
 def prepare_for_fusion(compilation: Compilation) -> None:
     """For what IREE gets wrong as it forms dispatches, which no kernel shows afterwards."""
     if is_planning(compilation):

@@ -104,7 +104,8 @@ STAGES = (
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
     Stage("scores", "preprocessing", left_to_iree.screen_score_indices, left_to_iree.has_score_indices),
     Stage("assertions", "global-optimization", importing.restore_size_checks, importing.has_size_checks),
-    Stage("fusions", "global-optimization", left_to_iree.prepare_for_fusion, left_to_iree.may_fuse_wrongly),
+    # It always runs: besides attention and slices, it guards any sum in place that is also broadcast.
+    Stage("fusions", "global-optimization", left_to_iree.prepare_for_fusion),
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),

@@ -227,7 +227,8 @@ def test_a_stage_without_work_costs_no_cut():
         compile_text(MATMUL, "--compile-to=flow", listener=heard, edit_stages=editor)
         return {step for step in heard.steps if step.startswith("lowering")}
 
-    assert (len(legs()), len(legs(has_work=support.never))) == (2, 1)
+    # Every program is cut once on the way, for the stage `fusions`.
+    assert (len(legs()), len(legs(has_work=support.never))) == (3, 2)
 
 
 def test_a_planned_kernel_is_not_tiled_or_packed():

@@ -77,7 +77,10 @@ class Hardware(Limits):
     full_rate_bytes: int  # An instruction whose lhs has fewer bytes per lane runs below that rate.
     alu_cycles: float  # For one vector instruction of a whole subgroup.
     exp_cycles: float
+    narrowing_instructions: float = 0.5  # For each f32 that becomes part of a pair of 16-bit floats.
+    converts_to_bf16: bool = False  # Whether it has an instruction for that.
     mma_blocks_alu: bool = False
+    mma_issue_cycles: float = 1  # For which a matrix instruction holds up the vector unit, if not throughout.
     mma_flushes_subnormals: bool = False  # Whether the matrix cores take a subnormal f16 for zero.
     buffer_loads: bool = True  # Whether loads past a bound give zero, and such stores are dropped.
     copy_paths: tuple[str, ...] = ()  # Those of `isa.COPY_PATHS` that it has besides the plain one.
@@ -102,6 +105,16 @@ class Hardware(Limits):
     def subgroups_per_simd(self, registers: int) -> int:
         rounded = -(-registers // self.register_granule) * self.register_granule
         return min(self.max_subgroups_per_simd, self.register_file // rounded)
+
+    def matrix_cycles(self, m: int, n: int, k: int, bits: int) -> float:
+        """For which an instruction of that shape, on operands of `bits`, occupies a matrix core."""
+        lane_bytes = m * k * bits / 8 / self.subgroup_size
+        share = min(1, lane_bytes / self.full_rate_bytes) if bits < 32 else 1
+        return 2 * m * n * k / (dict(self.flops_per_cycle)[bits] * share)
+
+    def room_behind(self, matrix_cycles: float) -> float:
+        """The cycles of vector work that can run beside such an instruction."""
+        return 0 if self.mma_blocks_alu else max(0, matrix_cycles - self.mma_issue_cycles)
 
     def banking(self, size: int, write: bool) -> Banking:
         """The phases of an access of `size` bytes per lane."""
@@ -167,6 +180,8 @@ _GFX942 = Hardware(
     full_rate_bytes=8,
     alu_cycles=4,
     exp_cycles=16,
+    narrowing_instructions=1.5,
+    mma_issue_cycles=4,
 )
 
 _GFX950 = _like(
@@ -186,6 +201,9 @@ _GFX950 = _like(
     flops_per_cycle=((8, 2048), (16, 1024), (32, 64)),
     full_rate_bytes=16,
     exp_cycles=8,
+    narrowing_instructions=0.5,
+    converts_to_bf16=True,
+    mma_issue_cycles=8,
     copy_paths=("direct-to-lds",),
     matrix_reads=("transpose",),
 )
@@ -309,6 +327,7 @@ _SM_80 = Hardware(
     full_rate_bytes=16,
     alu_cycles=1,
     exp_cycles=4,
+    converts_to_bf16=True,
     buffer_loads=False,
     copy_paths=("cp.async",),
     matrix_reads=("ldmatrix",),

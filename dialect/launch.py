@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -51,6 +51,18 @@ class Launch:
         if options is None or not iree_gpu.PipelineOptionsAttr.isinstance(options):
             return False
         return bool(getattr(iree_gpu.PipelineOptionsAttr(options), name))
+
+    def with_llvm_attribute(self, name: str, value: str) -> Launch:
+        """With one more of the attributes that IREE hands on to the LLVM function. It needs a current context."""
+        from iree.compiler import ir
+
+        def entries(attr: ir.Attribute | None) -> dict[str, ir.Attribute]:
+            return {entry.name: entry.attr for entry in attr} if isinstance(attr, ir.DictAttr) else {}
+
+        configuration = entries(ir.Attribute.parse(self.configuration or "{}"))
+        attributes = entries(configuration.get("llvm_func_attrs")) | {name: ir.StringAttr.get(value)}
+        configuration["llvm_func_attrs"] = ir.DictAttr.get(attributes)
+        return replace(self, configuration=str(ir.DictAttr.get(configuration)))
 
     @property
     def thread_count(self) -> int | None:

@@ -5,7 +5,7 @@ is refused and never changes a result. K's way to the matrix cores, in step %i o
 
     %k = load(%binding, %offset, sizes..., strides...)       {minor = 0, run = 8}
     copy(to_layout(%k), %buffer, %i)                         {path = "cp.async"}
-    wait(); gpu.barrier
+    wait() {spared = 0}; gpu.barrier
     to_layout(read(%buffer, %i))                             {instruction = "ldmatrix"}
 """
 
@@ -24,6 +24,7 @@ __all__ = [
     "BufferOp",
     "CopyOp",
     "GlobalOp",
+    "HalfBarrierOp",
     "LoadOp",
     "ReadOp",
     "SharedOp",
@@ -156,7 +157,7 @@ class BufferOp(DeclaredOp):
     signature = "() -> (memref)"
     operand = Field[str](str)
     layout = Field[SharedLayout](SharedLayout)
-    copies = Field[int](Literal[1, 2])
+    copies = Field[int](Literal[1, 2, 3, 4])
     phase = Field[Phase](Phase)
 
     @classmethod
@@ -246,11 +247,31 @@ class ReadOp(SharedOp):
 
 
 class WaitOp(DeclaredOp):
-    """Waits for the thread's asynchronous copies. Other threads see them only after a barrier as well."""
+    """Waits for the thread's asynchronous copies, but for the `spared` ones that it started last.
+
+    Other threads see them only after a barrier as well.
+    """
 
     name = "layout_passes.wait"
     signature = "() -> ()"
+    spared = Field[int](Natural)
 
     @classmethod
-    def create(cls, ip: ir.InsertionPoint) -> WaitOp:
-        return cls._create(ip, [], [])
+    def create(cls, ip: ir.InsertionPoint, spared: int) -> WaitOp:
+        return cls._create(ip, [], [], spared=spared)
+
+
+class HalfBarrierOp(DeclaredOp):
+    """A barrier that only the first or the second `half` of the subgroups goes to. It orders no memory.
+
+    The other half answers it with its next barrier. So this half is one barrier behind from here on, until
+    the other has gone to one of these too.
+    """
+
+    name = "layout_passes.half_barrier"
+    signature = "() -> ()"
+    half = Field[int](Literal[0, 1])
+
+    @classmethod
+    def create(cls, ip: ir.InsertionPoint, half: int) -> HalfBarrierOp:
+        return cls._create(ip, [], [], half=half)

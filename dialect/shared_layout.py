@@ -2,7 +2,8 @@
 
 Take 4 rows of 8 elements. With `pitch=10`, element (2, 3) is at 2 * 10 + 3. With `pitch=8` and
 `swizzle=(2, 4)`, row 2 has bit 1 set, so its columns are XORed with 4, and the element is at 2 * 8 + 7.
-Either way the rows start in different banks.
+Either way the rows start in different banks. With `fold=2` and `pitch=18`, rows 0 and 2 lie side by side, and
+so do 1 and 3, with padding only after each pair. The element is then at 8 + 3.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ class SharedLayout:
 
     Bit `i` of the row number, where set, XORs the column with `swizzle[i]`. Before that, `interleave`
     (run, lanes, count) brings together the `count` runs that one of `lanes` lanes reads in turn.
+    With a `fold`, the rows are cut into that many parts, which lie side by side within the pitch.
     """
 
     shape: tuple[int, ...]
@@ -35,6 +37,7 @@ class SharedLayout:
     pitch: int
     swizzle: tuple[Natural, ...] = ()
     interleave: tuple[int, ...] = ()
+    fold: int = 1
 
     @classmethod
     def plain(cls, shape: tuple[int, ...], element_bytes: int, minor: int) -> SharedLayout:
@@ -43,7 +46,22 @@ class SharedLayout:
     @property
     def size(self) -> int:
         """In elements."""
-        return self.shape[1 - self.minor] * self.pitch
+        return self.lines * self.pitch
+
+    @property
+    def lines(self) -> int:
+        """How many pitches it takes."""
+        return self.shape[1 - self.minor] // self.fold
+
+    @property
+    def padding(self) -> int:
+        """In elements, at the end of each line."""
+        return self.pitch - self.fold * self.shape[self.minor]
+
+    def row_start(self, row: Any) -> Any:
+        if self.fold == 1:
+            return row * self.pitch
+        return row % self.lines * self.pitch + row // self.lines * self.shape[self.minor]
 
     def gathered(self, column: Any) -> Any:
         if not self.interleave:
@@ -62,7 +80,7 @@ class SharedLayout:
     def address(self, coordinates: tuple[Any, ...]) -> Any:
         """The element offset, of ints, NumPy arrays or IR values."""
         row = coordinates[1 - self.minor]
-        return row * self.pitch + self.swizzled(row, self.gathered(coordinates[self.minor]))
+        return self.row_start(row) + self.swizzled(row, self.gathered(coordinates[self.minor]))
 
     def keeps_together(self, width: int) -> bool:
         """Whether each aligned run of `width` elements of a row is still one aligned run in memory."""
@@ -77,6 +95,8 @@ class SharedLayout:
             return "a shared tile has two dimensions"
         if len(self.interleave) not in (0, 3) or len(self.swizzle) > 16:
             return "interleave is empty or three numbers, and swizzle has one for each bit of a row's number"
+        if self.shape[1 - self.minor] % self.fold:
+            return "its fold must divide the number of its rows"
         if self.shape[0] * self.shape[1] > 1 << 20:
             return "no GPU has room for such a tile"
         addresses = self.address(tuple(np.indices(self.shape)))

@@ -25,11 +25,13 @@ from layout_passes.repairs.integers import KeepProductsWrapped, MendRemainders, 
 from layout_passes.repairs.slices import MendReversals, MendSlices
 from layout_passes.threads.distribute import DistributeTiles
 from layout_passes.threads.hardware_exp2 import HardwareExp2
+from layout_passes.threads.interleave import Interleave, WavePriorities
 from layout_passes.tiling.barriers import PlaceBarriers
 from layout_passes.tiling.masked_tiles import MaskEdgesOnly, SkipMaskedTiles
 from layout_passes.tiling.overlap import Overlap
+from layout_passes.tiling.ping_pong import PingPong
 from layout_passes.tiling.plan_kernels import PlanKernels
-from layout_passes.tiling.softmax_steps import ExpandSoftmax, LazyRescale, LeanSoftmax
+from layout_passes.tiling.softmax_steps import CheapRounding, ExpandSoftmax, LazyRescale, LeanSoftmax
 from layout_passes.tiling.transfers import AnchorGlobalReads, PromoteToShared, SharedLayouts, WideLoads
 
 __all__ = ["ON_THREADS", "ON_TILES", "PASSES"]
@@ -41,14 +43,16 @@ ON_TILES: tuple[Pass, ...] = (
     MaskEdgesOnly(),
     LeanSoftmax(),
     LazyRescale(),
+    CheapRounding(),
     PromoteToShared(),
     WideLoads(),
     SharedLayouts(),
     Overlap(),
+    PingPong(),
     PlaceBarriers(),
     ExpandSoftmax(),
 )
-ON_THREADS: tuple[Pass, ...] = (DistributeTiles(), HardwareExp2())
+ON_THREADS: tuple[Pass, ...] = (DistributeTiles(), HardwareExp2(), Interleave(), WavePriorities())
 
 PASSES: tuple[type[Pass], ...] = (
     PrintContractionInfo,

@@ -30,7 +30,8 @@ KERNEL_VARIABLE = "LAYOUT_KERNEL"
 SWITCHABLE_PASSES = (
     "warn-unfused-attention",
     *("anchor-layouts", "fuse-masks", "split-cache", "skip-masked-tiles", "mask-edges-only"),
-    *("lean-softmax", "lazy-rescale", "wide-loads", "shared-layouts", "overlap", "hardware-exp2"),
+    *("lean-softmax", "lazy-rescale", "cheap-rounding", "wide-loads", "shared-layouts", "overlap"),
+    *("ping-pong", "hardware-exp2", "interleave", "wave-priorities"),
 )
 """The passes that `disabled_passes` may name. The guard rails are not among them."""
 

@@ -13,9 +13,9 @@ from layout_passes.ir.walking import body_of
 __all__ = ["sources_of_shares"]
 
 
-def sources_of_shares(kernel: PlannedKernel) -> dict[ir.Operation, WithinLanesOp]:
-    """For each `reduce_across_lanes`, the reduction that it completes. Raises LayoutError."""
-    sources = {}
+def sources_of_shares(kernel: PlannedKernel) -> dict[ir.Operation, list[WithinLanesOp]]:
+    """For each `reduce_across_lanes`, the reductions that it completes. Raises LayoutError."""
+    sources: dict[ir.Operation, list[WithinLanesOp]] = {}
     for within in kernel.all(WithinLanesOp):
         for user in _final_users(within.result):
             reduction = AcrossLanesOp.of(user) or WithinLanesOp.of(user)
@@ -24,8 +24,8 @@ def sources_of_shares(kernel: PlannedKernel) -> dict[ir.Operation, WithinLanesOp
                     user, f"this {reduction.kind} takes the shares of a {within.kind}; use one kind"
                 )
             if AcrossLanesOp.of(user):
-                sources[user] = within
-            elif user != within.op and not AnyOp.of(user):
+                sources.setdefault(user, []).append(within)
+            elif not WithinLanesOp.of(user) and not AnyOp.of(user):
                 raise refusal(
                     user,
                     f"this {user.name} takes only one lane's share of each row; join the shares first, with "
@@ -55,7 +55,8 @@ def _final_users(shares: ir.Value) -> Iterator[ir.Operation]:
             ):
                 onward = list(user.results)
             else:
-                onward = []
+                # A later reduction can only take them as its start, and so adds its own shares to them.
+                onward = list(user.results) if WithinLanesOp.of(user) else []
                 yield user
             pending += set(onward) - seen
             seen.update(onward)

@@ -1,20 +1,26 @@
 """Checks that every access to shared memory is ordered, and that every read gets the tile that it names.
 
-It plays the kernel's copies, reads, waits and barriers for loops of zero to four steps. With one buffer:
+It plays the kernel's copies, reads, waits and barriers for loops of a few steps. With one buffer:
 
     copy 0, barrier, read 0, copy 1      the copy races with the read before it
     copy 0, barrier, copy 1, barrier, read 0      nothing races, but the read finds the tile of step 1
 
-A loop has at most two copies of a buffer and looks one step ahead, so a longer one only repeats these.
-That is not so if it branches on its counter. So a short static loop is played whole, and in any other such a
-branch counts as one that may or may not be taken.
+Once each copy of a buffer has been filled and read twice, a loop only repeats itself. That is not so if it
+branches on its counter. So a short static loop is played whole, and in any other such a branch counts as one
+that may or may not be taken.
+
+Each half of the subgroups counts its own barriers, and the nth of one meets the nth of the other. An access is
+over at the next barrier, and may begin at the one before. So if the second half is one barrier behind, its
+access between the barriers 1 and 2 of the program is not over when the first half has passed 2, but only at 3.
+
 This shares no reasoning with `place-barriers`, whose work it checks.
 """
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,17 +31,16 @@ from layout_passes.base import FunctionPass, walk
 from layout_passes.diagnostics import Diagnostic, LayoutError, Mistake
 from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.launch import PLANNED
-from layout_passes.dialect.memory_ops import BufferOp, CopyOp, ReadOp, SharedOp, WaitOp
+from layout_passes.dialect.memory_ops import BufferOp, CopyOp, HalfBarrierOp, ReadOp, SharedOp, WaitOp
 from layout_passes.guards.planned_kernel import PlannedKernel, refusal
-from layout_passes.ir.walking import body_of, defining_op, users
-from layout_passes.isa import COPY_PATHS
+from layout_passes.ir.walking import body_of, defined_by, defining_op, users
+from layout_passes.isa import COPY_PATHS, family_of
 
 __all__ = ["BARRIER", "VerifyBarriers", "is_short"]
 
 BARRIER = "gpu.barrier"
 
 _SHORT_LOOP = 8
-_MOST_STEPS = 4
 _PLACE = "run place-barriers after the passes that add or move copies"
 _ARITHMETIC = {"arith.addi": operator.add, "arith.subi": operator.sub}
 _P = arith.CmpIPredicate
@@ -81,6 +86,18 @@ class _Touch(NamedTuple):
         return f"{'copy to' if self.writes else 'read of'} the buffer of {self.operand}"
 
 
+@dataclass(eq=False)
+class _Played:
+    """One access of a run."""
+
+    touch: _Touch
+    copy: int  # Of the buffer.
+    step: int | None
+    is_certain: bool
+    in_flight: bool
+    over_at: int | None = None  # The barrier by which all subgroups have made it.
+
+
 class _Script:
     """The ops that bear on shared memory, and the loops and branches around them."""
 
@@ -96,7 +113,7 @@ class _Script:
             for op in (access.op, *anchors, *(op for op in products if "lowering_config" in op.attributes)):
                 self.touches.setdefault(op, []).append(_Touch.of(access))
         relevant: set[ir.Operation] = set()
-        for op in (*self.touches, *kernel.ops(BARRIER), *kernel.ops(WaitOp.name)):
+        for op in (*self.touches, *kernel.ops(BARRIER), *kernel.ops(WaitOp.name), *kernel.ops(HalfBarrierOp.name)):
             while op != self.function:
                 relevant.add(op)
                 op = op.parent
@@ -104,18 +121,27 @@ class _Script:
         for op in (op for op in walk(self.function) if op in relevant):
             self.blocks.setdefault(op.block, []).append(op)
         self.loops = [op for op in kernel.ops("scf.for") if op in relevant]
+        copies = [buffer.copies for buffer in kernel.all(BufferOp)]
+        self.period, self.settled = math.lcm(*copies), 2 * max(copies)  # Both in steps.
+        self.can_stagger = family_of(kernel.hardware).can_stagger and kernel.subgroups > 1
 
     def lengths(self) -> list[int]:
         """The numbers of steps to try for the loops whose length is not known."""
         open_ended = [loop for loop in self.loops if None in map(constant_of, list(loop.operands)[:2])]
-        most = _SHORT_LOOP if any(map(is_short, open_ended)) else _MOST_STEPS
-        return [*range(1, most + 1), 0] if open_ended else [0]
+        has_short = any(is_short(loop.operands[1]) for loop in open_ended)
+        most = max(self.settled + 2, _SHORT_LOOP * has_short)
+        return [*range(1, most + 1), 0, -1] if open_ended else [0]
 
 
-def is_short(loop: ir.Operation) -> bool:
-    """Whether the loop is played whole, so that it may branch on its counter."""
-    stop = constant_of(loop.operands[1])
-    return stop is not None and stop <= _SHORT_LOOP
+def is_short(stop: ir.Value) -> bool:
+    """Whether a loop that ends at `stop` is played whole, so that it may branch on its counter."""
+    number = constant_of(stop)
+    return number is not None and number <= _SHORT_LOOP
+
+
+def _may_end_before_start(loop: ir.Operation) -> bool:
+    start, stop = loop.operands[0], defined_by(loop.operands[1], "arith.maxsi")
+    return stop is None or start not in list(stop.operands)
 
 
 class _Run:
@@ -123,11 +149,12 @@ class _Run:
 
     def __init__(self, script: _Script, steps: int) -> None:
         self.script, self.numbers = script, dict[ir.Value, int]()
-        self.unordered: list[tuple[_Touch, int]] = []  # With the number of the buffer's copy.
-        self.in_flight: list[tuple[_Touch, int]] = []
-        self.contents: dict[tuple[ir.Value, int], tuple[_Touch, int | None]] = {}  # With the tile's step.
+        self.unordered: list[_Played] = []
+        self.contents: dict[tuple[ir.Value, int], _Played] = {}  # By buffer and copy.
+        self.of_last_loop: list[_Played] = []  # What was in the buffers when a loop ended.
+        self.barriers = [0, 0]  # That each half of the subgroups has gone to.
         # The values of which only a few examples are played.
-        self.sampled = {body_of(loop).arguments[0] for loop in script.loops if not is_short(loop)}
+        self.sampled = {body_of(loop).arguments[0] for loop in script.loops if not is_short(loop.operands[1])}
         for loop in script.loops:
             start, stop = loop.operands[0], loop.operands[1]
             self.sampled |= {bound for bound in (start, stop) if self.number(bound) is None}
@@ -135,7 +162,7 @@ class _Run:
                 end = self.number(stop)
                 self.numbers[start] = 1 if end is None else max(0, end - steps)
             if self.number(stop) is None:
-                self.numbers[stop] = self.number(start) + steps
+                self.numbers[stop] = self.number(start) + max(steps, -_may_end_before_start(loop))
 
     def number(self, value: ir.Value) -> Any:
         """An integer or a comparison, if it follows from the loops' bounds and counters. Otherwise None."""
@@ -166,18 +193,24 @@ class _Run:
 
     def play(self) -> None:
         self._block(body_of(self.script.function), is_certain=True)
-        for touch, _ in self.in_flight:
+        if self.barriers[0] != self.barriers[1]:
+            raise refusal(self.script.function, _unequal("the kernel"))
+        for touch in (each.touch for each in self.unordered if each.in_flight):
             # It would land in memory that the next workgroup owns.
             raise refusal(touch.op, Mistake(f"the kernel can end while this {touch} is in flight", _PLACE))
 
     def _block(self, block: ir.Block, is_certain: bool) -> None:
         for op in self.script.blocks.get(block, ()):
-            if op.name == BARRIER and not is_certain:
+            if op.name in (BARRIER, HalfBarrierOp.name) and not is_certain:
                 raise refusal(op, "only some subgroups may reach this barrier; move it out of its branch")
             if op.name == BARRIER:
-                self.unordered = list(self.in_flight)
-            elif op.name == WaitOp.name:
-                self.in_flight = [] if is_certain else self.in_flight
+                self._barrier()
+            elif half_barrier := HalfBarrierOp.of(op):
+                if not self.script.can_stagger:
+                    raise refusal(op, "only two or more subgroups of CDNA can be staggered; leave out ping-pong")
+                self.barriers[half_barrier.half] += 1
+            elif wait := WaitOp.of(op):
+                self._wait(wait.spared if is_certain else math.inf)
             elif op in self.script.touches:
                 for touch in self.script.touches[op]:
                     self._touch(touch, is_certain)
@@ -189,15 +222,43 @@ class _Run:
                 for inner in (inner for region in regions for inner in region.blocks):
                     self._block(inner, is_certain and taken is not None)
 
+    def _barrier(self) -> None:
+        self.barriers = [count + 1 for count in self.barriers]
+        for access in self.unordered:
+            if access.over_at is None and not access.in_flight:
+                access.over_at = max(self.barriers)
+        passed = min(self.barriers)
+        self.unordered = [each for each in self.unordered if each.over_at is None or each.over_at > passed]
+
+    def _wait(self, spared: float) -> None:
+        later = 0
+        for copy in reversed([each for each in self.unordered if each.in_flight]):
+            copy.in_flight = later < spared
+            later += copy.is_certain
+
+    def _forget(self, stale: Iterable[_Played]) -> None:
+        """When a loop is entered again, a step's number stands for another tile."""
+        stale = [each for each in stale if each.step is not None]
+        self.contents = {place: held for place, held in self.contents.items() if held not in stale}
+
     def _loop(self, loop: ir.Operation, is_certain: bool) -> None:
-        start, stop = (self.number(loop.operands[position]) for position in (0, 1))
-        # A long loop is cut short. Its parity decides which copy its last step has.
-        most = _SHORT_LOOP if is_short(loop) else _MOST_STEPS + (stop - start) % 2
-        for counter in range(start, min(stop, start + most)):
+        script, (start, stop) = self.script, (self.number(loop.operands[position]) for position in (0, 1))
+        lead, counter = self.barriers[0] - self.barriers[1], start
+        self._forget(self.of_last_loop)
+        while counter < stop:
+            if counter == start + script.settled + 2 and not is_short(loop.operands[1]):
+                # The middle of a long loop is left out, in whole rounds of every buffer's copies.
+                skipped = (stop - 1 - counter) // script.period * script.period
+                for held in self.contents.values():
+                    held.step = None if held.step is None else held.step + skipped
+                counter += skipped
             self.numbers[body_of(loop).arguments[0]] = counter
             self._block(body_of(loop), is_certain)
-        # When a loop is entered again, a step's number stands for another tile.
-        self.contents = {place: held for place, held in self.contents.items() if held[1] is None}
+            if self.barriers[0] - self.barriers[1] != lead:
+                raise refusal(loop, _unequal("a step of this loop"))
+            self._forget(self.of_last_loop)
+            counter += 1
+        self.of_last_loop = list(self.contents.values())
 
     def _touch(self, touch: _Touch, is_certain: bool) -> None:
         step = None if touch.step is None else self.number(touch.step)
@@ -205,27 +266,36 @@ class _Run:
             raise refusal(
                 touch.op, f"the step of this {touch} is unclear; use the loop's counter plus a constant"
             )
-        copy = (step or 0) % touch.copies
-        for earlier, its_copy in self.unordered:
-            overlap = earlier.phase != touch.phase or (earlier.buffer == touch.buffer and its_copy == copy)
+        access = _Played(touch, (step or 0) % touch.copies, step, is_certain, touch.is_async)
+        place = touch.buffer, access.copy
+        for other in self.unordered:
+            earlier = other.touch
+            overlap = earlier.phase != touch.phase or (earlier.buffer, other.copy) == place
             if overlap and (earlier.writes or touch.writes):
-                missing = "wait and barrier" if (earlier, its_copy) in self.in_flight else "barrier"
-                cause = f"this {touch} races with a {earlier}, as no {missing} lies between them"
+                cause = f"this {touch} races with a {earlier}, as {_what_is_missing(other)}"
                 note = Diagnostic.note(earlier.op.location, f"this is the {earlier}")
                 raise LayoutError([Diagnostic.at(touch.op.location, Mistake(cause, _PLACE), [note])])
-        self.unordered.append((touch, copy))
-        if touch.is_async:
-            self.in_flight.append((touch, copy))
+        self.unordered.append(access)
         if touch.writes:
-            self.contents = {
-                place: held
-                for place, held in self.contents.items()
-                if held[0].phase == touch.phase and place != (touch.buffer, copy)
-            }
+            kept = (item for item in self.contents.items() if item[1].touch.phase == touch.phase)
+            self.contents = {where: held for where, held in kept if where != place}
             if is_certain:
-                self.contents[touch.buffer, copy] = touch, step
-        elif (held := self.contents.get((touch.buffer, copy))) is None or held[1] != step:
+                self.contents[place] = access
+        elif place not in self.contents or self.contents[place].step != step:
             cause = f"this {touch} may not find its tile, which was overwritten or has not been copied"
             raise refusal(
                 touch.op, Mistake(cause, "check the copies' steps, and the buffers' copies and phases")
             )
+
+
+def _what_is_missing(earlier: _Played) -> str:
+    if earlier.over_at is not None:
+        return "the halves of the workgroup are staggered, and too few barriers lie between them"
+    return f"no {'wait and barrier' if earlier.in_flight else 'barrier'} lies between them"
+
+
+def _unequal(where: str) -> str:
+    return Mistake(
+        f"in {where}, the halves of the workgroup go to different numbers of barriers",
+        f"give each half one {HalfBarrierOp.name}, as ping-pong does",
+    )

@@ -13,11 +13,20 @@ if TYPE_CHECKING:
     from layout_passes.ir.builder import Builder
     from layout_passes.threads.registers import Thread
 
-__all__ = ["Amd"]
+__all__ = ["Amd", "fence"]
+
+
+def fence(builder: Builder) -> None:
+    """LLVM's scheduler moves no instruction across it."""
+    from iree.compiler.dialects import rocdl
+
+    builder.make(rocdl.SchedBarrier, builder.attribute("#rocdl.sched_group_mask<none>"))
 
 
 class Amd(Family):
     packs_weights_first = True
+    has_max3 = True
+    read_ahead_registers = 24
 
     def multiply(self, thread: Thread, intrinsic: Intrinsic, operands: list[ir.Value]) -> ir.Value:
         from iree.compiler.dialects import amdgpu
@@ -43,15 +52,23 @@ class Amd(Family):
 
         builder.make(amdgpu.LDSBarrierOp)
 
-    def wait_for_copies(self, builder: Builder) -> None:
+    def wait_for_copies(self, builder: Builder, spared: int) -> None:
         from iree.compiler.dialects import rocdl
 
-        builder.make(rocdl.WaitAsyncmarkOp, 0)
+        builder.make(rocdl.WaitAsyncmarkOp, spared)
 
     def keep_loads_below(self, builder: Builder) -> None:
-        from iree.compiler.dialects import rocdl
+        fence(builder)
 
-        builder.make(rocdl.SchedBarrier, builder.attribute("#rocdl.sched_group_mask<none>"))
+    def pair(self, thread: Thread, first: tuple[ir.Value, int], second: tuple[ir.Value, int]) -> ir.Value:
+        """On RDNA, LLVM would move the halves one by one, and then the word."""
+        from iree.compiler.dialects import llvm
+
+        builder, ((low, low_half), (high, high_half)) = thread.builder, (first, second)
+        # Each byte of the selector names a byte: 0 to 3 of the second operand, and 4 to 7 of the first.
+        selector = builder.constant(0x05040100 + low_half * 0x0202 + high_half * 0x02020000, "i32")
+        operands = [high, low, selector]
+        return builder.make(llvm.CallIntrinsicOp, low.type, "llvm.amdgcn.perm", operands, [], []).result
 
     def ask_for_occupancy(
         self, function: ir.Operation, subgroups_per_simd: int, workgroups: int

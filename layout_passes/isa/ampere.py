@@ -52,10 +52,10 @@ class Ampere(Family):
 
         builder.make(nvvm.BarrierOp)
 
-    def wait_for_copies(self, builder: Builder) -> None:
+    def wait_for_copies(self, builder: Builder, spared: int) -> None:
         from iree.compiler.dialects import nvvm
 
-        builder.make(nvvm.CpAsyncWaitGroupOp, 0)
+        builder.make(nvvm.CpAsyncWaitGroupOp, spared)
 
     def ask_for_occupancy(
         self, function: ir.Operation, subgroups_per_simd: int, workgroups: int

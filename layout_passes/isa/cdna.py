@@ -14,26 +14,50 @@ from layout_passes.isa.traffic import VECTOR_BYTES, Access, Traffic, groups_of, 
 if TYPE_CHECKING:
     from iree.compiler import ir
 
+    from layout_passes.ir.builder import Int
     from layout_passes.threads.global_memory import GlobalTile
+    from layout_passes.threads.registers import Thread
     from layout_passes.threads.shared_memory import SharedBuffer
 
 __all__ = ["Cdna", "DirectToLds", "TransposingRead"]
 
 
 class Cdna(Amd):
-    """It adds nothing to `Amd` but the copy and the read below."""
+    hides_vector_work = True
+    can_stagger = True
+
+    def half_barrier(self, thread: Thread, half: int) -> None:
+        from iree.compiler.dialects import rocdl
+
+        builder = thread.builder
+        builder.only_if(_is_in_half(thread, half), lambda: builder.make(rocdl.SBarrierOp))
+
+
+def _subgroup(thread: Thread) -> Int:
+    """In a scalar register. The back end cannot tell that it is the same in all lanes."""
+    from iree.compiler.dialects import rocdl
+
+    builder, number = thread.builder, thread.subgroup.value
+    return builder.integer(builder.value(rocdl.ReadfirstlaneOp, number.type, number), "i32")
+
+
+def _is_in_half(thread: Thread, half: int) -> ir.Value:
+    return _subgroup(thread).compare("ge" if half else "lt", thread.subgroups // 2)
 
 
 class DirectToLds(CopyPath):
     """Each lane names 16 bytes of global memory, and they land in LDS back to back, in the lanes' order.
 
     With rows of 64 f16, lanes 0..7 fill one row, lanes 8..15 the next, and so on. No lane chooses its place,
-    so rows cannot be padded, and a swizzle has to go on what each lane reads.
+    so padding can go only after every eight rows. To give neighbouring rows different banks all the same, the
+    lanes read rows that lie far apart, as the buffer's `fold` says. A swizzle too goes on what each lane reads.
     """
 
     name = "direct-to-lds"
-    allows_padding = False
     address_registers = 1
+
+    def rows_without_padding(self, writer: NestedLayout, minor: int) -> int:
+        return writer.thread_tile[1 - minor]
 
     def obstacle(
         self, writer: NestedLayout, shared: SharedLayout, run: int, hardware: Hardware
@@ -50,22 +74,25 @@ class DirectToLds(CopyPath):
             return (
                 f"lanes land back to back, so they must have stride 1 along a row, and {across} across rows"
             )
-        if shared.pitch != shared.shape[minor] or shared.interleave or not shared.keeps_together(width):
-            return f"its rows cannot be padded or interleaved, and are swizzled only in runs of {width}"
+        if shared.fold != down and (shared.fold > 1 or shared.padding):
+            return f"its rows cannot be padded one by one, but only with a fold of {down}"
+        if shared.interleave or not shared.keeps_together(width):
+            return f"its rows cannot be interleaved, and are padded and swizzled only in runs of {width}"
         return None
 
     def start(self, source: GlobalTile, writer: NestedLayout, buffer: SharedBuffer) -> None:
         from iree.compiler.dialects import amdgpu, rocdl
 
         thread, builder, shared = buffer.thread, buffer.thread.builder, buffer.layout
-        minor, major, number = shared.minor, 1 - shared.minor, thread.subgroup.value
-        subgroup = builder.integer(builder.value(rocdl.ReadfirstlaneOp, number.type, number), "i32")
+        minor, major, subgroup = shared.minor, 1 - shared.minor, _subgroup(thread)
         for elements in source.runs(writer):
             position = [a + b for a, b in zip(thread.origin(writer), elements[0], strict=True)]
+            if shared.fold > 1:
+                position[major] = position[major] % shared.fold * shared.lines + position[major] // shared.fold
             position[minor] = shared.swizzled(position[major], position[minor])
             place = source.place(writer, elements, position)
             row = writer.origin(subgroup, 0)[major] + elements[0][major]
-            first = builder.integer(row * shared.pitch + buffer.start).value
+            first = builder.integer(row // shared.fold * shared.pitch + buffer.start).value
             moved = buffer.vector_type(Access(elements))
             builder.make(
                 amdgpu.GatherToLDSOp, place.memref, [place.index], buffer.memref, [first], moved, async_=True

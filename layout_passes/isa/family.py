@@ -31,13 +31,16 @@ class CopyPath:
     """
 
     name: ClassVar[str] = "registers"
-    allows_padding: ClassVar[bool] = True
     address_registers: ClassVar[float] = 0.5  # Of a lane, for each of its loads.
 
     @property
     def is_async(self) -> bool:
         """Whatever does not pass through registers lands later, and needs `Family.wait_for_copies`."""
         return type(self) is not CopyPath
+
+    def rows_without_padding(self, writer: NestedLayout, minor: int) -> int:
+        """How many rows it must put back to back."""
+        return 1
 
     def obstacle(
         self, writer: NestedLayout, shared: SharedLayout, run: int, hardware: Hardware
@@ -107,6 +110,11 @@ class Family(abc.ABC):
 
     # Whether the register allocator holds all the weights, packed, before it frees the scores.
     packs_weights_first: ClassVar[bool]
+    has_max3: ClassVar[bool] = False  # Whether one instruction gives the largest of three floats.
+    # Whether it is up to us to put vector instructions behind matrix ones. On NVIDIA, ptxas does.
+    hides_vector_work: ClassVar[bool] = False
+    read_ahead_registers: ClassVar[int] = 0  # What `interleave` may fill with reads of shared memory.
+    can_stagger: ClassVar[bool] = False  # Whether it has a `half_barrier`.
 
     @abc.abstractmethod
     def multiply(self, thread: Thread, intrinsic: Intrinsic, operands: list[ir.Value]) -> ir.Value:
@@ -118,6 +126,12 @@ class Family(abc.ABC):
 
         operands = [thread.builder.constant(n, "i32") for n in (mask, thread.hardware.subgroup_size)]
         return thread.builder.make(gpu.ShuffleOp, word, *operands, gpu.ShuffleMode.XOR).results[0]
+
+    def pair(
+        self, thread: Thread, first: tuple[ir.Value, int], second: tuple[ir.Value, int]
+    ) -> ir.Value | None:
+        """An i32 of two halves, each given as an i32 and 0 or 1. None leaves that to the back end."""
+        return None
 
     @abc.abstractmethod
     def in_any_lane(self, thread: Thread, condition: ir.Value) -> ir.Value: ...
@@ -131,7 +145,11 @@ class Family(abc.ABC):
         """Orders shared memory only: loads from global memory into registers stay in flight across it."""
 
     @abc.abstractmethod
-    def wait_for_copies(self, builder: Builder) -> None: ...
+    def wait_for_copies(self, builder: Builder, spared: int) -> None:
+        """For all but the `spared` copies that the thread started last."""
+
+    def half_barrier(self, thread: Thread, half: int) -> None:
+        raise NotImplementedError
 
     def keep_loads_below(self, builder: Builder) -> None:  # noqa: B027
         """Stops the back end from starting later loads above this point, if it is prone to."""

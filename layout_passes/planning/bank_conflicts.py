@@ -48,7 +48,7 @@ class Cycles:
         self.ideal = float(len(accesses) * len(phases))
 
     def _loads(self, shared: SharedLayout) -> np.ndarray:
-        addresses = self._rows * shared.pitch + shared.swizzled(self._rows, self._columns)
+        addresses = shared.row_start(self._rows) + shared.swizzled(self._rows, self._columns)
         slots = addresses // self.width % self._slots + np.arange(len(addresses))[:, None] * self._slots
         return np.bincount(slots[self._first], minlength=len(addresses) * self._slots).reshape(
             -1, self._slots
@@ -71,8 +71,12 @@ def choose_shared_layout(
     hardware: Hardware,
     may_pad: bool,
     may_reorder: bool,
+    fold: int = 1,
 ) -> SharedLayout:
-    """The layout with the fewest cycles. Rows run as in `plain`, unless `may_reorder` finds better."""
+    """The layout with the fewest cycles. Rows run as in `plain`, unless `may_reorder` finds better.
+
+    Padding can go only after every `fold` rows.
+    """
     minor, best = plain.minor, []
     for order in dict.fromkeys([minor, 1 - minor] if may_reorder else [minor]):
         start = SharedLayout.plain(plain.shape, plain.element_bytes, order)
@@ -82,8 +86,9 @@ def choose_shared_layout(
         best.append((sum(side.ideal + side.instructions for side in sides), order != minor, start, sides))
     *_, start, sides = min(best, key=lambda option: option[:2])
     step = max(side.width for side in sides)
-    most = MOST_PADDING // plain.element_bytes if may_pad else 0
-    padded = [replace(start, pitch=start.pitch + extra) for extra in range(0, most + 1, step)]
+    most = MOST_PADDING * fold // plain.element_bytes if may_pad else 0
+    padded = [start]
+    padded += [replace(start, pitch=start.pitch * fold + extra, fold=fold) for extra in range(step, most + 1, step)]
 
     def cycles(shared: SharedLayout) -> float:
         return sum(side(shared) for side in sides)

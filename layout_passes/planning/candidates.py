@@ -5,17 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.isa import COPY_PATHS, family_of
 from layout_passes.isa.traffic import VECTOR_BYTES
+from layout_passes.planning.limits import MOST_COPIES
 from layout_passes.planning.plan import Lanes, Plan, Residence, Step, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product
 
-__all__ = ["buffer_counts", "intrinsics_for", "mma_tilings", "plain_tilings", "residences"]
+__all__ = ["buffer_counts", "intrinsics_for", "mma_tilings", "pipelines", "plain_tilings", "residences"]
 
 # More rows save little traffic, and waste more of a band's edge.
 _MOST_ROWS = 256
+_FEWEST_PIPELINED_STEPS = 4  # In a shorter loop, most of the work would be in the prologue and the epilogue.
 _AREA_RANGE = 16  # From the largest matmul tile that fills the GPU to the smallest that is tried.
 
 
@@ -199,3 +203,19 @@ def residences(problem: Problem, tiling: Plan, hardware: Hardware) -> tuple[Resi
 def buffer_counts(problem: Problem, tiling: Plan) -> tuple[int, ...]:
     single_step = problem.extent(STREAM).typical <= tiling.tile(STREAM)
     return (0,) if single_step or not tiling.promote else (2, 1, 0)
+
+
+def pipelines(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[tuple[Plan, int]]:
+    """The pipelined forms of a plan that has transfers, each with its number of buffers."""
+    family = family_of(hardware)
+    is_long = problem.extent(STREAM).typical * problem.density >= _FEWEST_PIPELINED_STEPS * plan.tile(STREAM)
+    # Scores that run ahead cost registers, and are for nothing unless their softmax can then be hidden.
+    can_gain = family.hides_vector_work if problem.is_chain else family.read_ahead_registers > 0
+    if not (can_gain and is_long and plan.steps and plan.residence != "shared"):
+        return
+    if problem.is_chain and family.can_stagger and plan.subgroups == 2 * hardware.simds:
+        # The late half waits for its part of a copy a turn before the read, so that starts a step sooner.
+        # Three copies would do, but take a division to tell apart.
+        is_async = any(COPY_PATHS[each.path].is_async for each in plan.transfers if each.is_staged)
+        yield replace(plan, pipelined=True, ping_pong=True), MOST_COPIES if is_async else 2
+    yield replace(plan, pipelined=True), 2

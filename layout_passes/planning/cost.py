@@ -20,6 +20,7 @@ _BARRIER_LATENCY = 32
 _STEP_LATENCY = 80  # The dependent chain from the last score to the first weight.
 _CACHE_BYTES_PER_CYCLE = 52  # Per unit.
 _OVERLAP = 2.1  # How well parts of a unit work side by side: 1 adds their times, infinity takes the longest.
+_PIPELINED_OVERLAP = 6  # The same for matrix and vector work that do not wait for each other. Not fitted.
 _CROWDING = 0.2  # The slowdown from scheduling with no register to spare.
 _LOCKSTEP = 0.08  # The slowdown when barriers keep all of a SIMD's subgroups in the same phase.
 _START_LATENCY = 1800  # From launch to the first tile, and from the last to the end.
@@ -44,8 +45,16 @@ class Estimate:
     bottleneck: str
 
 
-def _blend(*times: float) -> float:
-    return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
+def _blend(*times: float, overlap: float = _OVERLAP) -> float:
+    return float(sum(time**overlap for time in times) ** (1 / overlap))
+
+
+def _time(limits: dict[str, float], plan: Plan) -> float:
+    """The cycles that a unit takes, from those that each of its parts needs."""
+    if not plan.pipelined:
+        return _blend(*limits.values())
+    matrix, vector, *others = limits.values()
+    return _blend(_blend(matrix, vector, overlap=_PIPELINED_OVERLAP), *others)
 
 
 def steps_of(problem: Problem, rows: int, stream: int) -> float:
@@ -65,8 +74,8 @@ def _slots(plan: Plan, registers: int, shared: int, hardware: Hardware) -> int:
 def _latency(problem: Problem, plan: Plan, needs: Needs, staged: list[Transfer], busy: float) -> float:
     """The cycles of one step for a subgroup that has a SIMD to itself."""
     has_one_buffer = any(transfer.copies == 1 for transfer in staged)
-    barriers = bool(staged) + has_one_buffer
-    alone = busy + barriers * _BARRIER_LATENCY + _STEP_LATENCY * problem.is_chain
+    barriers = bool(staged) + (has_one_buffer or plan.ping_pong)
+    alone = busy + barriers * _BARRIER_LATENCY + _STEP_LATENCY * (problem.is_chain and not plan.pipelined)
     if plan.schedule is None or not plan.schedule.looks_ahead:
         # Nothing is in flight while the workgroup waits, so the transfer itself counts too.
         return alone + _MEMORY_LATENCY + needs.streamed / _CACHE_BYTES_PER_CYCLE * bool(staged)
@@ -88,7 +97,8 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     staying = [transfer for role, transfer in travels if role.kind == "stays"]
     written = needs.streamed / plan.subgroups * (2 if any(needs.in_transit.values()) else 1) * bool(staged)
     shared_cycles = (needs.shared_read + written) / hardware.shared_bytes_per_cycle
-    alone = _latency(problem, plan, needs, staged, needs.mma + alu + shared_cycles / 2)
+    arithmetic = _blend(needs.mma, alu, overlap=_PIPELINED_OVERLAP) if plan.pipelined and not hardware.mma_blocks_alu else needs.mma + alu
+    alone = _latency(problem, plan, needs, staged, arithmetic + shared_cycles / 2)
     # What a workgroup moves once: its results, and the operands that stay.
     once = tiles[ROWS] * sum(tiles[tile.dims[1]] * tile.element_bytes for tile in problem.results)
     kept = tiles[ROWS] * sum(
@@ -112,19 +122,20 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
             + _START_LATENCY
             + ends
             + first_rescale
+            + _MEMORY_LATENCY * plan.pipelined  # A longer prologue.
             + _STEP_LATENCY * any(each.is_staged and not each.reread for each in staying),
         }
 
     full = limits(min(slots, per_unit))
     rounds, rest = divmod(per_unit, slots)
     if problem.density < 1 and rounds:
-        total = _blend(*full.values()) * max(1, workgroups / hardware.units / slots + _LAST_ROUND)
+        total = _time(full, plan) * max(1, workgroups / hardware.units / slots + _LAST_ROUND)
     else:
-        total = rounds * _blend(*full.values()) + (_blend(*limits(rest).values()) if rest else 0)
+        total = rounds * _time(full, plan) + (_time(limits(rest), plan) if rest else 0)
     per_simd = math.ceil(min(slots, per_unit) * plan.subgroups / hardware.simds)
     budget = min(hardware.max_registers, hardware.register_file / per_simd)
     total *= 1 + _CROWDING * max(0, registers / budget - _ROOMY)
-    total *= 1 + _LOCKSTEP * (min(slots, per_unit) == 1 and per_simd > 1)
+    total *= 1 + _LOCKSTEP * (min(slots, per_unit) == 1 and per_simd > 1 and not plan.ping_pong)
     traffic = problem.batch * steps * needs.streamed + workgroups * (once + kept)
     memory = traffic / hardware.memory_gb_per_s * hardware.clock_ghz
     return Estimate(

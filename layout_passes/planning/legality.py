@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.lowering_config import MalformedConfig
 from layout_passes.dialect.shared_layout import SharedLayout
-from layout_passes.isa import COPY_PATHS, PLAIN_COPY, PLAIN_READ, copy_paths_of, reads_of
+from layout_passes.isa import COPY_PATHS, PLAIN_COPY, PLAIN_READ, copy_paths_of, family_of, reads_of
 from layout_passes.isa.traffic import VECTOR_BYTES
 from layout_passes.planning.candidates import intrinsics_for, is_transposed, k_step, whole_size
+from layout_passes.planning.limits import MOST_COPIES
 from layout_passes.planning.needs import needs_of
 from layout_passes.planning.plan import DIRECT, Plan, Transfer, anchor_of, layouts_of
 from layout_passes.planning.problem import ROWS, Problem, Role
@@ -53,8 +55,10 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
         )
     if plan.lanes and plan.lanes.run & (plan.lanes.run - 1):
         yield f"the lanes' run is {plan.lanes.run}; use a power of two"
-    if plan.buffers > 2:
-        yield f"buffers is {plan.buffers}; use 0, 1 or 2"
+    if plan.pipelined and not (2 <= plan.buffers <= MOST_COPIES and plan.promote):
+        yield f"a pipelined plan needs promote, and from 2 to {MOST_COPIES} buffers; set those, or not pipelined"
+    elif plan.buffers > 2 and not plan.pipelined:
+        yield f"buffers is {plan.buffers}; use 0, 1 or 2, or set pipelined"
     if (
         plan.lanes
         and (count := plan.lanes.rows * plan.lanes.stream * plan.lanes.inner) != hardware.subgroup_size
@@ -145,8 +149,12 @@ def _transfer_mistake(
     block, widest = (transfer.width, transfer.depth), VECTOR_BYTES // copy.element_bytes
     if any(widest % size for size in block) or not copy.takes(*block):
         return f"width and depth must be powers of two up to {widest} that divide the tile {list(copy.shape)}"
-    if transfer.copies > (2 if role.kind == "streams" else 1) or (transfer.reread and role.kind != "stays"):
-        return "only an operand that streams may have 2 copies, and only one that stays may be reread"
+    most_copies = MOST_COPIES if role.kind == "streams" else 1
+    if transfer.copies > most_copies or (transfer.reread and role.kind != "stays"):
+        return (
+            f"only an operand that streams may have more copies than one, up to {MOST_COPIES}, and only one "
+            "that stays may be reread"
+        )
     shared = transfer.shared or SharedLayout.plain(copy.shape, copy.element_bytes, copy.minor)
     if (shared.shape, shared.element_bytes) != (copy.shape, copy.element_bytes):
         return (
@@ -172,9 +180,21 @@ def _schedule(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
     products = [str(number + 1) for number in range(len(problem.products))]
     roles = [role for role in problem.roles if role.kind == "streams" and plan.transfer(role.name).is_staged]
     names, fetches = [role.name for role in roles], plan.schedule.subjects("fetch")
-    if plan.schedule.subjects("multiply") != products or any(places["multiply", n][1] for n in products):
-        yield f"the schedule must multiply {', '.join(products)} in that order, and not ahead; {_DERIVE}"
+    leaders = [task.subject for task in plan.schedule.tasks if task.action == "multiply" and task.ahead]
+    order = plan.schedule.subjects("multiply")
+    if sorted(order) != products or not _is_sorted(number for number in order if number not in leaders):
+        yield f"the schedule must multiply {', '.join(products)} once each, and in that order; {_DERIVE}"
         return
+    for number in leaders:
+        is_scores = problem.products[int(number) - 1].gives_scores
+        if not is_scores or f"B{number}" not in names or places["multiply", number][1] > 1:
+            yield (
+                f"the schedule multiplies {number} ahead, but only a product of scores whose B is staged can "
+                f"run ahead, and by one step; {_DERIVE}"
+            )
+            return
+    if plan.schedule.staggered and not (family_of(hardware).can_stagger and problem.is_chain and plan.subgroups > 1):
+        yield "only attention on two or more subgroups of CDNA can be staggered; clear ping_pong and staggered"
     if sorted(plan.schedule.subjects("write")) != sorted(names) or len(set(fetches) & set(names)) < len(
         fetches
     ):
@@ -185,12 +205,12 @@ def _schedule(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
         return
     for role in roles:
         transfer, (place, ahead) = plan.transfer(role.name), places["write", role.name]
-        is_before_use = place < places["multiply", products[role.product]][0]
+        used_at, used_ahead = places["multiply", products[role.product]]
         # The buffer holds the tiles from this step's, until it is used, to the one that is written.
-        if ahead > 1 or not 0 < ahead + is_before_use <= transfer.copies:
+        if not 0 < ahead - used_ahead + (place < used_at) <= transfer.copies:
             yield (
-                f"the schedule writes {role.name} when its buffer has no room, or too late; write it for "
-                "this step before its product, or a step ahead: after its product, or anywhere with 2 copies"
+                f"the schedule writes {role.name} when its buffer has no room, or too late; write it before "
+                "its product needs it, and at most as many products early as it has copies"
             )
         if role.name in fetches and (
             COPY_PATHS[transfer.path].is_async or places["fetch", role.name][1] != ahead + 1
@@ -199,6 +219,10 @@ def _schedule(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
                 f"the schedule can fetch {role.name} only on the path {PLAIN_COPY.name}, and a step further "
                 f"ahead than it writes it; {_DERIVE}"
             )
+
+
+def _is_sorted(numbers: Iterable[str]) -> bool:
+    return all(first < second for first, second in itertools.pairwise(numbers))
 
 
 def _resources(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:

@@ -21,6 +21,7 @@ __all__ = ["Needs", "needs_of"]
 _ALU_PER_SCORE = 3.5  # Maximum, scale, sum and half a conversion.
 _ALU_PER_STEP = 40.0  # The loop, its waits and the checks on the maximum.
 _BASE_REGISTERS = 18  # Counters, row statistics and pointers.
+_SCORES_AHEAD = 0.5  # Of a tile of scores: the one before is partly packed into weights by then.
 _BAND_REGISTERS = 10  # Indices for the tiles on a band's edge.
 _FITTED_DEPTH = 4  # The costs of a transposing copy were fitted to blocks this deep, and are taken for all.
 _SWIZZLED_ADDRESSES = 5  # XOR keeps a tile's accesses from sharing one address register.
@@ -32,6 +33,7 @@ class Needs:
 
     held: float = _BASE_REGISTERS  # Across the loop.
     passing: float = 0  # Scores and operand fragments, within a step.
+    scores_ahead: float = 0  # What more is held if the first product runs ahead.
     mma: float = 0
     alu: float = _ALU_PER_STEP
     shared_read: float = 0
@@ -45,7 +47,8 @@ class Needs:
         fetched = sum(self.in_transit[name] for name in fetches)
         # A tile that is not fetched ahead goes through by itself, while no scores are held.
         others = (registers for name, registers in self.in_transit.items() if name not in fetches)
-        return math.ceil(self.held + max([self.passing, *others]) + fetched)
+        ahead = self.scores_ahead * bool(plan.schedule and plan.schedule.multiplies_ahead)
+        return math.ceil(self.held + ahead + max([self.passing, *others]) + fetched)
 
     def shared_bytes(self, plan: Plan) -> int:
         in_loop = sum(self.rooms.get(transfer.operand, 0) * transfer.copies for transfer in plan.transfers)
@@ -73,12 +76,9 @@ def needs_of(problem: Problem, plan: Plan, hardware: Hardware) -> Needs:
 @functools.cache
 def _facts(intrinsic: Intrinsic, hardware: Hardware) -> tuple[int, float, int]:
     """An instruction's volume, the cycles it occupies a matrix core, and how many lanes hold each input."""
-    volume, bits = intrinsic.m * intrinsic.n * intrinsic.k, bits_of(intrinsic.lhs_type)
-    lane_bytes = intrinsic.m * intrinsic.k * bits / 8 / hardware.subgroup_size
-    rate = dict(hardware.flops_per_cycle)[bits] * (
-        min(1, lane_bytes / hardware.full_rate_bytes) if bits < 32 else 1
-    )
-    return volume, 2 * volume / rate, hardware.subgroup_size // intrinsic.layout(0).lane_count
+    shape = intrinsic.m, intrinsic.n, intrinsic.k
+    cycles = hardware.matrix_cycles(*shape, bits_of(intrinsic.lhs_type))
+    return math.prod(shape), cycles, hardware.subgroup_size // intrinsic.layout(0).lane_count
 
 
 def _add_transfer(needs: Needs, role: Role, transfer: Transfer, plan: Plan, hardware: Hardware) -> None:
@@ -133,8 +133,9 @@ def _multiply(
     count = rows * produced * depth / volume
     own, other = (extent * depth * size * copies / 4 / lanes for extent in (rows, produced))
     needs.mma += count * cycles
-    needs.alu += count + (own * 1.5 if product.own is None and copies > 1 else 0)
-    return own, other, rows * produced / lanes, 16 * copies + (0 if is_staged else other)
+    needs.alu += count * hardware.mma_issue_cycles / hardware.alu_cycles + (own * 1.5 if product.own is None and copies > 1 else 0)
+    in_use = max(16 * copies, family_of(hardware).read_ahead_registers)
+    return own, other, rows * produced / lanes, in_use + (0 if is_staged else other)
 
 
 def _add_product(needs: Needs, problem: Problem, index: int, plan: Plan, hardware: Hardware) -> float:
@@ -149,6 +150,7 @@ def _add_product(needs: Needs, problem: Problem, index: int, plan: Plan, hardwar
         fragments += own / 2 if family_of(hardware).packs_weights_first and plan.steps else 0
     elif product.gives_scores:
         needs.passing += results
+        needs.scores_ahead += results * _SCORES_AHEAD * (index == 0)
         needs.alu += results * (_ALU_PER_SCORE + hardware.exp_cycles / hardware.alu_cycles)
         needs.held += 0 if own_transfer.reread else own
         from_shared += own * own_transfer.reread

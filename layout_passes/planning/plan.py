@@ -90,7 +90,8 @@ class Task:
     """One thing that a step of the loop does, for the step that is `ahead` steps later.
 
     `write` fills an operand's buffer. It loads the tile itself, unless a `fetch` has brought it to registers
-    in the step before. The subject of `multiply` is a product's number, and it reads its own operands.
+    in the step before. The subject of `multiply` is a product's number. It reads its own operands, and does
+    the arithmetic that leads to them. One that runs ahead takes along all that follows from its result alone.
     """
 
     action: Literal["fetch", "write", "multiply"]
@@ -103,19 +104,27 @@ class Task:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A step's tasks, in the order in which every subgroup starts them."""
+    """A step's tasks, in the order in which every subgroup starts them.
+
+    If it is `staggered`, the second half of the subgroups runs half a step behind the first.
+    """
 
     tasks: tuple[Task, ...]
+    staggered: bool = False
 
     @property
     def looks_ahead(self) -> bool:
         return any(task.ahead for task in self.tasks)
 
+    @property
+    def multiplies_ahead(self) -> bool:
+        return any(task.ahead for task in self.tasks if task.action == "multiply")
+
     def subjects(self, action: str) -> list[str]:
         return [task.subject for task in self.tasks if task.action == action]
 
     def __str__(self) -> str:
-        return ", ".join(map(str, self.tasks))
+        return ", ".join(map(str, self.tasks)) + "; staggered" * self.staggered
 
 
 @dataclass(frozen=True)
@@ -134,6 +143,8 @@ class Plan:
     promote: bool = True  # Whether streamed operands go through shared memory.
     residence: Residence = "direct"  # Q goes straight to registers, is staged into them, or stays shared.
     buffers: Natural = 1  # Copies of each streamed tile to fetch ahead with; 0 fetches nothing ahead.
+    pipelined: bool = False  # Whether tiles are written, and scores multiplied, a step before their use.
+    ping_pong: bool = False  # Whether the halves of the workgroup take the halves of a step in turn.
     padded: bool = True  # Whether rows of shared tiles may be padded.
     stage_results: bool = False
     subgroups_per_simd: int = 2  # What the register allocator is asked to leave room for.
@@ -168,7 +179,7 @@ class Plan:
         tiles = ", ".join(f"{name} {size}" for name, size in self.tiles)
         return (
             f"{how}; {tiles}; {self.row_subgroups}x{self.column_subgroups} subgroups; "
-            f"{self.residence}, {self.buffers} buffered"
+            f"{self.residence}, {self.buffers} buffered{', pipelined' * self.pipelined}{', ping-pong' * self.ping_pong}"
         )
 
 

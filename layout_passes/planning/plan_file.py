@@ -20,7 +20,7 @@ from layout_passes.planning.plan import Plan
 
 __all__ = ["PlanFile", "format_plans", "plan_to_json", "read_plans"]
 
-FORMAT, VERSION = "layout-passes-plan", 2  # Version 1 had no transfers and no schedule.
+FORMAT, VERSION = "layout-passes-plan", 3  # Each version added keys, whose defaults mean what the one before did.
 _MOST_BYTES = 64 << 20
 _PRODUCT_DIMS = 3  # A single product has rows, a stream and columns. Attention has a head too.
 
@@ -131,7 +131,7 @@ def _plans_in(document: Any) -> PlanFile:
     if document.get("version") not in range(1, VERSION + 1):
         raise MalformedRecord(
             f"the plan file has version {json.dumps(document.get('version'))}, but this release reads "
-            f"versions 1 and {VERSION}; upgrade layout-passes, or write the plan again with --emit-plan"
+            f"versions 1 to {VERSION}; upgrade layout-passes, or write the plan again with --emit-plan"
         )
     plans, units = {}, 0
     for number, entry in enumerate(from_plain(_Document, document, "the file").kernels):

@@ -15,6 +15,7 @@ from layout_passes.planning.candidates import (
     buffer_counts,
     intrinsics_for,
     mma_tilings,
+    pipelines,
     plain_tilings,
     residences,
 )
@@ -145,8 +146,9 @@ class _Ranking:
             plan = replace(plan, transfers=transfers_for(problem, plan, hardware))
             needs = needs_of(problem, plan, hardware)
             needs.held += self.spare
-            for buffers in buffer_counts(problem, tiling):
-                variant = buffered(problem, plan, buffers)
+            in_sequence = ((plan, buffers) for buffers in buffer_counts(problem, tiling))
+            for form, buffers in (*pipelines(problem, plan, hardware), *in_sequence):
+                variant = buffered(problem, form, buffers)
                 fits = needs.shared_bytes(variant) <= hardware.shared_bytes_per_workgroup
                 if fits and needs.registers(variant) <= _register_limit(plan, hardware):
                     yield Candidate(variant, estimate(problem, variant, hardware, needs))
@@ -169,7 +171,7 @@ class _Ranking:
                 break
         ranked: dict[Plan, Candidate] = {}
         for finalist in sorted(screened, key=self.key)[:_FINALISTS]:
-            for candidate in self.variants(replace(finalist.plan, schedule=None)):
+            for candidate in self.variants(replace(finalist.plan, schedule=None, pipelined=False, ping_pong=False)):
                 # Padding is simpler to address, so it is given up only for a gain.
                 twin = ranked.get(padded := replace(candidate.plan, padded=True))
                 if twin is None or self.key(candidate) < (

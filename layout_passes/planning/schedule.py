@@ -7,13 +7,18 @@ For attention with two buffers and asynchronous copies, a step of the loop is
 so the next step's K is on its way during Q.K, and its V during the softmax. Through registers it is
 
     write B1,  write B2,  fetch B1 +1,  fetch B2 +1,  multiply 1,  multiply 2
+
+A pipelined plan writes each tile a step before it is read, and multiplies the scores a step before their
+softmax. So nothing in a step waits for anything else in it, but for the weights:
+
+    write B1 +2,  fetch B1 +3,  multiply 1 +1,  write B2 +1,  fetch B2 +2,  multiply 2
 """
 
 from __future__ import annotations
 
 from layout_passes.isa import COPY_PATHS
 from layout_passes.planning.plan import Plan, Schedule, Task
-from layout_passes.planning.problem import Problem
+from layout_passes.planning.problem import Problem, Role
 
 __all__ = ["schedule_for"]
 
@@ -24,6 +29,8 @@ def schedule_for(problem: Problem, plan: Plan, buffers: int) -> Schedule:
     roles = [role for role in problem.roles if role.kind == "streams" and role.name in paths]
     if not problem.is_chain and plan.steps and plan.steps[0].transposed:
         roles.reverse()  # Tiles are written in the order in which they are read, the lhs first.
+    if plan.pipelined:
+        return _pipelined(problem, plan, roles, buffers)
     names = [role.name for role in roles]
     copied = [name for name in names if COPY_PATHS[paths[name]].is_async]
     is_read_later = bool(roles) and roles[-1].product > roles[0].product
@@ -44,5 +51,26 @@ def schedule_for(problem: Problem, plan: Plan, buffers: int) -> Schedule:
             first,
             *(Task("write", name, ahead=1) for name in late),
             *others,
-        )
+        ),
+        plan.ping_pong,
     )
+
+
+def _pipelined(problem: Problem, plan: Plan, roles: list[Role], buffers: int) -> Schedule:
+    products = [Task("multiply", str(number + 1)) for number in range(len(problem.products))]
+    if problem.is_chain:
+        # The first product moves to where the step would wait for its arithmetic: before the first sum.
+        first_sum = [product.gives_scores for product in problem.products].index(False)
+        products = [*products[1:first_sum], Task("multiply", "1", ahead=1), *products[first_sum:]]
+    leading: list[Task] = []
+    tasks: list[Task] = []
+    for product in products:
+        for role in (role for role in roles if str(role.product + 1) == product.subject):
+            write = Task("write", role.name, product.ahead + buffers - 1)
+            if not COPY_PATHS[plan.transfer(role.name).path].is_async:
+                tasks += [write, Task("fetch", role.name, write.ahead + 1)]
+            else:
+                # With one barrier in a step, a copy has the most time if it starts right after that.
+                (tasks if plan.ping_pong else leading).append(write)
+        tasks.append(product)
+    return Schedule((*leading, *tasks), plan.ping_pong)

@@ -61,7 +61,7 @@ def _inbound(role: Role, copy: TileCopy, reader: NestedLayout, reread: bool, har
 def buffered(problem: Problem, plan: Plan, buffers: int) -> Plan:
     """A plan that has transfers, with the copies and the schedule that `buffers` stands for."""
     transfers = tuple(
-        replace(transfer, copies=2)
+        replace(transfer, copies=buffers)
         if buffers > 1 and role.kind == "streams" and transfer.is_staged
         else transfer
         for role, transfer in zip(problem.roles, plan.transfers, strict=True)
@@ -115,6 +115,7 @@ def _shared_layout(
         Traffic(sides[0], PLAIN_READ, copy.subgroups, copy.lanes),
         Traffic(sides[1], read, copy.subgroups, copy.lanes),
         hardware,
-        may_pad=plan.padded and path.allows_padding,
+        may_pad=plan.padded,
         may_reorder=read is PLAIN_READ and not path.is_async,
+        fold=path.rows_without_padding(sides[0], minor),
     )

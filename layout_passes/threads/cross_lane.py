@@ -8,7 +8,6 @@ from iree.compiler import ir
 from iree.compiler.dialects import vector
 
 from layout_passes.dialect.nested_layout import NestedLayout
-from layout_passes.ir.walking import element_bits
 from layout_passes.threads.registers import Registers, Thread, natural_fragments, ownership
 
 __all__ = ["Combine", "Undistributable", "across_lanes", "converted", "from_partner", "lane_masks"]
@@ -28,7 +27,7 @@ def lane_masks(layout: NestedLayout, dim: int) -> list[int]:
 def from_partner(thread: Thread, values: ir.Value, mask: int) -> ir.Value:
     """What the lane whose number differs in the bits `mask` has in `values`."""
     builder = thread.builder
-    packed = _words(thread, values)
+    packed = thread.words(values)
     swapped = [
         thread.family.swap(thread, thread.extract(packed, i), mask) for i in range(packed.type.shape[0])
     ]
@@ -66,10 +65,5 @@ def converted(held: Registers, layout: NestedLayout) -> Registers:
 
 
 def _select_words(thread: Thread, condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
-    selected = thread.builder.select(condition, _words(thread, chosen), _words(thread, otherwise))
+    selected = thread.builder.select(condition, thread.words(chosen), thread.words(otherwise))
     return thread.builder.value(vector.BitCastOp, chosen.type, selected)
-
-
-def _words(thread: Thread, values: ir.Value) -> ir.Value:
-    words = thread.vector_type(values.type.shape[0] * element_bits(values) // 32, "i32")
-    return thread.builder.value(vector.BitCastOp, words, values)

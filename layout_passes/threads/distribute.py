@@ -17,11 +17,13 @@ from iree.compiler.dialects import arith, gpu, memref
 
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.compute_ops import AcrossLanesOp, AnyOp, WithinLanesOp
+from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.launch import PLANNED, Launch
 from layout_passes.dialect.lowering_config import LoweringConfig
 from layout_passes.dialect.memory_ops import (
     BufferOp,
     CopyOp,
+    HalfBarrierOp,
     LoadOp,
     ReadOp,
     SharedOp,
@@ -44,14 +46,14 @@ from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.walking import body_of, children, defining_op, users
 from layout_passes.isa import COPY_PATHS, READS
 from layout_passes.threads.cross_lane import Undistributable, across_lanes, converted, lane_masks
-from layout_passes.threads.elementwise import Body, create, reduce_within_lane
+from layout_passes.threads.elementwise import Body, chain_within_lane, create, reduce_within_lane
 from layout_passes.threads.global_memory import GlobalTile
 from layout_passes.threads.inference import Inference, joined, loops_by_operand
 from layout_passes.threads.matrix_cores import multiply
 from layout_passes.threads.registers import Registers, Thread, natural_fragments
 from layout_passes.threads.shared_memory import SharedBuffer
 from layout_passes.threads.simplify import simplify
-from layout_passes.tiling.planned_pass import ANCHORS, BUFFERS, PlannedPass, is_product
+from layout_passes.tiling.planned_pass import ANCHORS, BUFFERS, PlannedPass, is_product, starts_anew
 from layout_passes.tiling.softmax_steps import ExpandSoftmax
 
 __all__ = ["DistributeTiles"]
@@ -87,6 +89,10 @@ class DistributeTiles(PlannedPass):
             del function.attributes[MOVEMENT]
 
 
+def _intrinsic_of(op: ir.Operation) -> Intrinsic | None:
+    return LoweringConfig.from_attr(op.attributes["lowering_config"]).mma_kind if is_product(op) else None
+
+
 class _Distribution:
     def __init__(self, kernel: PlannedKernel) -> None:
         *self.originals, terminator = children(body_of(kernel.function))
@@ -96,6 +102,10 @@ class _Distribution:
         self.thread = Thread(builder, kernel.hardware, kernel.subgroups, number // size, number % size)
         self.buffers = self._allocate(kernel)
         self.sources_of_shares = sources_of_shares(kernel)
+        steps = [step.op.block for step in kernel.all(StepOp) if step.loop is not None]
+        self.interleaved = [
+            block for block in steps if self.thread.family.hides_vector_work and any(map(_intrinsic_of, children(block)))
+        ]
         self.held: dict[ir.Value, Registers] = {}
         self.inference = Inference(self.held)
         self.handlers: dict[str, Callable[[ir.Operation], None]] = {
@@ -109,7 +119,8 @@ class _Distribution:
             AcrossLanesOp.name: lambda op: self._across_lanes(AcrossLanesOp(op)),
             AnyOp.name: lambda op: self._any(AnyOp(op)),
             StepOp.name: lambda op: self._step(StepOp(op)),
-            WaitOp.name: lambda _: self.thread.family.wait_for_copies(builder),
+            WaitOp.name: lambda op: self.thread.family.wait_for_copies(builder, WaitOp(op).spared),
+            HalfBarrierOp.name: lambda op: self.thread.family.half_barrier(self.thread, HalfBarrierOp(op).half),
             BARRIER: lambda _: self.thread.family.barrier(builder),
             # The users of these take up their meaning.
             **dict.fromkeys(("tensor.empty", LoadOp.name, ReadOp.name, BufferOp.name), lambda _: None),
@@ -183,7 +194,7 @@ class _Distribution:
             is_tile = isinstance(value.type, ir.ShapedType)
             return self.registers(value, layout.project(maps[position])) if is_tile else value
 
-        return Body(self.thread, op, maps, layout, operand)
+        return Body(self.thread, op, maps, layout, operand, in_pairs=op.block in self.interleaved)
 
     def _step(self, step: StepOp) -> None:
         """The first read works out its address before the copies and barriers that hold it up."""
@@ -205,10 +216,10 @@ class _Distribution:
         maps, loops = loops_by_operand(op), indexing_maps(op)[0].n_dims
         layout = joined([self.inference.loop_axis(op, loop) for loop in range(loops)]) if loops else None
         reduces = loops > len(maps[-1])
-        config = LoweringConfig.from_attr(op.attributes["lowering_config"]) if is_product(op) else None
-        if config is not None and config.mma_kind is not None:
+        if intrinsic := _intrinsic_of(op):
             operands = [self.registers(value) for value in op.operands]
-            self.held[op.result] = multiply(config.mma_kind, operands, maps)
+            by_blocks = self.thread.family.hides_vector_work and starts_anew(op)
+            self.held[op.result] = multiply(intrinsic, operands, maps, by_blocks)
         elif layout is not None and (reduces or not all(map(AnyOp.of, users(op.result)))):
             body = self._body(op, layout)
             self.held[op.result] = body.reduced() if reduces else body.mapped()
@@ -220,9 +231,12 @@ class _Distribution:
             return create(self.thread, name, a.type, [a, b], {})
 
         name, tile = _COMBINERS[op.kind], self.registers(op.tile)
-        shares = reduce_within_lane(self.thread, tile.terms(), [0], combine)
         start = self.registers(op.start, tile.layout.project([0]))
-        fragments = ((rows, combine(start.take(rows), share)) for rows, share in shares.items())
+        if op.kind == "max" and self.thread.family.has_max3:
+            fragments = chain_within_lane(tile, start, combine).items()
+        else:
+            shares = reduce_within_lane(self.thread, tile.terms(), [0], combine)
+            fragments = {rows: combine(start.take(rows), share) for rows, share in shares.items()}.items()
         self.held[op.result] = Registers(self.thread, start.layout, start.element, fragments)
 
     def _across_lanes(self, op: AcrossLanesOp) -> None:
@@ -230,7 +244,10 @@ class _Distribution:
             return self.builder.pure(name, a.type, a, b)
 
         name, shares = _COMBINERS[op.kind], self.registers(op.shares)
-        masks = lane_masks(self.held[self.sources_of_shares[op.op].tile].layout, 1)
+        layouts = [self.inference.layout_of(each.tile) for each in self.sources_of_shares[op.op]]
+        masks, *others = (lane_masks(layout, 1) if layout else [] for layout in layouts)
+        if any(other != masks for other in others):
+            raise Undistributable("its shares are of rows that lie in different lanes; give them one layout")
         wholes = (
             (each, across_lanes(self.thread, shares.take(each), masks, combine)) for each in shares.grouping()
         )

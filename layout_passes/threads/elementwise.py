@@ -13,18 +13,21 @@ from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.ir.builder import Int
 from layout_passes.ir.dag import fold
 from layout_passes.ir.walking import body_of, children, element_type
-from layout_passes.isa.traffic import Elements
+from layout_passes.isa.traffic import Elements, groups_of
 from layout_passes.threads.cross_lane import Combine, Undistributable, across_lanes, lane_masks
 from layout_passes.threads.registers import Registers, Thread, natural_fragments
 
-__all__ = ["Body", "create", "reduce_within_lane"]
+__all__ = ["Body", "chain_within_lane", "create", "reduce_within_lane"]
 
 _FUSABLE = frozenset({"arith.mulf", "arith.addf", "arith.subf"})
 _LLVM_CASTS = {"arith.truncf": "llvm.fptrunc", "arith.extf": "llvm.fpext"}
 
 
 class Body:
-    """A generic's body over an iteration space in `layout`. `operand` gives scalars or registers."""
+    """A generic's body over an iteration space in `layout`. `operand` gives scalars or registers.
+
+    `in_pairs` makes ops on two elements, which are small enough to fit behind a matrix instruction.
+    """
 
     def __init__(
         self,
@@ -33,8 +36,9 @@ class Body:
         maps: Sequence[Sequence[int]],
         layout: NestedLayout,
         operand: Callable[[int], Registers | ir.Value],
+        in_pairs: bool = False,
     ) -> None:
-        self.thread, self.maps, self.layout = thread, maps, layout
+        self.thread, self.maps, self.layout, self.in_pairs = thread, maps, layout, in_pairs
         self.operand, self.element = functools.cache(operand), element_type(op.result)
         self.sizes = dict(zip(maps[-1], op.result.type.shape, strict=True))
         self.arguments = list(body_of(op).arguments)
@@ -55,7 +59,10 @@ class Body:
         spanning = [
             self.operand(i).grouping() for i, loops in enumerate(self.maps[:-1]) if list(loops) == whole
         ]
-        return min(spanning, key=len) if spanning else natural_fragments(self.layout)
+        groups = min(spanning, key=len) if spanning else natural_fragments(self.layout)
+        if self.in_pairs and all(len(group) % 2 == 0 for group in groups):
+            return [pair for group in groups for pair in groups_of(group, 2)]
+        return groups
 
     def terms(self, of: ir.Value | None = None) -> Iterator[tuple[Elements, ir.Value]]:
         """A value of the body, by default its result, one group of elements at a time."""
@@ -179,3 +186,18 @@ def reduce_within_lane(
             one = thread.vector_of([thread.extract(value, position)])
             totals[offsets,] = combine(totals[offsets,], one) if (offsets,) in totals else one
     return totals
+
+
+def chain_within_lane(tile: Registers, start: Registers, combine: Combine) -> dict[Elements, ir.Value]:
+    """Combines each row into `start`, one element after another.
+
+    LLVM makes one instruction of `max(max(so_far, a), b)`. On vectors it does not, and spends another on each
+    element, to quieten a NaN.
+    """
+    thread, totals = tile.thread, dict[Elements, ir.Value]()
+    for elements, values in tile.terms():
+        for position, (row, _) in enumerate(elements):
+            key = ((row,),)
+            so_far = totals[key] if key in totals else thread.extract(start.take(key), 0)
+            totals[key] = combine(so_far, thread.extract(values, position))
+    return {key: thread.vector_of([total]) for key, total in totals.items()}

@@ -17,7 +17,7 @@ from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.formula.trace import indexing_maps, loops_of
 from layout_passes.guards.planned_kernel import layout_of
-from layout_passes.ir.walking import body_of, defining_op, terminator
+from layout_passes.ir.walking import body_of, defining_op, init_of, terminator
 from layout_passes.threads.registers import Registers
 
 __all__ = ["Inference", "joined", "loops_by_operand"]
@@ -52,8 +52,12 @@ class Inference:
 
     def _axis(self, tile: ir.Value, dim: int) -> NestedLayout | None:
         op = defining_op(tile)
+        if op is None and tile in self.held:
+            return self.held[tile].layout.project([dim])
         if op is None:
-            return self.held[tile].layout.project([dim]) if tile in self.held else None
+            holder = tile.owner.owner.operation
+            is_carried = holder.name == "scf.for"
+            return self.axis(init_of(holder.results[tile.arg_number - 1]), dim) if is_carried else None
         if op.name == TO_LAYOUT:
             return layout_of(op).project([dim])
         if op.name in ("scf.for", "scf.if"):

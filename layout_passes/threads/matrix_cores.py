@@ -14,8 +14,11 @@ from layout_passes.threads.registers import Registers
 __all__ = ["multiply"]
 
 
-def multiply(intrinsic: Intrinsic, operands: Sequence[Registers], maps: Sequence[Sequence[int]]) -> Registers:
-    """`operands` are the lhs, the rhs and the accumulator. Loop 0 is the rows, and loop 2 is reduced."""
+def multiply(intrinsic: Intrinsic, operands: Sequence[Registers], maps: Sequence[Sequence[int]], by_blocks: bool) -> Registers:
+    """`operands` are the lhs, the rhs and the accumulator. Loop 0 is the rows, and loop 2 is reduced.
+
+    `by_blocks` finishes one block of the result before it starts the next, so that work on the first can begin.
+    """
     (m,), (n,), k = set(maps[0]) - {2}, set(maps[1]) - {2}, 2
     roles = ((m, k), (k, n), (m, n))
 
@@ -37,8 +40,10 @@ def multiply(intrinsic: Intrinsic, operands: Sequence[Registers], maps: Sequence
     start = operands[2]
     sums: dict[Elements, ir.Value] = {}
     # Rows vary fastest: a fragment from shared memory serves them all at once, and is then free.
-    for depth, produced, row in itertools.product(range(count(0, k)), range(count(2, 1)), range(count(2, 0))):
-        steps = {0: row, 1: produced, k: depth}
+    counts = {0: count(2, 0), 1: count(2, 1), k: count(0, k)}
+    nest = (1, k, 0) if by_blocks else (k, 1, 0)
+    for indices in itertools.product(*(range(counts[loop]) for loop in nest)):
+        steps = dict(zip(nest, indices, strict=True))
         lhs, rhs = (operands[i].take(fragment(i, steps)) for i in (0, 1))
         elements = fragment(2, steps)
         total = sums[elements] if elements in sums else start.take(elements)

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
-from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.ir.builder import Builder, Int
+from layout_passes.ir.walking import element_bits
 from layout_passes.isa import family_of
 from layout_passes.isa.family import Family
 from layout_passes.isa.traffic import Elements, groups_of
@@ -56,6 +57,11 @@ class Thread:
 
     def extract(self, values: ir.Value, position: int) -> ir.Value:
         return self.builder.value(vector.ExtractOp, values, [], [position])
+
+    def words(self, values: ir.Value) -> ir.Value:
+        """The same bits, as a vector of i32."""
+        words = self.vector_type(values.type.shape[0] * element_bits(values) // 32, "i32")
+        return self.builder.value(vector.BitCastOp, words, values)
 
     def vector_of(self, scalars: Sequence[ir.Value]) -> ir.Value:
         result = ir.VectorType.get([len(scalars)], scalars[0].type)
@@ -110,6 +116,19 @@ class Registers:
         if mask == list(range(length)):
             return sources[0]
         return self.thread.builder.value(vector.ShuffleOp, sources[0], sources[-1], mask)
+
+    def take_transposed(self, elements: Elements) -> ir.Value:
+        """`take`, which pairs up 16-bit elements from different registers as the family does best."""
+        thread, places = self.thread, [self.place(offsets) for offsets in elements]
+        lengths = [len(places), *(fragment.type.shape[0] for fragment, _ in places)]
+        if bits_of(self.element) != 16 or any(n % 2 for n in lengths) or places[0][0] == places[1][0]:
+            return self.take(elements)
+        halves = [(thread.extract(thread.words(fragment), at // 2), at % 2) for fragment, at in places]
+        words = [thread.family.pair(thread, *two) for two in zip(halves[::2], halves[1::2], strict=True)]
+        if words[0] is None:
+            return self.take(elements)
+        result = thread.vector_type(len(elements), self.element)
+        return thread.builder.value(vector.BitCastOp, result, thread.vector_of(words))
 
     def terms(self) -> Iterator[tuple[Elements, ir.Value]]:
         return ((each, self.take(each)) for each in self.grouping())

@@ -35,8 +35,13 @@ class SharedBuffer:
         if self.copies == 1 or step is None:
             return self
         # IREE can fold `step % 2` to zero; see `repairs/integers.py`.
-        number = Int(self.thread.builder, step) & (self.copies - 1)
-        return replace(self, start=self.thread.builder.integer(number, "i32") * self.layout.size)
+        builder = self.thread.builder
+        if self.copies.bit_count() == 1:
+            copy = builder.integer(Int(builder, step) & (self.copies - 1), "i32")
+        else:
+            number = builder.integer(step, "i32")
+            copy = number - number // self.copies * self.copies
+        return replace(self, start=copy * self.layout.size)
 
     def traffic(self, layout: NestedLayout, instruction: ReadInstruction = PLAIN_READ) -> Traffic:
         return Traffic(layout, instruction, self.thread.subgroups, self.thread.hardware.subgroup_size)
@@ -63,7 +68,7 @@ class SharedBuffer:
     def write(self, held: Registers, layout: NestedLayout) -> None:
         builder, traffic = self.thread.builder, self.traffic(layout)
         for access in traffic.accesses(self.layout):
-            operands = held.take(access.elements), self.memref, [self.index(traffic, access)]
+            operands = held.take_transposed(access.elements), self.memref, [self.index(traffic, access)]
             size = PLAIN_READ.bytes_per_address(access, self.layout)
             store = partial(builder.make, vector.StoreOp, *operands, alignment=size)
             self.by_one_thread(layout, access.elements, store)

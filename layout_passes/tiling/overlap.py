@@ -1,160 +1,321 @@
-"""Expands the plan's schedule into a prologue and a loop.
+"""Expands the plan's schedule into a prologue, a loop and an epilogue.
 
-A task that is one step ahead is cloned twice: before the loop for the first step, and in it for the next.
-For `write B1, fetch B1 +1, multiply 1`:
+In step `i`, a task that is `k` ahead works for step `i + k`. The prologue is the steps before the first, less
+the tasks for steps that do not exist. For `write B1 +2, multiply 1 +1, multiply 2`:
 
-    for i in 0..n:                      first = load(0)
-      copy(load(i))                     for i in 0..n carrying tile = first:
-      multiply(read())          =>        copy(tile)
-                                          next = load(min(i + 1, n - 1))
-                                          multiply(read())
+    for i in 0..n:                      copy(K0), copy(K1)
+      copy(K(i))                        first = Q.K0
+      s = Q.K(i)                =>      for i in 0..n-1 carrying s = first:
+      sums += softmax(s).V(i)             copy(K(min(i + 2, n - 1)))
+                                          next = Q.K(i + 1)
+                                          sums += softmax(s).V(i)
+                                        sums += softmax(s).V(n - 1)
 
-The last step fetches its own tiles again, which nothing reads, so no epilogue is needed.
+So the softmax of one tile no longer waits for the product beside it. The last steps copy the last tile again,
+which nothing reads. A product is too dear for that, so one that runs ahead gives the loop an epilogue.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import scf
 
 from layout_passes.base import walk
+from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.memory_ops import CopyOp, ReadOp, StepOp
+from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.guards.planned_kernel import PlannedKernel, refusal
 from layout_passes.guards.synchronisation import is_short
 from layout_passes.ir.builder import Builder, Int
-from layout_passes.ir.rewriting import at_step, erase_unused, replace_op
+from layout_passes.ir.rewriting import at_step, clone_ops
+from layout_passes.ir.tensors import filled
 from layout_passes.ir.walking import (
     body_of,
     children,
+    defined_by,
     defining_op,
+    element_type,
     inputs_of,
     producers_in,
     terminator,
     users,
 )
-from layout_passes.planning.plan import Schedule
+from layout_passes.planning.limits import MOST_COPIES
+from layout_passes.planning.plan import Schedule, Task
 from layout_passes.tiling.planned_pass import BUFFERS, TILES, PlannedPass, is_product
+from layout_passes.tiling.softmax_steps import ExpandSoftmax
 
 __all__ = ["Overlap", "looks_ahead"]
+
+_Values = dict[ir.Value, ir.Value]  # What stands for each of the old loop's values, in one step.
 
 
 @dataclass(frozen=True)
 class Overlap(PlannedPass):
-    """Follow the plan's schedule, which fetches the next step's tiles during this one."""
+    """Follow the plan's schedule, which fetches tiles and multiplies scores for later steps during this one."""
 
     name = "overlap"
     needs = (TILES, BUFFERS)
 
     def rewrite(self, kernel: PlannedKernel) -> None:
-        schedule = kernel.movement.schedule
+        if (schedule := kernel.movement.schedule) is None:
+            return
+        if schedule.multiplies_ahead:
+            # A softmax step is cut in two: the search for the maximum runs ahead with the scores.
+            ExpandSoftmax().rewrite(kernel)
         for loop in [step.loop for step in kernel.all(StepOp)]:
-            if schedule is None or loop is None or looks_ahead(loop):
+            if loop is None or looks_ahead(loop):
                 continue
             copies = {copy.buffer.operand: copy for copy in CopyOp.among(children(body_of(loop)))}
             for copy in copies.values():
                 copy.buffer.copies = kernel.transfer(copy.buffer).copies
             if copies:
                 with loop.location:
-                    _Expansion(loop, copies).follow(schedule)
+                    _Expansion(loop, copies, schedule).run()
 
 
 def looks_ahead(loop: ir.Operation) -> bool:
-    """Whether a step's tiles are fetched or copied by the step before."""
+    """Whether a step's tiles are fetched or copied by an earlier step."""
     counter, copies = body_of(loop).arguments[0], CopyOp.among(walk(loop))
     return any(copy.step is None or copy.step != counter or defining_op(copy.tile) is None for copy in copies)
 
 
 class _Expansion:
-    def __init__(self, loop: ir.Operation, copies: dict[str, CopyOp]) -> None:
+    """It leaves the old loop as it is until the end, and copies its ops to wherever they are to run."""
+
+    def __init__(self, loop: ir.Operation, copies: dict[str, CopyOp], schedule: Schedule) -> None:
         self.loop, self.block, self.copies = loop, body_of(loop), copies
-        self.before = Builder.before(loop)
-        self.start, self.stop = (Int(self.before, bound) for bound in list(loop.operands)[:2])
-        self.fetched: dict[str, ir.Value] = {}  # The loop's new arguments.
+        self.counter, *self.state = self.block.arguments
+        self.builder = Builder.before(loop)
+        self.start, self.stop = (Int(self.builder, bound) for bound in list(loop.operands)[:2])
+        self.products = _by_number([op for op in children(self.block) if is_product(op)])
+        self.tasks = list(self._tasks_here(schedule))
+        self.fetched = [task.subject for task in self.tasks if task.action == "fetch"]
+        self._check()
+        self.leaders = [self._product(task) for task in self.tasks if task.action == "multiply" and task.ahead]
+        ahead = self._ops_ahead()
+        self.handed_on = [
+            result for op in ahead for result in op.results if not set(map(self._top, users(result))) <= ahead
+        ]
+        self.handed_on.sort(key=lambda value: children(self.block).index(defining_op(value)))
+        # Without its copies and what runs ahead, a step has only this left.
+        wanted, self.rest = set(), list[ir.Operation]()
+        for op in reversed(children(self.block)):
+            is_effect = not len(op.results) and not CopyOp.of(op) and not StepOp.of(op)
+            if op not in ahead and (is_effect or not wanted.isdisjoint(op.results)):
+                wanted.update(inputs_of(op))
+                self.rest.insert(0, op)
+        self.rest.pop()  # The terminator.
 
-    def follow(self, schedule: Schedule) -> None:
-        ops, sources = children(self.block), producers_in(self.block, [c.tile for c in self.copies.values()])
-        # Tiles that promotion found to be the same in every step have left the loop.
-        tasks = [task for task in schedule.tasks if task.action == "multiply" or task.subject in self.copies]
-        self._check(schedule, sources)
-        after_products = iter([ops[place + 1] for place, op in enumerate(ops) if is_product(op)])
-        point = ops[max(ops.index(copy.op) for copy in self.copies.values()) + 1]
-        for name in (task.subject for task in tasks if task.action == "fetch"):
-            self.fetched[name] = self.block.add_argument(self.copies[name].tile.type, self.loop.location)
-        fetches = []
-        for (action, ahead), group in itertools.groupby(tasks, lambda task: (task.action, task.ahead)):
-            names, inside = [task.subject for task in group], Builder.before(point)
-            if action == "multiply":
-                for _ in names:
-                    point = next(after_products, point)
-            elif action == "write":
-                self._write(names, ahead, inside)
-            else:
-                step = (Int(inside, self.block.arguments[0]) + ahead).at_most(self.stop - 1)
-                fetches += [(name, ahead, self._tile(name, step)) for name in names]
-        if fetches:
-            self._carry(fetches)
-        erase_unused([*sources, *(copy.op for copy in self.copies.values())])
-        if schedule.looks_ahead:
-            _read_last(self.loop)
+    def _tasks_here(self, schedule: Schedule) -> Iterator[Task]:
+        """Tiles that promotion found to be the same in every step have left the loop, and so may a product."""
+        for task in schedule.tasks:
+            if task.subject in (self.products if task.action == "multiply" else self.copies):
+                yield task
 
-    def _check(self, schedule: Schedule, sources: Sequence[ir.Operation]) -> None:
+    def _product(self, task: Task) -> ir.Operation:
+        return self.products[task.subject]
+
+    def _top(self, op: ir.Operation) -> ir.Operation:
+        """The op of the step that is, or contains, `op`."""
+        return op if op.block == self.block else self._top(op.parent)
+
+    def _check(self) -> None:
         """The guard checks the copies that come out, but cannot tell which step a fetched tile is of."""
         for name, copy in self.copies.items():
-            aheads = {
-                action: [
-                    task.ahead for task in schedule.tasks if (task.action, task.subject) == (action, name)
-                ]
+            fetches, writes = (
+                [task.ahead for task in self.tasks if (task.action, task.subject) == (action, name)]
                 for action in ("fetch", "write")
-            }
-            if aheads["write"] not in ([0], [1]) or aheads["fetch"] not in ([], [aheads["write"][0] + 1]):
+            )
+            if len(writes) != 1 or writes[0] > MOST_COPIES + 1 or fetches not in ([], [writes[0] + 1]):
                 raise refusal(
                     copy.op,
-                    f"the schedule must write {name} once, at most one step ahead, and may fetch it one step "
-                    "before that; change it, or plan the kernel again",
+                    f"the schedule must write {name} once, at most {MOST_COPIES + 1} steps ahead, and may "
+                    "fetch it one step before that; change it, or plan the kernel again",
                 )
-        if any(value in list(self.block.arguments)[1:] for op in sources for value in inputs_of(op)):
-            raise refusal(self.loop, "a copied tile depends on the step before; leave out overlap")
+            if self._needs_state(copy.tile):
+                raise refusal(self.loop, "a copied tile depends on the step before; leave out overlap")
+        for task in (task for task in self.tasks if task.action == "multiply" and task.ahead):
+            if task.ahead > 1 or self._needs_state(self._product(task).result):
+                raise refusal(
+                    self._product(task),
+                    "only a product of scores can run ahead, and only by one step; change the schedule",
+                )
+
+    def _needs_state(self, value: ir.Value) -> bool:
+        sources = producers_in(self.block, [value])
+        return not set(self.state).isdisjoint(each for op in sources for each in inputs_of(op))
+
+    def _ops_ahead(self) -> set[ir.Operation]:
+        """The products that run ahead, and all that follows from them alone, such as a mask."""
+        ahead, early, late = set(), set[ir.Value](), set(self.state)
+        for op in children(self.block)[:-1] if self.leaders else ():
+            inputs = set(inputs_of(op))
+            # An anchor stays beside its product.
+            feeds_product = op.name == TO_LAYOUT and any(map(is_product, users(op.result)))
+            if op in self.leaders or (inputs & early and not (inputs & late or is_product(op) or feeds_product)):
+                ahead.add(op)
+                early.update(op.results)
+            elif inputs & (late | early) or is_product(op):
+                late.update(op.results)
+        return {op for op in ahead if len(op.results)}
+
+    def run(self) -> None:
+        builder, old = self.builder, self.loop
+        self.last = (self.stop - 1).at_least(self.start) if self.leaders else self.stop - 1
+        if None not in (bounds := [constant_of(each.value) for each in (self.start, self.stop)]):
+            self.last = builder.integer(max(bounds[0], bounds[1] - 1))
+        self.end = self.last if self.leaders else self.stop  # Of the new loop.
+        # None if it is certain.
+        self.has_steps = None if None not in bounds and bounds[0] < bounds[1] else self._has_steps()
+        initial = [*list(old.operands)[3:], *self._prologue()]
+        loop = builder.loop(self.start, self.end, initial, self._step)
+        results = self._epilogue(list(loop.results)) if self.leaders else list(loop.results)
+        for result, value in zip(old.results, results, strict=False):
+            result.replace_all_uses_with(value)
+        old.erase()
+
+    def _has_steps(self) -> ir.Value:
+        return self.start.compare("lt", self.stop)
+
+    def _if_any_steps(
+        self, compute: Callable[[], list[ir.Value]], otherwise: Callable[[], list[ir.Value]]
+    ) -> list[ir.Value]:
+        if self.has_steps is None:
+            return compute()
+        return list(self.builder.branch(self.has_steps, compute, otherwise()).results)
 
     def _tile(self, name: str, step: Int) -> ir.Value:
         return at_step(self.loop, self.copies[name].tile, step)
 
-    def _write(self, names: list[str], ahead: int, inside: Builder) -> None:
-        def write(step: Int, fetched: dict[str, ir.Value]) -> None:
-            for name in names:
-                copy, tile = self.copies[name], fetched.get(name, self.copies[name].tile)
-                if ahead and name not in fetched:
-                    tile = self._tile(name, step.at_most(self.stop - 1))
-                CopyOp.create(step.builder.point, tile, copy.buffer, step.value, copy.path)
+    def _copy(self, name: str, tile: ir.Value, step: Int) -> None:
+        copy = self.copies[name]
+        CopyOp.create(self.builder.point, tile, copy.buffer, step.value, copy.path)
 
-        step, exists = Int(inside, self.block.arguments[0]) + ahead, None
-        if ahead:
-            self.before.only_if(self.start.compare("lt", self.stop), lambda: write(self.start, {}))
-            # Only in a short loop does a branch cost less than a last, needless copy.
-            exists = step.compare("lt", self.stop) if is_short(self.loop) else None
-        inside.only_if(exists, lambda: write(step, self.fetched))
+    def _emit(self, ops: Sequence[ir.Operation], values: _Values) -> None:
+        """Copies ops of the old loop, on `values` in place of its own, and adds the copies' results."""
+        values.update(clone_ops(ops, self.builder.point, values))
 
-    def _carry(self, fetches: list[tuple[str, int, ir.Value]]) -> None:
-        """Hands each fetched tile to the next step. A loop cannot gain results, so this makes a new one."""
-        firsts = []
-        for name, ahead, _ in fetches:
-            step = self.start if ahead == 1 else (self.start + 1).at_most(self.stop - 1).at_least(self.start)
-            firsts.append(self._tile(name, step))
-        old, end = self.loop, terminator(self.block)
-        Builder.before(end).make(scf.YieldOp, [*end.operands, *(tile for *_, tile in fetches)])
-        end.erase()
-        operands = [*old.operands, *firsts]
-        self.loop = self.before.op("scf.for", [value.type for value in operands[3:]], operands, regions=1)
-        self.block.append_to(self.loop.regions[0])
-        replace_op(old, list(self.loop.results)[: len(old.results)])
+    def _compute(self, wanted: Sequence[ir.Value], values: _Values) -> list[ir.Value]:
+        self._emit([op for op in producers_in(self.block, wanted) if op.results[0] not in values], values)
+        return [values[each] for each in wanted]
+
+    def _prologue(self) -> list[ir.Value]:
+        """Returns what the first step gets from it: the results that ran ahead, and the fetched tiles."""
+        furthest = max(task.ahead for task in self.tasks)
+        work = [
+            (task, before + task.ahead)
+            for before in range(-furthest, 0)
+            for task in self.tasks
+            if before + task.ahead >= 0
+        ]
+
+        def tile(name: str, number: int) -> ir.Value:
+            step = (self.start + number).at_most(self.last).at_least(self.start) if number else self.start
+            return self._tile(name, step)
+
+        def write(name: str, number: int) -> None:
+            self._copy(name, fetched.get((name, number)) or tile(name, number), self.start + number)
+
+        def multiply() -> list[ir.Value]:
+            return self._compute(self.handed_on, {self.counter: self.start.value})
+
+        def zeros() -> list[ir.Value]:
+            return [filled(self.builder, each.type.shape, element_type(each), 0) for each in self.handed_on]
+
+        # Registers are to spare here, so all fetches start at once.
+        fetched = {(t.subject, n): tile(t.subject, n) for t, n in work if t.action == "fetch"}
+        staying = ReadOp.among(children(self.loop.block)[: children(self.loop.block).index(self.loop)])
+        handed_on: list[ir.Value] = []
+        for task, number in work:
+            if task.action == "write":
+                # Without an epilogue, a loop of no steps would never wait for the copy.
+                self.builder.only_if(None if self.leaders else self.has_steps, lambda: write(task.subject, number))  # noqa: B023
+            elif task.action == "multiply" and self._product(task) == self.leaders[-1]:
+                _move_before(staying, self.loop)
+                handed_on = self._if_any_steps(multiply, zeros)
+        if furthest and not self.leaders:
+            _move_before(staying, self.loop)
+        latest = {name: tile for (name, _), tile in fetched.items()}
+        return [*handed_on, *(latest[name] for name in self.fetched)]
+
+    def _entering(self, step: Int, carried: Sequence[ir.Value]) -> tuple[_Values, dict[str, ir.Value]]:
+        """What a step starts with: its values of the old loop's, and the fetched tiles."""
+        given = [*self.state, *self.handed_on]
+        values = {self.counter: step.value, **dict(zip(given, carried, strict=False))}
+        return values, dict(zip(self.fetched, carried[len(given) :], strict=True))
+
+    def _step(self, step: Int, carried: list[ir.Value]) -> list[ir.Value]:
+        builder = self.builder
+        StepOp.create(builder.point, step.value)
+        values, fetched = self._entering(step, carried)
+        ahead: _Values = {}
+        fetching, pending = {}, list(self.rest)
+
+        def go_on(count: int) -> None:
+            self._emit(pending[:count], values)
+            del pending[:count]
+
+        for (action, distance), group in itertools.groupby(self.tasks, lambda task: (task.action, task.ahead)):
+            tasks, then = list(group), step + distance
+            names = [task.subject for task in tasks]
+            if action == "fetch":
+                fetching |= {name: self._tile(name, then.at_most(self.last)) for name in names}
+            elif action == "write":
+                self._write(names, then, distance, fetched)
+            elif distance:
+                # The softmax has branches, so it goes first. Both products are then in one block with the rest.
+                go_on(len(list(itertools.takewhile(_is_arithmetic, pending))))
+                ahead[self.counter] = then.value
+                self._compute([self._product(task).result for task in tasks], ahead)
+            elif (product := self._product(tasks[-1])) in pending:
+                go_on(pending.index(product) + 1)
+        go_on(len(pending))
+        state = [values.get(each, each) for each in terminator(self.block).operands]
+        return [*state, *self._compute(self.handed_on, ahead), *(fetching[name] for name in self.fetched)]
+
+    def _write(self, names: list[str], step: Int, distance: int, fetched: dict[str, ir.Value]) -> None:
+        def write() -> None:
+            source = step.at_most(self.last) if distance else step
+            tiles = [fetched[name] if name in fetched else self._tile(name, source) for name in names]
+            for name, tile in zip(names, tiles, strict=True):
+                self._copy(name, tile, step)
+
+        # Only in a short loop does a branch cost less than a last, needless copy.
+        is_checked = distance > bool(self.leaders) and is_short(self.end.value)
+        self.builder.only_if(step.compare("lt", self.stop) if is_checked else None, write)
+
+    def _epilogue(self, carried: list[ir.Value]) -> list[ir.Value]:
+        values, fetched = self._entering(self.last, carried)
+        self._write([t.subject for t in self.tasks if t.action == "write" and not t.ahead], self.last, 0, fetched)
+
+        def finish() -> list[ir.Value]:
+            self._emit(self.rest, values)
+            return [values.get(each, each) for each in terminator(self.block).operands]
+
+        return self._if_any_steps(finish, lambda: carried[: len(self.state)])
 
 
-def _read_last(loop: ir.Operation) -> None:
-    """Reads staged operands after the first fetch is under way, so that the two share one wait."""
-    siblings = children(loop.block)
-    for read in ReadOp.among(siblings[: siblings.index(loop)]):
+def _by_number(products: list[ir.Operation]) -> dict[str, ir.Operation]:
+    """Product `n` is the one that reads the buffer of `Bn`. Its place decides if it reads no such buffer."""
+    numbered = {}
+    for place, product in enumerate(products, 1):
+        anchors = [defined_by(operand, TO_LAYOUT) for operand in product.operands]
+        reads = ReadOp.among([defining_op(anchor.operands[0]) for anchor in anchors if anchor])
+        names = (read.buffer.operand for read in reads)
+        numbered[next((name[1:] for name in names if name.startswith("B")), str(place))] = product
+    return numbered
+
+
+def _is_arithmetic(op: ir.Operation) -> bool:
+    return not is_product(op) and not ReadOp.of(op)
+
+
+def _move_before(reads: Sequence[ReadOp], point: ir.Operation) -> None:
+    """Staged operands are read after the first fetch is under way, so that the two share one wait."""
+    for read in reads:
         for moved in (read.op, *users(read.result)):
-            moved.move_before(loop)
+            moved.move_before(point)

@@ -15,8 +15,9 @@ from layout_passes.dialect.launch import PLANNED
 from layout_passes.dialect.memory_ops import TransferOp
 from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
 from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, anchors_on
+from layout_passes.ir.walking import inputs_of, producers_in
 
-__all__ = ["ANCHORS", "BUFFERS", "COPY_ANCHORS", "THREADS", "TILES", "Need", "PlannedPass", "is_product"]
+__all__ = ["ANCHORS", "BUFFERS", "COPY_ANCHORS", "THREADS", "TILES", "Need", "PlannedPass", "is_product", "starts_anew"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,13 @@ class Need:
 
 def is_product(op: ir.Operation) -> bool:
     return "lowering_config" in op.attributes
+
+
+def starts_anew(product: ir.Operation) -> bool:
+    """Whether it sums into zeros in each step, as for scores. Otherwise it adds to what the loop carries."""
+    block = product.block
+    inputs = (each for op in producers_in(block, [product.operands[2]]) for each in inputs_of(op))
+    return product.parent.name == "scf.for" and set(list(block.arguments)[1:]).isdisjoint(inputs)
 
 
 def _unanchored_products(kernel: PlannedKernel) -> Iterator[ir.Operation]:

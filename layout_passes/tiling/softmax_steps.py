@@ -1,4 +1,4 @@
-"""The passes on a `softmax_step`: two that choose its form, and one that writes it out in that form.
+"""The passes on a `softmax_step`: three that choose its form, and one that writes it out in that form.
 
     plain                                  lean and lazy
     peak = max(scores * scale)             peak = max(scores) * scale, within each lane
@@ -22,13 +22,13 @@ from iree.compiler.dialects import math as math_ops
 
 from layout_passes.dialect.compute_ops import AcrossLanesOp, AnyOp, SoftmaxStepOp, WithinLanesOp
 from layout_passes.guards.planned_kernel import PlannedKernel
-from layout_passes.ir.builder import Builder
+from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import replace_op
 from layout_passes.ir.tensors import elementwise, filled, generic
-from layout_passes.ir.walking import users
+from layout_passes.ir.walking import body_of, children, element_type, users
 from layout_passes.tiling.planned_pass import PlannedPass
 
-__all__ = ["ExpandSoftmax", "LazyRescale", "LeanSoftmax"]
+__all__ = ["CheapRounding", "ExpandSoftmax", "LazyRescale", "LeanSoftmax"]
 
 # Below this, rounding a scaled score to f32 moves it by less than a half.
 _HUGE = float(1 << 23)
@@ -54,6 +54,33 @@ class LazyRescale(PlannedPass):
     def rewrite(self, kernel: PlannedKernel) -> None:
         for step in kernel.all(SoftmaxStepOp):
             step.lazy = True
+
+
+@dataclass(frozen=True)
+class CheapRounding(PlannedPass):
+    """Round weights to bf16 by adding half a unit and dropping the rest, where no instruction converts.
+
+    That takes 1.5 instructions in place of 5.5. It differs only in ties, which are one value in 65,536, and
+    in that a NaN with all its upper bits set becomes zero. The row's total still has the NaN.
+    """
+
+    name = "cheap-rounding"
+
+    def rewrite(self, kernel: PlannedKernel) -> None:
+        for step in [] if kernel.hardware.converts_to_bf16 else kernel.all(SoftmaxStepOp):
+            for user in (op for op in users(step.result) if op.name == "linalg.generic"):
+                first = children(body_of(user))[0]
+                is_weight = first.name == "arith.truncf" and user.operands[0] == step.result
+                if is_weight and first.operands[0] == body_of(user).arguments[0] and element_type(first.result) == "bf16":
+                    with first.location:
+                        replace_op(first, [_rounded_half_up(Builder.before(first), first.operands[0])])
+
+
+def _rounded_half_up(builder: Builder, value: ir.Value) -> ir.Value:
+    bits = Int(builder, builder.value(arith.BitcastOp, builder.type("i32"), value))
+    upper = bits.apply(arith.AddIOp, 1 << 15).apply(arith.ShRUIOp, 16)
+    half = builder.value(arith.TruncIOp, builder.type("i16"), upper.value)
+    return builder.value(arith.BitcastOp, builder.type("bf16"), half)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, hal, iree_codegen
+from iree.compiler.dialects import arith
 
 from layout_passes.dialect import records
 from layout_passes.dialect.hardware import Hardware
@@ -15,7 +15,7 @@ from layout_passes.dialect.memory_ops import StepOp, TransferOp
 from layout_passes.formula.bands import Bound, separate_bounds
 from layout_passes.formula.expr import ROW_MAX, ROW_SUM, Expr, constant, laid_out_like
 from layout_passes.formula.normalisation import shows_maximum
-from layout_passes.formula.structure import Structure, Term, extent_of
+from layout_passes.formula.structure import Structure, Term
 from layout_passes.guards.planned_kernel import MOVEMENT, Movement
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import erase_unused
@@ -26,6 +26,7 @@ from layout_passes.planning.plan import Plan, config_of, maps_of
 from layout_passes.planning.problem import ROWS, STREAM
 from layout_passes.tiling.softmax import LOWEST, SoftmaxForm
 from layout_passes.tiling.tiles import Tiles
+from layout_passes.tiling.workgroup_order import delinearize, workgroup_starts
 
 __all__ = ["tile_kernel"]
 
@@ -85,7 +86,7 @@ class _Tiler:
         builder = self.builder
         tiles = Tiles(builder, self.dims, dict(self.plan.tiles), {}, {}, {})
         tiles = Tiles(builder, self.dims, tiles.sizes, self._buffers(tiles), {}, {})
-        tiles = tiles.at(self._workgroup_starts(tiles))
+        tiles = tiles.at(workgroup_starts(tiles, self.structure, self.hardware, self.skippable))
         state = [filled(builder, tiles.shape((ROWS, t.product.produced)), t.node.type, 0) for t in self.outer]
         if self.softmax:
             state += [filled(builder, tiles.shape((ROWS,)), "f32", start) for start in (LOWEST, 0)]
@@ -93,7 +94,7 @@ class _Tiler:
             sizes = [builder.integer(tiles.integer(each.size)) for each in self.structure.repeats]
 
             def repeat(counter: Int, carried: list[ir.Value]) -> Sequence[ir.Value]:
-                starts = dict(zip(self.structure.repeats, _delinearize(counter, sizes), strict=True))
+                starts = dict(zip(self.structure.repeats, delinearize(counter, sizes), strict=True))
                 return self._stream(tiles.at(starts), carried)
 
             state = list(builder.loop(0, math.prod(sizes), state, repeat).results)
@@ -113,61 +114,12 @@ class _Tiler:
                 buffers[load.detail] = self.builder.grouped(old.name, [flat], groups, kept).result
         return buffers
 
-    def _count(self, tiles: Tiles, name: str) -> Int | int:
-        tile = tiles.sizes[name]
-        return (tiles.integer(self.dims[name].size) + (tile - 1)) // tile
-
-    def _workgroup_starts(self, tiles: Tiles) -> dict[Expr, Int]:
-        """Numbers the workgroups so that those which read the same stream run together."""
-        builder, problem = self.builder, self.structure.problem
-        parts = [builder.integer(self._count(tiles, name)) for name in problem.columns]
-        columns, rows = parts[0], builder.integer(self._count(tiles, ROWS))
-        for count in parts[1:]:
-            columns = columns.at_least(count)
-        sizes = [builder.integer(tiles.integer(each.size)) for each in self.structure.batch]
-        batch = math.prod(sizes, start=builder.integer(1))
-        grid = [(batch * rows * columns).value]
-        builder.make(iree_codegen.WorkgroupCountHintOp, grid, [ir.ShapedType.get_dynamic_size()])
-        number = builder.make(hal.InterfaceWorkgroupIDOp, 0).result
-
-        together = self._batch_run_together() if self.skippable else 1
-        counts = [batch // together, rows, builder.integer(together), columns]
-        group, row, member, part = _delinearize(Int(builder, number), counts)
-        # The longest workgroups go first, so that short ones fill the gaps at the end.
-        if any(bound.slopes[0] > 0 for bound in self.skippable):
-            row = rows - 1 - row
-        starts = dict(zip(self.structure.batch, _delinearize(group * together + member, sizes), strict=True))
-        starts[self.dims[ROWS]] = row * tiles.sizes[ROWS]
-        for name, count in zip(problem.columns, parts, strict=True):
-            starts[self.dims[name]] = part.at_most(count - 1) * tiles.sizes[name]
-        return starts | {self.dims[name]: builder.integer(0) for name in problem.heads}
-
-    def _batch_run_together(self) -> int:
-        """The most batch entries, counted from the innermost, whose streams fit in half the cache."""
-        streamed = [term.other for term in self.structure.terms]
-        problem, together = self.structure.problem, 1
-        size = problem.repeats * sum(
-            math.prod(problem.extent(name).typical for name in p.other.dims) * p.other.element_bytes
-            for p in problem.products
-        )
-        for each in reversed(self.structure.batch):
-            count = extent_of(each.size).size
-            if count is None:
-                break
-            shared = all(each not in operand.dims for operand in streamed)
-            fitting = (n for n in range(min(count, 1024), 0, -1) if count % n == 0)
-            taken = next(n for n in fitting if n == 1 or shared or n * size <= self.hardware.cache_bytes // 2)
-            together, size = together * taken, size * (1 if shared else taken)
-            if taken < count:
-                break
-        return together
-
     def _stream(self, tiles: Tiles, state: Sequence[ir.Value]) -> list[ir.Value]:
         def step(counter: Int, carried: list[ir.Value]) -> list[ir.Value]:
             StepOp.create(self.builder.point, counter.value)
             return self._step(tiles.at({self.dims[STREAM]: counter * tiles.sizes[STREAM]}), carried)
 
-        return list(self.builder.loop(0, self._count(tiles, STREAM), state, step).results)
+        return list(self.builder.loop(0, tiles.count(STREAM), state, step).results)
 
     def _step(self, tiles: Tiles, carried: list[ir.Value]) -> list[ir.Value]:
         for term in self.structure.terms:
@@ -244,14 +196,3 @@ class _Tiler:
 def _laid_out(tiles: Tiles, value: Expr, names: tuple[str, ...]) -> ir.Value:
     alike = [formula for formula, (_, spanned) in tiles.known.items() if spanned == names]
     return tiles.tile(laid_out_like(value, alike), names)
-
-
-def _delinearize(number: Int, sizes: Sequence[Int]) -> list[Int]:
-    """In 32 bits, since GPUs divide slowly in 64."""
-    builder, indices = number.builder, []
-    number = builder.integer(number, "i32")
-    for size in reversed(sizes[1:]):
-        divisor = builder.integer(size, "i32")
-        indices.append(builder.integer(number % divisor))
-        number = number // divisor
-    return [builder.integer(number), *reversed(indices)] if sizes else []

@@ -67,6 +67,11 @@ class Tiles:
         number: int | None = formula.number
         return Int(self.builder, self.uniform(formula)) if number is None else number
 
+    def count(self, name: str) -> Int | int:
+        """How many tiles cover a dimension."""
+        tile = self.sizes[name]
+        return (self.integer(self.dims[name].size) + (tile - 1)) // tile
+
     def is_ragged(self, name: str) -> bool:
         """Whether some tile reaches past the end of the dimension."""
         size = self.dims[name].size

@@ -136,7 +136,7 @@ def changes(kernel: KernelReport) -> Table:
 
 
 def shared_words(shared: SharedLayout, axes: Sequence[str], copies: int) -> str:
-    padding = (shared.pitch - shared.shape[shared.minor]) * shared.element_bytes
+    padding = shared.padding * shared.element_bytes
     words = [f"rows along {axes[shared.minor]}", f"padded by {padding} bytes" * bool(padding)]
     words += ["swizzled" * bool(shared.swizzle), "interleaved" * bool(shared.interleave)]
     return ", ".join(filter(None, [*words, f"{copies} copies" * (copies > 1)]))

@@ -1,0 +1,106 @@
+"""Numbers a kernel's workgroups, so that those which read the same stream run together and share a cache.
+
+A GPU starts workgroups in the order of their numbers. One with chiplets deals them out in turn, and each
+chiplet has a cache of its own. With 2 chiplets, and 2 heads of 4 tiles of rows:
+
+    number           0  1  2  3  4  5  6  7
+    chiplet          a  b  a  b  a  b  a  b
+    head, as dealt   0  0  0  0  1  1  1  1     both caches hold both heads' keys
+    head, here       0  1  0  1  0  1  0  1     each holds one head's
+
+Under a causal mask some rows take far longer than others. The longest then go first, and every chiplet must
+get its share of them. So there chiplets are given whole heads, and share them where there are too few.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import hal, iree_codegen
+
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.formula.bands import Bound
+from layout_passes.formula.expr import Expr
+from layout_passes.formula.structure import Structure, extent_of
+from layout_passes.ir.builder import Int
+from layout_passes.planning.problem import ROWS
+from layout_passes.tiling.tiles import Tiles
+
+__all__ = ["delinearize", "workgroup_starts"]
+
+
+def workgroup_starts(
+    tiles: Tiles, structure: Structure, hardware: Hardware, skippable: Sequence[Bound]
+) -> dict[Expr, Int]:
+    """Sets the size of the grid, and returns where a workgroup is. `skippable` bounds shorten its loop."""
+    builder, problem, dims = tiles.builder, structure.problem, structure.dims
+    parts = [builder.integer(tiles.count(name)) for name in problem.columns]
+    columns, rows = parts[0], builder.integer(tiles.count(ROWS))
+    for count in parts[1:]:
+        columns = columns.at_least(count)
+    sizes = [builder.integer(tiles.integer(each.size)) for each in structure.batch]
+    batch = math.prod(sizes, start=builder.integer(1))
+    total = batch * rows * columns
+    builder.make(iree_codegen.WorkgroupCountHintOp, [total.value], [ir.ShapedType.get_dynamic_size()])
+    number = Int(builder, builder.make(hal.InterfaceWorkgroupIDOp, 0).result)
+
+    if hardware.chiplets > 1:
+        # Chiplets come in powers of two, so this is the most sets of them that divides the batch.
+        sets = (batch & (0 - batch)).at_least(1).at_most(hardware.chiplets) if skippable else hardware.chiplets
+        number = _in_one_range_for_each(number, total, builder.integer(sets))
+    together = _batch_run_together(structure, hardware) if skippable else 1
+    counts = [batch // together, rows, builder.integer(together), columns]
+    group, row, member, part = delinearize(number, counts)
+    # The longest workgroups go first, so that short ones fill the gaps at the end.
+    if any(bound.slopes[0] > 0 for bound in skippable):
+        row = rows - 1 - row
+    starts = dict(zip(structure.batch, delinearize(group * together + member, sizes), strict=True))
+    starts[dims[ROWS]] = row * tiles.sizes[ROWS]
+    for name, count in zip(problem.columns, parts, strict=True):
+        starts[dims[name]] = part.at_most(count - 1) * tiles.sizes[name]
+    return starts | {dims[name]: builder.integer(0) for name in problem.heads}
+
+
+def _in_one_range_for_each(number: Int, total: Int, sets: Int) -> Int:
+    """Renumbers workgroups that are dealt to `sets` in turn, so that each set's are consecutive."""
+    builder = number.builder
+    number, total, sets = (builder.integer(each, "i32") for each in (number, total, sets))
+    turn, which = number // sets, number & (sets - 1)
+    # The first sets get one more, where the total is no multiple.
+    return builder.integer(which * (total // sets) + which.at_most(total & (sets - 1)) + turn)
+
+
+def _batch_run_together(structure: Structure, hardware: Hardware) -> int:
+    """The most batch entries, counted from the innermost, whose streams fit in half a chiplet's cache."""
+    streamed = [term.other for term in structure.terms]
+    problem, together, room = structure.problem, 1, hardware.cache_bytes // hardware.chiplets // 2
+    size = problem.repeats * sum(
+        math.prod(problem.extent(name).typical for name in p.other.dims) * p.other.element_bytes
+        for p in problem.products
+    )
+    for each in reversed(structure.batch):
+        count = extent_of(each.size).size
+        if count is None:
+            break
+        shared = all(each not in operand.dims for operand in streamed)
+        fitting = (n for n in range(min(count, 1024), 0, -1) if count % n == 0)
+        taken = next(n for n in fitting if n == 1 or shared or n * size <= room)
+        together, size = together * taken, size * (1 if shared else taken)
+        if taken < count:
+            break
+    # It must also divide what one set of chiplets gets, whatever the dynamic sizes are.
+    static = math.prod(extent_of(each.size).size or 1 for each in structure.batch)
+    return math.gcd(together, static // math.gcd(static, hardware.chiplets))
+
+
+def delinearize(number: Int, sizes: Sequence[Int]) -> list[Int]:
+    """In 32 bits, since GPUs divide slowly in 64."""
+    builder, indices = number.builder, []
+    number = builder.integer(number, "i32")
+    for size in reversed(sizes[1:]):
+        divisor = builder.integer(size, "i32")
+        indices.append(builder.integer(number % divisor))
+        number = number // divisor
+    return [builder.integer(number), *reversed(indices)] if sizes else []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from layout_passes.host.errors import UnsupportedError
 from layout_passes.simulator.control_flow import schedule
+from layout_passes.simulator.listing import basic_blocks
 from layout_passes.simulator.targets import SimulatedGpu
 
 _SHARED_ACCESS = re.compile(
@@ -88,45 +89,18 @@ def occupancy(target: SimulatedGpu, wave_size: int, waves: int, registers: int, 
     return workgroups * waves / 4
 
 
-def _blocks(assembly: str, kernel: str) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """The mnemonics and the successors of each basic block."""
-    body = re.split(rf'^"?{re.escape(kernel)}"?:.*$', assembly, maxsplit=1, flags=re.MULTILINE)[-1]
-    label = "entry"
-    mnemonics: dict[str, list[str]] = {label: []}
-    successors: dict[str, list[str]] = {label: []}
-
-    def start(new: str, falls_through: bool) -> str:
-        successors[label] += [new] * falls_through
-        mnemonics[new], successors[new] = [], []
-        return new
-
-    for number, line in enumerate(body.partition("\n.Lfunc_end")[0].splitlines()):
-        word, *rest = line.partition(";")[0].split() or [""]
-        if word.endswith(":"):
-            label = start(word[:-1], falls_through=True)
-        elif word.startswith(("s_branch", "s_cbranch", "s_endpgm", "s_setpc")):
-            # A long branch computes its target just before it jumps.
-            targets = mnemonics[label][-1:] if word.startswith("s_setpc") else rest[:1]
-            successors[label] += [target for target in targets if target.startswith(".L")]
-            label = start(f"line {number}", falls_through=word.startswith("s_cbranch"))
-        elif far := re.search(r"\((\.LBB\w+)-\.Lpost_getpc", line):
-            mnemonics[label].append(far[1])
-        elif word.startswith("ds_"):
-            mnemonics[label].append(word)
-    return mnemonics, successors
-
-
 def shared_instructions(assembly: str, kernel: str) -> list[SharedInstruction]:
     """A kernel's reads and writes of shared memory, in the order its blocks are scheduled."""
-    mnemonics, successors = _blocks(assembly, kernel)
+    code = re.split(rf'^"?{re.escape(kernel)}"?:.*$', assembly, maxsplit=1, flags=re.MULTILINE)[-1]
+    blocks = basic_blocks(code.partition("\n.Lfunc_end")[0])
     try:
-        order = schedule(successors)
+        order = schedule({label: block.successors for label, block in blocks.items()})
         depths = {label: len(order.loops[label]) for label in order.order}
     except UnsupportedError:  # Block placement can give a loop a second entry.
-        depths = dict.fromkeys(mnemonics, 0)
+        depths = dict.fromkeys(blocks, 0)
     found = []
     for label, depth in depths.items():
-        for mnemonic in mnemonics[label]:
+        for mnemonic, _ in blocks[label].instructions:
             if access := _SHARED_ACCESS.match(mnemonic):
                 kind = (
                     "write"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from layout_passes.host.errors import UnsupportedError
@@ -18,12 +18,9 @@ class BlockOrder:
 
 def schedule(successors: Mapping[str, Sequence[str]]) -> BlockOrder:
     """Orders a reducible graph whose first key is its entry."""
-    order = _reverse_postorder(successors)
+    order = reverse_postorder(successors)
     rank = {block: position for position, block in enumerate(order)}
-    predecessors: dict[str, list[str]] = {block: [] for block in order}
-    for block in order:
-        for successor in successors[block]:
-            predecessors[successor].append(block)
+    predecessors = reversed_edges({block: successors[block] for block in order})
 
     loops: dict[str, tuple[str, ...]] = dict.fromkeys(order, ())
     for header in order:
@@ -45,7 +42,8 @@ def schedule(successors: Mapping[str, Sequence[str]]) -> BlockOrder:
     return BlockOrder(tuple(sorted(order, key=position)), loops)
 
 
-def _reverse_postorder(successors: Mapping[str, Sequence[str]]) -> list[str]:
+def reverse_postorder(successors: Mapping[str, Sequence[str]]) -> list[str]:
+    """The reachable blocks. Only an edge that closes a loop leads to an earlier one."""
     entry = next(iter(successors))
     seen, finished = {entry}, []
     stack = [(entry, list(successors[entry]))]
@@ -57,3 +55,21 @@ def _reverse_postorder(successors: Mapping[str, Sequence[str]]) -> list[str]:
             seen.add(successor)
             stack.append((successor, list(successors[successor])))
     return finished[::-1]
+
+
+def reversed_edges(successors: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    predecessors: dict[str, list[str]] = {block: [] for block in successors}
+    for block, targets in successors.items():
+        for target in targets:
+            predecessors[target].append(block)
+    return predecessors
+
+
+def reached(edges: Mapping[str, Sequence[str]], starts: Iterable[str]) -> set[str]:
+    """The blocks that `edges` lead to from `starts`, and those themselves."""
+    found, pending = set[str](), list(starts)
+    while pending:
+        if (block := pending.pop()) not in found:
+            found.add(block)
+            pending += edges[block]
+    return found

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from layout_passes.host.errors import UnsupportedError
 from layout_passes.simulator.control_flow import schedule
-from layout_passes.simulator.listing import basic_blocks
-from layout_passes.simulator.targets import SimulatedGpu
+from layout_passes.simulator.listing import basic_blocks, kernel_code
+from layout_passes.simulator.targets import TARGETS, SimulatedGpu
 
 _SHARED_ACCESS = re.compile(
     r"ds_(?P<verb>read|load|write|store)(?P<pair>2|2st64|_2addr|_2addr_stride64)?_[biu](?P<bits>\d+)(?P<tr>_tr)?"
@@ -46,6 +47,24 @@ class SharedInstruction:
     @property
     def size(self) -> int:
         return self.width * self.addresses
+
+
+@dataclass(frozen=True)
+class KernelAssembly:
+    name: str
+    target: SimulatedGpu
+    resources: Resources
+    code: str
+
+
+def read_kernels(files: Mapping[str, bytes]) -> Iterator[KernelAssembly]:
+    """Those in a compile's intermediate files that are for a target which the simulator knows."""
+    for assembly in (data.decode() for name, data in files.items() if name.endswith(".rocmasm")):
+        if target := TARGETS.get(target_name(assembly)):
+            code = kernel_code(assembly)
+            for name, resources in read_resources(assembly, target).items():
+                if name in code:
+                    yield KernelAssembly(name, target, resources, code[name])
 
 
 def target_name(assembly: str) -> str:

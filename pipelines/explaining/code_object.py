@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from layout_passes.pipelines.explaining.model import Loop, Measured
-from layout_passes.simulator.assembly import read_resources, target_name
+from layout_passes.simulator.assembly import KernelAssembly
 from layout_passes.simulator.control_flow import reached, reversed_edges
 from layout_passes.simulator.listing import (
     BARRIERS,
@@ -13,34 +13,24 @@ from layout_passes.simulator.listing import (
     TRANSCENDENTAL,
     basic_blocks,
     bytes_per_lane,
-    kernel_code,
 )
-from layout_passes.simulator.targets import TARGETS
 
 _CROSS_LANE = ("ds_bpermute", "ds_permute", "ds_swizzle", "v_permlane")
 _GLOBAL_LOADS = ("buffer_load", "global_load", "flat_load")
 
 
-def measure(intermediates: Mapping[str, bytes]) -> dict[tuple[str, str], Measured]:
-    """By target and kernel name. Only the AMD targets that the simulator knows have an entry."""
-    found = {}
-    for assembly in (data.decode() for name, data in intermediates.items() if name.endswith(".rocmasm")):
-        if (arch := target_name(assembly)) not in TARGETS:
-            continue
-        bodies = kernel_code(assembly)
-        for name, used in read_resources(assembly, TARGETS[arch]).items():
-            if name in bodies:
-                found[arch, name] = Measured(
-                    used.vector_registers,
-                    used.scalar_registers,
-                    used.vector_spills,
-                    used.scalar_spills,
-                    used.scratch_bytes,
-                    used.shared_bytes,
-                    used.waves_per_simd,
-                    main_loop(bodies[name]),
-                )
-    return found
+def measure(kernel: KernelAssembly) -> Measured:
+    used = kernel.resources
+    return Measured(
+        used.vector_registers,
+        used.scalar_registers,
+        used.vector_spills,
+        used.scalar_spills,
+        used.scratch_bytes,
+        used.shared_bytes,
+        used.waves_per_simd,
+        main_loop(kernel.code),
+    )
 
 
 def main_loop(code: str) -> Loop:

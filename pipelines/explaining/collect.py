@@ -22,6 +22,8 @@ from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.source import Source, make_source
 from layout_passes.pipelines.target_names import find_target
 from layout_passes.planning.plan_file import read_plans
+from layout_passes.simulator.assembly import read_kernels
+from layout_passes.simulator.hot_loop.figures import figures_of
 
 _ONE_KERNEL = """func.func @main(%x: tensor<64xf32>) -> tensor<64xf32> {
   %y = arith.addf %x, %x : tensor<64xf32>
@@ -76,12 +78,14 @@ def _other_options(options: CompileOptions, compare: str) -> CompileOptions:
 def _compiled(source: Source, options: CompileOptions, listener: Listener | None) -> Report:
     editor = functools.partial(edit_stages, "beside_the_compile", ())
     result = compile_source(source, options, keep_intermediates=True, listener=listener, edit_stages=editor)
-    measured = measure(result.intermediates)
-    kernels = [
-        with_reasons(kernel, record, measured.get((kernel.target or "", kernel.name)), options)
-        for record in result.kernels
-        if isinstance(record, ReadRecord) and (kernel := record.kernel)
-    ]
+    assemblies = {(each.target.name, each.name): each for each in read_kernels(result.intermediates)}
+    kernels = []
+    for record in result.kernels:
+        if isinstance(record, ReadRecord) and (kernel := record.kernel):
+            measured = None
+            if assembly := assemblies.get((kernel.target or "", kernel.name)):
+                kernel, measured = replace(kernel, hot_loop=figures_of(assembly)), measure(assembly)
+            kernels.append(with_reasons(kernel, record, measured, options))
     linked = (_with_partner(kernel, kernels) for kernel in kernels)
     return Report(source.name, tuple(linked), warnings=tuple(map(str, result.warnings)))
 

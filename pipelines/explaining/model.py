@@ -12,6 +12,7 @@ from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.planning.plan import Plan
 from layout_passes.planning.plan_file import plan_to_json
 from layout_passes.planning.runners_up import Difference
+from layout_passes.simulator.hot_loop.figures import LoopFigures
 
 FORMAT, VERSION = "layout-passes-explanation", 1
 
@@ -244,6 +245,7 @@ class KernelReport:
     merge: Merge | None = None
     product: str | None = None  # The record that it was compiled for, if not the architecture's own.
     units: int | None = None
+    hot_loop: LoopFigures | None = None
 
     def anchor(self, name: str | None) -> TileReport | None:
         return next((tile for tile in self.anchors if tile.name == name), None)

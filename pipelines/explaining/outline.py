@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from layout_passes.dialect.shared_layout import SharedLayout
+from layout_passes.pipelines.explaining import loop_words
 from layout_passes.pipelines.explaining.model import (
     PRICES,
     BankTraffic,
@@ -170,6 +171,10 @@ def why(kernel: KernelReport) -> list[str]:
     return [kernel.why, *obstacle]
 
 
+def hot_loop(kernel: KernelReport) -> Table:
+    return Table("The hot loop", (), loop_words.figures(kernel))
+
+
 def measured(kernel: KernelReport) -> Table:
     rows: list[tuple[str, ...]] = []
     if used := kernel.measured:
@@ -215,6 +220,7 @@ def side_by_side(kernel: KernelReport, other: KernelReport, label: str) -> Table
         found = {"config": _CHOOSERS[each.chosen_by], "threads": _threads(each)}
         if kernel.split or other.split:
             found["keys"] = f"split into {each.split.parts} parts" if each.split else "not split"
+        found |= {f"{name} ({kind})": value for name, value, kind in loop_words.figures(each)}
         for c in each.contractions:
             found |= {f"{c.name}: tile": _sizes(c.tile), f"{c.name}: intrinsic": intrinsic_words(c)}
         for name in (name for c in each.contractions for name in c.operands):

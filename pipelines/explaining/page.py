@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib import resources
 
-from layout_passes.pipelines.explaining import outline, plan_words
+from layout_passes.pipelines.explaining import loop_words, outline, plan_words
 from layout_passes.pipelines.explaining.figures import Figures
 from layout_passes.pipelines.explaining.folding import Group, groups, is_plain, unpaired
 from layout_passes.pipelines.explaining.model import PRICES, KernelReport, Report
@@ -104,6 +104,7 @@ class Page:
         """`other` is its counterpart, if this is the first compile's kernel and has one."""
         yield from (f'<p class="note">{escape(note)}</p>' for note in kernel.notes)
         yield self._table(outline.contractions(kernel))
+        yield self._table(outline.hot_loop(kernel)) + _paragraphs(loop_words.caveats(kernel))
         yield self._table(plan_words.division(kernel))
         yield _paragraphs(plan_words.work_words(kernel))
         if has_flow(kernel):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from layout_passes.pipelines.explaining.model import Report
+from layout_passes.pipelines.explaining.model import KernelReport, Report
 from layout_passes.pipelines.explaining.outline import Table
 
 _LAYOUTS = {
@@ -32,6 +32,19 @@ _KERNELS = {
     "spills": "Registers that did not fit, and are kept in memory.",
     "likely bottleneck": "The part of the GPU that is busy longest. Latency means that it mostly waits.",
 }
+_LOOPS = {
+    "hot loop": "One subgroup's trip round the loop of matrix instructions, less what a branch can skip.",
+    "matrix cycles": "How long the loop's matrix instructions keep a matrix core, at its peak rate.",
+    "vector cycles": "How long its other arithmetic keeps the vector unit. An exp takes longer than an add.",
+    "LDS instructions": "Reads and writes of shared memory, and exchanges between lanes that go through it.",
+    "hidden": "Vector work that fits behind the subgroup's own matrix instructions, while they run.",
+    "longest bare stretch": "The most vector cycles between one matrix instruction and the next.",
+    "ping-pong": "Half of the subgroups run one barrier behind, so the halves take turns at the matrix core.",
+    "LDS stalls": "Waits for shared memory that would hold up a subgroup alone on its SIMD.",
+    "matrix-core use": "The share of the loop's time in which they work. Under 10 points apart means little.",
+    "count": "Read from the assembly, with each instruction at its peak rate.",
+    "estimate": "From a model of one SIMD, with assumed latencies and no caches or bank conflicts.",
+}
 _PLANS = {
     "rows": "What workgroups share out: a matmul's M, or attention's queries (keys, for dK and dV).",
     "stream": "What the loop walks along: a matmul's K, or attention's keys (queries, for dK and dV).",
@@ -55,15 +68,26 @@ _PLANS = {
 }
 
 
+def _kernels(report: Report) -> tuple[KernelReport, ...]:
+    return (*report.kernels, *(report.comparison.kernels if report.comparison else ()))
+
+
+def _of_loops(report: Report) -> dict[str, str]:
+    return _LOOPS if any(kernel.hot_loop and kernel.hot_loop.counts for kernel in _kernels(report)) else {}
+
+
 def _of_plans(report: Report) -> dict[str, str]:
-    kernels = (*report.kernels, *(report.comparison.kernels if report.comparison else ()))
-    works = [kernel.work for kernel in kernels if kernel.work]
+    works = [kernel.work for kernel in _kernels(report) if kernel.work]
     has_band = any(work.band_keeps is not None for work in works)
     return {term: meaning for term, meaning in _PLANS.items() if works and (has_band or term != "band")}
 
 
 def all_terms(report: Report) -> dict[str, str]:
-    return _LAYOUTS | (_KERNELS if report.kernels else {}) | _of_plans(report)
+    return _LAYOUTS | (_KERNELS if report.kernels else {}) | _of_loops(report) | _of_plans(report)
+
+
+def loop_terms(report: Report) -> Table:
+    return Table("Terms of the hot loop", (), list(_of_loops(report).items()))
 
 
 def plan_terms(report: Report) -> Table:

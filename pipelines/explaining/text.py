@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from layout_passes.pipelines.explaining import outline, plan_words, terms
+from layout_passes.pipelines.explaining import loop_words, outline, plan_words, terms
 from layout_passes.pipelines.explaining.folding import Group, groups, is_plain, unpaired
 from layout_passes.pipelines.explaining.model import Report, TileReport
 from layout_passes.pipelines.explaining.outline import Table
@@ -57,7 +57,7 @@ class Text:
                 yield [self._bold(f"{comparison.label} cannot compile this program")]
                 yield self._paragraphs(comparison.error.splitlines()[:_MOST_ROWS])
         if in_full:
-            yield self._table(terms.plan_terms(report))
+            yield from map(self._table, (terms.loop_terms(report), terms.plan_terms(report)))
         else:
             yield ["--only=NAME adds a kernel's anchors, grids and runners-up; --format=html has them all."]
 
@@ -65,6 +65,7 @@ class Text:
         kernel = group.kernel
         yield [self._bold(f"== {kernel.name}"), printable(outline.headline(kernel))]
         yield self._table(outline.contractions(kernel))
+        yield [*self._table(outline.hot_loop(kernel)), *self._paragraphs(loop_words.caveats(kernel))]
         if in_full:
             yield self._table(plan_words.division(kernel))
         yield self._paragraphs(plan_words.work_words(kernel))

@@ -105,7 +105,7 @@ def count(
     for launch in launches:
         key = (launch.kernel, launch.grid, launch.constants)
         if key not in known or known[key].depends_on_data:
-            known[key] = _count_launch(program, launch)
+            known[key] = count_launch(program, launch)
         counts.append(known[key])
     return counts
 
@@ -128,7 +128,7 @@ def _total(kernel: LoweredKernel, visits: Array, amount: Callable[[Cost], int]) 
     return round(sum(float(count) * each for count, each in zip(visits, per_visit, strict=True)))
 
 
-def _count_launch(program: Program, launch: Dispatch) -> KernelCounts:
+def count_launch(program: Program, launch: Dispatch) -> KernelCounts:
     kernel, module = program.kernel(launch.kernel), program.module_of(launch.kernel)
     visits = profile(kernel, launch)
     reads, writes = _shared_counts(kernel, launch, visits, module.assembly)

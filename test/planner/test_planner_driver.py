@@ -174,7 +174,7 @@ def test_a_failed_try_leaves_no_dumps_for_the_simulator(monkeypatch):
     assert code in retried.output
 
 
-# IREE 3.14's shared-memory instructions per MFLOP, as benchmarks/amd_counts.py counts them.
+# IREE 3.14's shared-memory instructions per MFLOP, counted as below with configs="iree".
 IREE_RATES = {"gfx942": (290, 328), "gfx950": (290, 328), "gfx1100": (1282, 1420), "gfx1201": (580, 657)}
 
 

@@ -113,7 +113,12 @@ class _Script:
             for op in (access.op, *anchors, *(op for op in products if "lowering_config" in op.attributes)):
                 self.touches.setdefault(op, []).append(_Touch.of(access))
         relevant: set[ir.Operation] = set()
-        for op in (*self.touches, *kernel.ops(BARRIER), *kernel.ops(WaitOp.name), *kernel.ops(HalfBarrierOp.name)):
+        for op in (
+            *self.touches,
+            *kernel.ops(BARRIER),
+            *kernel.ops(WaitOp.name),
+            *kernel.ops(HalfBarrierOp.name),
+        ):
             while op != self.function:
                 relevant.add(op)
                 op = op.parent
@@ -207,7 +212,9 @@ class _Run:
                 self._barrier()
             elif half_barrier := HalfBarrierOp.of(op):
                 if not self.script.can_stagger:
-                    raise refusal(op, "only two or more subgroups of CDNA can be staggered; leave out ping-pong")
+                    raise refusal(
+                        op, "only two or more subgroups of CDNA can be staggered; leave out ping-pong"
+                    )
                 self.barriers[half_barrier.half] += 1
             elif wait := WaitOp.of(op):
                 self._wait(wait.spared if is_certain else math.inf)

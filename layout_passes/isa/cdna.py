@@ -88,7 +88,9 @@ class DirectToLds(CopyPath):
         for elements in source.runs(writer):
             position = [a + b for a, b in zip(thread.origin(writer), elements[0], strict=True)]
             if shared.fold > 1:
-                position[major] = position[major] % shared.fold * shared.lines + position[major] // shared.fold
+                position[major] = (
+                    position[major] % shared.fold * shared.lines + position[major] // shared.fold
+                )
             position[minor] = shared.swizzled(position[major], position[minor])
             place = source.place(writer, elements, position)
             row = writer.origin(subgroup, 0)[major] + elements[0][major]

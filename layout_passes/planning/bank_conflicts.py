@@ -88,7 +88,9 @@ def choose_shared_layout(
     step = max(side.width for side in sides)
     most = MOST_PADDING * fold // plain.element_bytes if may_pad else 0
     padded = [start]
-    padded += [replace(start, pitch=start.pitch * fold + extra, fold=fold) for extra in range(step, most + 1, step)]
+    padded += [
+        replace(start, pitch=start.pitch * fold + extra, fold=fold) for extra in range(step, most + 1, step)
+    ]
 
     def cycles(shared: SharedLayout) -> float:
         return sum(side(shared) for side in sides)

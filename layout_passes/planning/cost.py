@@ -97,7 +97,11 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     staying = [transfer for role, transfer in travels if role.kind == "stays"]
     written = needs.streamed / plan.subgroups * (2 if any(needs.in_transit.values()) else 1) * bool(staged)
     shared_cycles = (needs.shared_read + written) / hardware.shared_bytes_per_cycle
-    arithmetic = _blend(needs.mma, alu, overlap=_PIPELINED_OVERLAP) if plan.pipelined and not hardware.mma_blocks_alu else needs.mma + alu
+    arithmetic = (
+        _blend(needs.mma, alu, overlap=_PIPELINED_OVERLAP)
+        if plan.pipelined and not hardware.mma_blocks_alu
+        else needs.mma + alu
+    )
     alone = _latency(problem, plan, needs, staged, arithmetic + shared_cycles / 2)
     # What a workgroup moves once: its results, and the operands that stay.
     once = tiles[ROWS] * sum(tiles[tile.dims[1]] * tile.element_bytes for tile in problem.results)

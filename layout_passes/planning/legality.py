@@ -193,7 +193,9 @@ def _schedule(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
                 f"run ahead, and by one step; {_DERIVE}"
             )
             return
-    if plan.schedule.staggered and not (family_of(hardware).can_stagger and problem.is_chain and plan.subgroups > 1):
+    if plan.schedule.staggered and not (
+        family_of(hardware).can_stagger and problem.is_chain and plan.subgroups > 1
+    ):
         yield "only attention on two or more subgroups of CDNA can be staggered; clear ping_pong and staggered"
     if sorted(plan.schedule.subjects("write")) != sorted(names) or len(set(fetches) & set(names)) < len(
         fetches

@@ -133,7 +133,9 @@ def _multiply(
     count = rows * produced * depth / volume
     own, other = (extent * depth * size * copies / 4 / lanes for extent in (rows, produced))
     needs.mma += count * cycles
-    needs.alu += count * hardware.mma_issue_cycles / hardware.alu_cycles + (own * 1.5 if product.own is None and copies > 1 else 0)
+    needs.alu += count * hardware.mma_issue_cycles / hardware.alu_cycles + (
+        own * 1.5 if product.own is None and copies > 1 else 0
+    )
     in_use = max(16 * copies, family_of(hardware).read_ahead_registers)
     return own, other, rows * produced / lanes, in_use + (0 if is_staged else other)
 

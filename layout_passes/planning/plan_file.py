@@ -20,7 +20,10 @@ from layout_passes.planning.plan import Plan
 
 __all__ = ["PlanFile", "format_plans", "plan_to_json", "read_plans"]
 
-FORMAT, VERSION = "layout-passes-plan", 3  # Each version added keys, whose defaults mean what the one before did.
+FORMAT, VERSION = (
+    "layout-passes-plan",
+    3,
+)  # Each version added keys, whose defaults mean what the one before did.
 _MOST_BYTES = 64 << 20
 _PRODUCT_DIMS = 3  # A single product has rows, a stream and columns. Attention has a head too.
 

@@ -171,7 +171,9 @@ class _Ranking:
                 break
         ranked: dict[Plan, Candidate] = {}
         for finalist in sorted(screened, key=self.key)[:_FINALISTS]:
-            for candidate in self.variants(replace(finalist.plan, schedule=None, pipelined=False, ping_pong=False)):
+            for candidate in self.variants(
+                replace(finalist.plan, schedule=None, pipelined=False, ping_pong=False)
+            ):
                 # Padding is simpler to address, so it is given up only for a gain.
                 twin = ranked.get(padded := replace(candidate.plan, padded=True))
                 if twin is None or self.key(candidate) < (

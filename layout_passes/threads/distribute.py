@@ -104,7 +104,9 @@ class _Distribution:
         self.sources_of_shares = sources_of_shares(kernel)
         steps = [step.op.block for step in kernel.all(StepOp) if step.loop is not None]
         self.interleaved = [
-            block for block in steps if self.thread.family.hides_vector_work and any(map(_intrinsic_of, children(block)))
+            block
+            for block in steps
+            if self.thread.family.hides_vector_work and any(map(_intrinsic_of, children(block)))
         ]
         self.held: dict[ir.Value, Registers] = {}
         self.inference = Inference(self.held)
@@ -120,7 +122,9 @@ class _Distribution:
             AnyOp.name: lambda op: self._any(AnyOp(op)),
             StepOp.name: lambda op: self._step(StepOp(op)),
             WaitOp.name: lambda op: self.thread.family.wait_for_copies(builder, WaitOp(op).spared),
-            HalfBarrierOp.name: lambda op: self.thread.family.half_barrier(self.thread, HalfBarrierOp(op).half),
+            HalfBarrierOp.name: lambda op: self.thread.family.half_barrier(
+                self.thread, HalfBarrierOp(op).half
+            ),
             BARRIER: lambda _: self.thread.family.barrier(builder),
             # The users of these take up their meaning.
             **dict.fromkeys(("tensor.empty", LoadOp.name, ReadOp.name, BufferOp.name), lambda _: None),

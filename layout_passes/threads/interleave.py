@@ -66,7 +66,11 @@ class Interleave(PlannedPass):
             loop.attributes[_ANNOTATION] = ir.Attribute.parse(f"#{_ANNOTATION}<unroll = <disable = true>>")
             # A packed instruction does the work of two, but cannot run beside a matrix instruction. It pays
             # only where some vector work is left over anyway. LLVM then unpacks those that stand behind one.
-            if 0 < sum(each.cycles for each in instructions.values()) <= pace.room * len(graph.of_kind("matrix")):
+            if (
+                0
+                < sum(each.cycles for each in instructions.values())
+                <= pace.room * len(graph.of_kind("matrix"))
+            ):
                 launch = kernel.launch.with_llvm_attribute("target-features", "-packed-fp32-ops")
                 kernel.function.attributes["translation_info"] = launch.to_attr()
 
@@ -118,7 +122,9 @@ def _keep_branches_apart(graph: StepGraph) -> None:
             # A value that is first used after the branch would be computed there. This uses it before.
             builder = Builder.before(op)
             if words := [word for each in unused for word in _words(builder, each.results[0])]:
-                builder.make(llvm.InlineAsmOp, None, words, "", ",".join("v" * len(words)), has_side_effects=True)
+                builder.make(
+                    llvm.InlineAsmOp, None, words, "", ",".join("v" * len(words)), has_side_effects=True
+                )
             unused = {}
             # A branch without effects would become selects, which cost as much when it is not taken.
             fence(Builder.before(terminator(body_of(op))))

@@ -14,7 +14,9 @@ from layout_passes.threads.registers import Registers
 __all__ = ["multiply"]
 
 
-def multiply(intrinsic: Intrinsic, operands: Sequence[Registers], maps: Sequence[Sequence[int]], by_blocks: bool) -> Registers:
+def multiply(
+    intrinsic: Intrinsic, operands: Sequence[Registers], maps: Sequence[Sequence[int]], by_blocks: bool
+) -> Registers:
     """`operands` are the lhs, the rhs and the accumulator. Loop 0 is the rows, and loop 2 is reduced.
 
     `by_blocks` finishes one block of the result before it starts the next, so that work on the first can begin.

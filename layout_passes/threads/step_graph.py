@@ -14,7 +14,14 @@ from iree.compiler import ir
 from layout_passes.base import walk
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.memory_ops import workgroup_memory
-from layout_passes.ir.walking import body_of, children, defining_op, element_bits, inputs_of, terminator, users
+from layout_passes.ir.walking import (
+    body_of,
+    children,
+    defining_op,
+    inputs_of,
+    terminator,
+    users,
+)
 from layout_passes.threads.instruction_order import Instruction, Kind
 
 __all__ = ["LDS_BARRIER", "MATRIX_OPS", "StepGraph", "length_of"]
@@ -52,7 +59,9 @@ class StepGraph:
         # The nearest instructions that each op's operands come from.
         self.sources: dict[ir.Operation, list[ir.Operation]] = {}
         for op in self.ops:
-            nearest = ([each] if each in self.instructions else self.sources[each] for each in self.inputs[op])
+            nearest = (
+                [each] if each in self.instructions else self.sources[each] for each in self.inputs[op]
+            )
             self.sources[op] = list(dict.fromkeys(source for found in nearest for source in found))
             if (kind := self._kind(op)) is not None:
                 before = [self.instructions[source] for source in self.sources[op]]

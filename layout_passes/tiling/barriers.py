@@ -156,7 +156,9 @@ class _Placement:
         uses -= set(rivals())
         # A copy in a branch may not start, so no wait can count on it.
         if CopyOp.of(op) and any(use.is_async for use in own):
-            uses = frozenset(use._replace(later_copies=min(use.later_copies + 1, _MOST_SPARED)) for use in uses)
+            uses = frozenset(
+                use._replace(later_copies=min(use.later_copies + 1, _MOST_SPARED)) for use in uses
+            )
         return uses | own
 
     def _through_loop(self, loop: ir.Operation, uses: _Uses, may_add: bool) -> _Uses:

@@ -95,7 +95,9 @@ class _Expansion:
         self.tasks = list(self._tasks_here(schedule))
         self.fetched = [task.subject for task in self.tasks if task.action == "fetch"]
         self._check()
-        self.leaders = [self._product(task) for task in self.tasks if task.action == "multiply" and task.ahead]
+        self.leaders = [
+            self._product(task) for task in self.tasks if task.action == "multiply" and task.ahead
+        ]
         ahead = self._ops_ahead()
         self.handed_on = [
             result for op in ahead for result in op.results if not set(map(self._top, users(result))) <= ahead
@@ -156,7 +158,9 @@ class _Expansion:
             inputs = set(inputs_of(op))
             # An anchor stays beside its product.
             feeds_product = op.name == TO_LAYOUT and any(map(is_product, users(op.result)))
-            if op in self.leaders or (inputs & early and not (inputs & late or is_product(op) or feeds_product)):
+            if op in self.leaders or (
+                inputs & early and not (inputs & late or is_product(op) or feeds_product)
+            ):
                 ahead.add(op)
                 early.update(op.results)
             elif inputs & (late | early) or is_product(op):
@@ -233,7 +237,9 @@ class _Expansion:
         for task, number in work:
             if task.action == "write":
                 # Without an epilogue, a loop of no steps would never wait for the copy.
-                self.builder.only_if(None if self.leaders else self.has_steps, lambda: write(task.subject, number))  # noqa: B023
+                self.builder.only_if(
+                    None if self.leaders else self.has_steps, lambda: write(task.subject, number)
+                )
             elif task.action == "multiply" and self._product(task) == self.leaders[-1]:
                 _move_before(staying, self.loop)
                 handed_on = self._if_any_steps(multiply, zeros)
@@ -259,7 +265,9 @@ class _Expansion:
             self._emit(pending[:count], values)
             del pending[:count]
 
-        for (action, distance), group in itertools.groupby(self.tasks, lambda task: (task.action, task.ahead)):
+        for (action, distance), group in itertools.groupby(
+            self.tasks, lambda task: (task.action, task.ahead)
+        ):
             tasks, then = list(group), step + distance
             names = [task.subject for task in tasks]
             if action == "fetch":
@@ -290,7 +298,9 @@ class _Expansion:
 
     def _epilogue(self, carried: list[ir.Value]) -> list[ir.Value]:
         values, fetched = self._entering(self.last, carried)
-        self._write([t.subject for t in self.tasks if t.action == "write" and not t.ahead], self.last, 0, fetched)
+        self._write(
+            [t.subject for t in self.tasks if t.action == "write" and not t.ahead], self.last, 0, fetched
+        )
 
         def finish() -> list[ir.Value]:
             self._emit(self.rest, values)

@@ -17,7 +17,17 @@ from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
 from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, anchors_on
 from layout_passes.ir.walking import inputs_of, producers_in
 
-__all__ = ["ANCHORS", "BUFFERS", "COPY_ANCHORS", "THREADS", "TILES", "Need", "PlannedPass", "is_product", "starts_anew"]
+__all__ = [
+    "ANCHORS",
+    "BUFFERS",
+    "COPY_ANCHORS",
+    "THREADS",
+    "TILES",
+    "Need",
+    "PlannedPass",
+    "is_product",
+    "starts_anew",
+]
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,11 @@ class CheapRounding(PlannedPass):
             for user in (op for op in users(step.result) if op.name == "linalg.generic"):
                 first = children(body_of(user))[0]
                 is_weight = first.name == "arith.truncf" and user.operands[0] == step.result
-                if is_weight and first.operands[0] == body_of(user).arguments[0] and element_type(first.result) == "bf16":
+                if (
+                    is_weight
+                    and first.operands[0] == body_of(user).arguments[0]
+                    and element_type(first.result) == "bf16"
+                ):
                     with first.location:
                         replace_op(first, [_rounded_half_up(Builder.before(first), first.operands[0])])
 

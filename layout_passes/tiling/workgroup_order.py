@@ -48,7 +48,9 @@ def workgroup_starts(
 
     if hardware.chiplets > 1:
         # Chiplets come in powers of two, so this is the most sets of them that divides the batch.
-        sets = (batch & (0 - batch)).at_least(1).at_most(hardware.chiplets) if skippable else hardware.chiplets
+        sets = (
+            (batch & (0 - batch)).at_least(1).at_most(hardware.chiplets) if skippable else hardware.chiplets
+        )
         number = _in_one_range_for_each(number, total, builder.integer(sets))
     together = _batch_run_together(structure, hardware) if skippable else 1
     counts = [batch // together, rows, builder.integer(together), columns]

@@ -61,7 +61,7 @@ class Body:
         ]
         groups = min(spanning, key=len) if spanning else natural_fragments(self.layout)
         if self.in_pairs and all(len(group) % 2 == 0 for group in groups):
-            return [pair for group in groups for pair in groups_of(group, 2)]
+            return [group[first : first + 2] for group in groups for first in range(0, len(group), 2)]
         return groups
 
     def terms(self, of: ir.Value | None = None) -> Iterator[tuple[Elements, ir.Value]]:

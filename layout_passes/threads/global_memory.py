@@ -80,7 +80,8 @@ class GlobalTile:
             offsets = (0,) * layout.rank
         strides, checks = [self._word(stride) for stride in self.strides], list(only_if)
         for dim, size in enumerate(self.sizes):
-            if not isinstance(size, int) or (size < self.shape[dim] and highest[dim] >= size):
+            may_be_past = not isinstance(size, int) or (size < self.shape[dim] and highest[dim] >= size)
+            if may_be_past and dim != self._cut_off_dim():
                 checks.append(
                     builder.integer(origin[dim], "i32").compare("lt", self._word(size) - offsets[dim])
                 )
@@ -106,10 +107,34 @@ class GlobalTile:
             total = total - stride.at_most(0) * (size - 1).at_least(0)
         return total
 
+    def _cut_off_dim(self) -> int | None:
+        """The dimension whose size the end of the buffer resource checks, at no cost to the lanes.
+
+        Each of its rows must end before the next one starts.
+        """
+        if not self.thread.hardware.buffer_loads or len(self.shape) != 2:
+            return None
+        major = 1 - self.minor
+        between, along, size = self.strides[major], self.strides[self.minor], self.sizes[major]
+        if not (isinstance(between, int) and isinstance(along, int)) or (isinstance(size, int) and size >= self.shape[major]):
+            return None
+        are_apart = 0 <= along * (self.shape[self.minor] - 1) < between
+        fits = between * self.shape[major] * bits_of(self.element) <= TILE_REACH * 8
+        return major if are_apart and fits and bits_of(self.element) >= 8 else None
+
+    def _valid_bytes(self) -> ir.Value:
+        builder, dim = self.thread.builder, self._cut_off_dim()
+        if dim is None:
+            return builder.constant(TILE_REACH, "i64")
+        row_bytes = self._word(self.strides[dim]) * (bits_of(self.element) // 8)
+        # Clamping the rows instead would make a median of three, which takes the resource to vector registers.
+        size = (builder.integer(self.sizes[dim], "i32") * row_bytes).at_least(0)
+        return builder.value(arith.ExtUIOp, builder.type("i64"), size.value)
+
     def _resource(self) -> ir.Value:
         """A buffer resource that starts at the tile, so that offsets fit in 32 bits in any binding.
 
-        It covers `TILE_REACH` bytes, so an access at 2 GiB falls outside.
+        It covers at most `TILE_REACH` bytes, so an access at 2 GiB falls outside.
         """
         builder = self.thread.builder
 
@@ -131,18 +156,10 @@ class GlobalTile:
                 [unknown],
                 [1],
             ).result
-            reach = builder.constant(TILE_REACH, "i64")
+            reach = self._valid_bytes()
             return builder.make(amdgpu.FatRawBufferCastOp, rest, validBytes=reach, resetOffset=True).result
 
-        return builder.once(
-            (
-                "resource",
-                self.binding,
-                self.offset,
-                self.backward and (self.backward, self.sizes, self.strides),
-            ),
-            make,
-        )
+        return builder.once(("resource", self.binding, self.offset, self._valid_bytes(), self.backward and (self.backward, self.sizes, self.strides)), make)
 
     def _alignment(self, elements: Elements) -> int:
         return len(elements) * bits_of(self.element) // 8

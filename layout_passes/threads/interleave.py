@@ -139,7 +139,8 @@ def _words(builder: Builder, value: ir.Value) -> list[ir.Value]:
         return []
     if not isinstance(value.type, ir.VectorType):
         return [value]
-    words = builder.value(vector.BitCastOp, ir.VectorType.get([count], builder.type("f32")), value)
+    # IREE rewrites a `vector.bitcast` of narrowed integers into shifts.
+    words = builder.value(llvm.BitcastOp, ir.VectorType.get([count], builder.type("f32")), value)
     return list(builder.make(vector.ToElementsOp, words).results)
 
 

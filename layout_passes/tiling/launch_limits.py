@@ -26,9 +26,9 @@ from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import ORDINAL
 from layout_passes.ir.rewriting import clone_ops
 from layout_passes.ir.walking import body_of, defining_op, producers_in, segments
-from layout_passes.planning.limits import TILE_REACH
+from layout_passes.planning.limits import MOST_STEPS, TILE_REACH
 from layout_passes.planning.plan import Plan
-from layout_passes.planning.problem import ROWS
+from layout_passes.planning.problem import ROWS, STREAM
 
 __all__ = ["Limit", "check_at_launch", "limits_of"]
 
@@ -108,6 +108,11 @@ def _amounts(structure: Structure, plan: Plan, hardware: Hardware) -> Iterator[t
     workgroups = _product([count(ROWS), columns, *(each.size for each in structure.batch)])
     most = min(_LARGEST_I32, hardware.most_grid_threads // (plan.subgroups * hardware.subgroup_size))
     yield workgroups, most, f"it would take more than {most} workgroups; split the batch over several calls"
+    yield (
+        count(STREAM),
+        MOST_STEPS,
+        f"its loop would take more than {MOST_STEPS} steps; split the sum over several calls",
+    )
     yield (
         _product([each.size for each in structure.repeats]),
         _LARGEST_I32,

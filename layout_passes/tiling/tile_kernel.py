@@ -22,6 +22,7 @@ from layout_passes.ir.rewriting import erase_unused
 from layout_passes.ir.tensors import filled, generic
 from layout_passes.ir.walking import body_of, children
 from layout_passes.isa import family_of
+from layout_passes.planning.limits import MOST_STEPS
 from layout_passes.planning.plan import Plan, config_of, maps_of
 from layout_passes.planning.problem import ROWS, STREAM
 from layout_passes.tiling.softmax import LOWEST, SoftmaxForm
@@ -119,7 +120,10 @@ class _Tiler:
             StepOp.create(self.builder.point, counter.value)
             return self._step(tiles.at({self.dims[STREAM]: counter * tiles.sizes[STREAM]}), carried)
 
-        return list(self.builder.loop(0, tiles.count(STREAM), state, step).results)
+        steps = tiles.count(STREAM)
+        if isinstance(steps, Int):
+            steps = steps & (2 * MOST_STEPS - 1)  # The host has checked it. This tells the back end.
+        return list(self.builder.loop(0, steps, state, step).results)
 
     def _step(self, tiles: Tiles, carried: list[ir.Value]) -> list[ir.Value]:
         for term in self.structure.terms:

@@ -25,6 +25,7 @@ from layout_passes.ir.tensors import (
     loop_index,
 )
 from layout_passes.ir.walking import element_type
+from layout_passes.planning.problem import STREAM
 
 __all__ = ["Tiles"]
 
@@ -87,7 +88,13 @@ class Tiles:
         size, tile = self.dims[name].size, self.sizes[name]
         if not self.is_ragged(name) or (size.number is not None and size.number <= tile):
             return min(tile, size.number or tile)
-        return Int(self.builder, self.uniform(size - self.dims[name])).at_most(tile)
+        if name != STREAM or size.number is not None:
+            return Int(self.builder, self.uniform(size - self.dims[name])).at_most(tile)
+        # No step starts past the last tile. Unlike a minimum, this stays on AMD's scalar unit in 64 bits.
+        builder, length = self.builder, Int(self.builder, self.uniform(size))
+        last = (length - 1).at_least(0) // tile * tile
+        is_last = self.starts[self.dims[name]].compare("eq", last)
+        return Int(builder, builder.select(is_last, (length - last).value, builder.constant(tile, "index")))
 
     def _view(self, load: Expr, names: Names) -> tuple[list[ir.Value], dict[str, object]]:
         """The operands and the fields of a load or a store."""

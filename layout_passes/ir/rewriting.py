@@ -1,14 +1,16 @@
-"""Copying and removing ops."""
+"""Copying and removing ops, and adding to what a loop carries."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from iree.compiler import ir
+from iree.compiler.dialects import scf
 
 from layout_passes.base import walk
-from layout_passes.ir.builder import Int
-from layout_passes.ir.walking import body_of, producers_in, users
+from layout_passes.ir.builder import Builder, Int
+from layout_passes.ir.walking import body_of, children, defining_op, producers_in, terminator, users
 
 
 def clone_ops(
@@ -31,6 +33,40 @@ def at_step(loop: ir.Operation, value: ir.Value, step: Int) -> ir.Value:
     block = body_of(loop)
     copies = clone_ops(producers_in(block, [value]), step.builder.point, {block.arguments[0]: step.value})
     return copies.get(value, value)
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A value that a loop takes from step to step. `position` is its place among the loop's results."""
+
+    value: ir.Value
+    position: int | None = None
+
+    def hand_on(self, following: ir.Value) -> None:
+        if self.position is not None:
+            terminator(self.value.owner).operands[self.position] = following
+
+
+def carried_with(
+    state: ir.Value, following: ir.Value, derive: Callable[[Builder, ir.Value], ir.Value]
+) -> Carried:
+    """What `derive` makes of `state`. A loop in which `following` takes its place is rebuilt to carry both."""
+    old = None if defining_op(state) else state.owner.owner.operation
+    is_in_loop = old is not None and old.name == "scf.for"
+    if old is None or not is_in_loop or terminator(body_of(old)).operands[state.arg_number - 1] != following:
+        return Carried(derive(Builder.before(following.owner.operation), state))
+    builder, block = Builder.before(old), body_of(old)
+    start, stop, step, *initial = old.operands
+    first = derive(builder, initial[state.arg_number - 1])
+    loop = builder.make(scf.ForOp, start, stop, step, [*initial, first])
+    *arguments, added = body_of(loop).arguments
+    end = Builder(ir.InsertionPoint(body_of(loop))).make(scf.YieldOp, [*terminator(block).operands, added])
+    for op in children(block)[:-1]:
+        op.move_before(end)
+    for before, after in zip(block.arguments, arguments, strict=True):
+        before.replace_all_uses_with(after)
+    replace_op(old, list(loop.results)[:-1])
+    return Carried(added, len(initial))
 
 
 def replace_op(op: ir.Operation, values: Sequence[ir.Value]) -> None:

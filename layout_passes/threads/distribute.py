@@ -289,26 +289,33 @@ class _Distribution:
             # The next copy should not start before this one has freed its registers.
             self.thread.family.keep_loads_below(self.builder)
 
-    def _flattened(self, tiles: Sequence[ir.Value], like: Sequence[Registers]) -> list[ir.Value]:
-        held = [self.registers(tile, model.layout) for tile, model in zip(tiles, like, strict=True)]
-        return [
-            each.take(elements)
-            for each, model in zip(held, like, strict=True)
-            for elements in model.fragments
-        ]
+    def _flattened(self, tiles: Sequence[ir.Value], like: Sequence[Registers | None]) -> list[ir.Value]:
+        vectors: list[ir.Value] = []
+        for tile, model in zip(tiles, like, strict=True):
+            vectors += map(self.registers(tile, model.layout).take, model.fragments) if model else [tile]
+        return vectors
 
     def _adopt(
-        self, tiles: Sequence[ir.Value], like: Sequence[Registers], vectors: Sequence[ir.Value]
+        self, tiles: Sequence[ir.Value], like: Sequence[Registers | None], vectors: Sequence[ir.Value]
     ) -> None:
         rest = iter(vectors)
         for tile, model in zip(tiles, like, strict=True):
+            if model is None:
+                tile.replace_all_uses_with(next(rest))
+                continue
             fragments = [(elements, next(rest)) for elements in model.fragments]
             self.held[tile] = Registers(self.thread, model.layout, model.element, fragments)
 
-    def _models(self, op: ir.Operation, tiles: Sequence[ir.Value]) -> list[Registers]:
-        """`tiles` as they enter a loop or bypass a branch, grouped as all that takes their place will be."""
-        models = []
+    def _models(self, op: ir.Operation, tiles: Sequence[ir.Value]) -> list[Registers | None]:
+        """`tiles` as they enter a loop or bypass a branch, grouped as all that takes their place will be.
+
+        None stands for a scalar.
+        """
+        models: list[Registers | None] = []
         for result, tile in zip(op.results, tiles, strict=True):
+            if not isinstance(tile.type, ir.RankedTensorType):
+                models.append(None)
+                continue
             held = self.registers(tile, self.inference.layout_of(result))
             models.append(
                 held.regrouped(held.grouping() if tile in self.held else natural_fragments(held.layout))
@@ -316,7 +323,7 @@ class _Distribution:
         self.inference.axis.cache_clear()
         return models
 
-    def _block(self, op: ir.Operation, like: Sequence[Registers]) -> list[ir.Value]:
+    def _block(self, op: ir.Operation, like: Sequence[Registers | None]) -> list[ir.Value]:
         *ops, terminator = children(body_of(op))
         self._emit(ops)
         return self._flattened(list(terminator.operands), like)

@@ -116,7 +116,9 @@ class GlobalTile:
             return None
         major = 1 - self.minor
         between, along, size = self.strides[major], self.strides[self.minor], self.sizes[major]
-        if not (isinstance(between, int) and isinstance(along, int)) or (isinstance(size, int) and size >= self.shape[major]):
+        if not (isinstance(between, int) and isinstance(along, int)) or (
+            isinstance(size, int) and size >= self.shape[major]
+        ):
             return None
         are_apart = 0 <= along * (self.shape[self.minor] - 1) < between
         fits = between * self.shape[major] * bits_of(self.element) <= TILE_REACH * 8
@@ -159,7 +161,16 @@ class GlobalTile:
             reach = self._valid_bytes()
             return builder.make(amdgpu.FatRawBufferCastOp, rest, validBytes=reach, resetOffset=True).result
 
-        return builder.once(("resource", self.binding, self.offset, self._valid_bytes(), self.backward and (self.backward, self.sizes, self.strides)), make)
+        return builder.once(
+            (
+                "resource",
+                self.binding,
+                self.offset,
+                self._valid_bytes(),
+                self.backward and (self.backward, self.sizes, self.strides),
+            ),
+            make,
+        )
 
     def _alignment(self, elements: Elements) -> int:
         return len(elements) * bits_of(self.element) // 8

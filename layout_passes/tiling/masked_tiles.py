@@ -7,10 +7,12 @@ ends there. Before step 2 even the narrowest is not, so those steps need no mask
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
 from layout_passes.base import walk
 from layout_passes.dialect.compute_ops import BandEdge, BandMaskOp
@@ -23,6 +25,7 @@ from layout_passes.guards.planned_kernel import PlannedKernel
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import at_step
 from layout_passes.ir.walking import body_of, children, producers_in
+from layout_passes.planning.limits import MOST_STEPS
 from layout_passes.tiling.overlap import looks_ahead
 from layout_passes.tiling.planned_pass import TILES, Need, PlannedPass, is_product
 
@@ -110,21 +113,30 @@ class MaskEdgesOnly(PlannedPass):
     name = "mask-edges-only"
 
     def rewrite(self, kernel: PlannedKernel) -> None:
-        for block in (step.op.block for step in kernel.all(StepOp)):
-            for mask in BandMaskOp.among(children(block)):
-                if any(map(is_product, producers_in(block, [mask.tile]))):
+        for step in kernel.all(StepOp):
+            for mask in BandMaskOp.among(children(step.op.block)):
+                if any(map(is_product, producers_in(step.op.block, [mask.tile]))):
                     with mask.op.location:
-                        _only_on_edges(mask)
+                        _only_on_edges(mask, step)
 
 
-def _only_on_edges(mask: BandMaskOp) -> None:
+def _is_cut(builder: Builder, mask: BandMaskOp, edge: BandEdge, step: StepOp) -> ir.Value:
+    """Whether the edge masks anything in this step. Where it can, it compares the step's number in 32 bits."""
+    loop, to_narrowest = step.loop, sum(min(span, 0) for span in _spans(mask, edge))
+    if loop is None or not (per_step := _change_per_step(loop, edge.corner)):
+        return (Int(builder, edge.corner) + to_narrowest).compare("lt", 0)
+    before = Builder.before(loop)
+    narrowest = Int(before, at_step(loop, edge.corner, before.integer(0))) + to_narrowest
+    distance = narrowest - per_step if per_step < 0 else per_step - 1 - narrowest
+    turn = before.integer((distance.at_least(0) // abs(per_step)).at_most(MOST_STEPS), "i32")
+    return builder.integer(step.number, "i32").compare("ge" if per_step < 0 else "lt", turn)
+
+
+def _only_on_edges(mask: BandMaskOp, step: StepOp) -> None:
     builder = Builder.before(mask.op)
-    narrowest, *others = [
-        Int(builder, edge.corner) + sum(min(span, 0) for span in _spans(mask, edge)) for edge in mask.edges
-    ]
-    for margin in others:
-        narrowest = narrowest.at_most(margin)
-    branch = builder.branch(narrowest.compare("lt", 0), lambda: [mask.result], [mask.tile])
+    cuts = [_is_cut(builder, mask, edge, step) for edge in mask.edges]
+    is_cut = functools.reduce(functools.partial(builder.value, arith.OrIOp), cuts)
+    branch = builder.branch(is_cut, lambda: [mask.result], [mask.tile])
     terminator = children(body_of(branch))[-1]
     mask.result.replace_all_uses_except(branch.result, terminator)
     mask.op.move_before(terminator)

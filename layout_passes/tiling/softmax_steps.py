@@ -1,8 +1,8 @@
 """The passes on a `softmax_step`: three that choose its form, and one that writes it out in that form.
 
     plain                                  lean and lazy
-    peak = max(scores * scale)             peak = max(scores) * scale, within each lane
-    maximum = max(old, peak)               if any(peak > old + slack):
+    peak = max(scores * scale)             peak = max(scores), within each lane
+    maximum = max(old, peak)               if any(peak > (old + slack) / scale):
     total, sums *= exp2(old - maximum)         the two lines on the left, with the peak joined across lanes
     weights = exp2(scaled - maximum)       weights = exp2(scores * scale - maximum)
     total += sum(weights)                  total += sum(weights), within each lane until the loop ends
@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -23,7 +24,7 @@ from iree.compiler.dialects import math as math_ops
 from layout_passes.dialect.compute_ops import AcrossLanesOp, AnyOp, SoftmaxStepOp, WithinLanesOp
 from layout_passes.guards.planned_kernel import PlannedKernel
 from layout_passes.ir.builder import Builder, Int
-from layout_passes.ir.rewriting import replace_op
+from layout_passes.ir.rewriting import Carried, carried_with, replace_op
 from layout_passes.ir.tensors import elementwise, filled, generic
 from layout_passes.ir.walking import body_of, children, element_type, users
 from layout_passes.tiling.planned_pass import PlannedPass
@@ -32,6 +33,7 @@ __all__ = ["CheapRounding", "ExpandSoftmax", "LazyRescale", "LeanSoftmax"]
 
 # Below this, rounding a scaled score to f32 moves it by less than a half.
 _HUGE = float(1 << 23)
+_MARGIN = 2.0**-21  # A few roundings, so that a peak within the limit is still within it once it is scaled.
 
 
 @dataclass(frozen=True)
@@ -104,29 +106,29 @@ class ExpandSoftmax(PlannedPass):
 
 class _Expander:
     def __init__(self, step: SoftmaxStepOp) -> None:
-        self.step, self.builder = step, Builder.before(step.op)
+        self.step = step
         self.scale, self.unit, self.boost, self.slack = step.constants
+        # max(c * x) is c * max(x) for c > 0. The scaling that is left joins the subtraction in one FMA.
+        self.scales_late = step.lean and self.scale > 0
+        self.limit = None
+        if step.lazy and step.sums:
+            self.limit = carried_with(step.maximum, step.op.results[1], self._limit)
+        self.builder = Builder.before(step.op)  # Only now, since the step may have moved to a new loop.
 
     def results(self) -> list[ir.Value]:
-        step, builder, scores = self.step, self.builder, self.step.scores
-        # max(c * x) is c * max(x) for c > 0. The scaling that is left joins the subtraction in one FMA.
-        scales_late, is_lazy = step.lean and self.scale > 0, step.lazy and bool(step.sums)
-        scaled = scores if scales_late else self._scaled(scores)
+        step, builder = self.step, self.builder
+        searched = step.scores if self.scales_late else self._scaled(step.scores)
         lowest = filled(builder, step.maximum.type.shape, "f32", -math.inf)
-        if is_lazy:
-            peak = WithinLanesOp.create(builder.point, scaled, lowest, "max").result
+        if self.limit is not None:
+            peak = WithinLanesOp.create(builder.point, searched, lowest, "max").result
+            maximum, total, *sums, scores, factor = self._moved_if_needed(peak, self.limit)
         else:
-            peak = self._reduced(arith.MaxNumFOp, scaled, lowest)
-        peak = self._scaled(peak) if scales_late else peak
-        maximum, total, *sums = self._rescaled_if_needed(peak) if is_lazy else self._rescaled(peak)
-
-        factor: ir.Value | float = 1.0
-        if self.scale != 1:
-            scores, factor = self._round_if_huge(
-                maximum, lambda: self._scaled(scaled) if scales_late else scaled
-            )
+            maximum, total, *sums = self._rescaled(self._reduced(arith.MaxNumFOp, searched, lowest))
+            scores, factor = self._round_if_huge(maximum)
         weights = self._mapped(
-            lambda x, m: self._power(self._apply(arith.MulFOp, x, factor), m, self.boost), scores, maximum
+            lambda x, m: self._power(x if self.scale == 1 else self._times(x, factor), m, self.boost),
+            scores,
+            maximum,
         )
         if step.lean:
             total = WithinLanesOp.create(builder.point, weights, total, "sum").result
@@ -135,42 +137,69 @@ class _Expander:
         return [weights, maximum, total, *sums]
 
     def _rescaled(self, peak: ir.Value) -> list[ir.Value]:
-        step = self.step
-        maximum = self._mapped(lambda a, b: self._apply(arith.MaxNumFOp, a, b), step.maximum, peak)
+        step, scaled = self.step, self._scaled(peak) if self.scales_late else peak
+        maximum = self._mapped(lambda a, b: self._apply(arith.MaxNumFOp, a, b), step.maximum, scaled)
         if not step.sums:
             return [maximum, step.total]
         shrink = self._mapped(self._power, step.maximum, maximum)
-        times = lambda x, by: self._apply(arith.MulFOp, x, by)  # noqa: E731
-        return [maximum, *(self._mapped(times, tile, shrink) for tile in (step.total, *step.sums))]
+        return [maximum, *(self._mapped(self._times, tile, shrink) for tile in (step.total, *step.sums))]
 
-    def _rescaled_if_needed(self, peak: ir.Value) -> list[ir.Value]:
+    def _moved_if_needed(self, peak: ir.Value, limit: Carried) -> list[ir.Value]:
+        """The maximum, total and sums, and then the results of `_round_if_huge`.
+
+        The loop carries each row's limit, so that most steps make one comparison and pass one branch.
+        """
         step, builder = self.step, self.builder
 
-        def is_far_above(old: ir.Value, now: ir.Value) -> ir.Value:
-            return builder.exceeds(now, builder.value(arith.AddFOp, old, builder.constant(self.slack, "f32")))
+        def move() -> list[ir.Value]:
+            state = self._rescaled(AcrossLanesOp.create(builder.point, peak, "max").result)
+            return [self._limit(builder, state[0]), *state, *self._round_if_huge(state[0])]
 
-        def rescale() -> list[ir.Value]:
-            return self._rescaled(AcrossLanesOp.create(builder.point, peak, "max").result)
+        kept = [limit.value, step.maximum, step.total, *step.sums, step.scores]
+        needed = self._any(builder.exceeds, peak, limit.value)
+        moved, *results = builder.branch(needed, move, [*kept, builder.constant(self.scale, "f32")]).results
+        limit.hand_on(moved)
+        return results
 
-        needed = self._any(is_far_above, step.maximum, peak)
-        return list(builder.branch(needed, rescale, [step.maximum, step.total, *step.sums]).results)
+    def _limit(self, builder: Builder, maximum: ir.Value) -> ir.Value:
+        """The highest peak that leaves a row's maximum where it is. A huge maximum allows none."""
 
-    def _round_if_huge(self, maximum: ir.Value, scaled: Callable[[], ir.Value]) -> tuple[ir.Value, ir.Value]:
+        def of_row(old: ir.Value) -> ir.Value:
+            number = partial(builder.constant, type="f32")
+            limit = builder.value(arith.AddFOp, old, number(self.slack))
+            if self.scale == 1:
+                return limit
+            size = builder.value(math_ops.AbsFOp, old)
+            if self.scales_late:
+                surely = builder.value(
+                    arith.SubFOp, limit, builder.value(arith.MulFOp, size, number(_MARGIN))
+                )
+                limit = builder.value(arith.DivFOp, surely, number(self.scale))
+            return builder.select(builder.exceeds(size, number(_HUGE)), number(-math.inf), limit)
+
+        return elementwise(builder, [(maximum, (0,))], maximum.type.shape, "f32", of_row).result
+
+    def _round_if_huge(self, maximum: ir.Value) -> tuple[ir.Value, ir.Value]:
         """A tile and a factor whose product is the scaled scores: usually the scores and the scale.
 
         The GPU takes `score * scale - maximum` in one step, without rounding the product as the maximum was.
         At 4e8 the two can be 32 apart for the very same score, and its weight overflows or vanishes. So a
         subgroup that has such a maximum takes the rounded products, and a factor of 1.
         """
-        builder = self.builder
+        builder, scores = self.builder, self.step.scores
+        one, scale = (builder.constant(number, "f32") for number in (1.0, self.scale))
+        if self.scale == 1:
+            return scores, one
 
         def is_huge(peak: ir.Value) -> ir.Value:
             return builder.exceeds(builder.value(math_ops.AbsFOp, peak), builder.constant(_HUGE, "f32"))
 
         any_huge = self._any(is_huge, maximum)
-        factors = (builder.constant(number, "f32") for number in (1.0, self.scale))
-        tile = builder.branch(any_huge, lambda: [scaled()], [self.step.scores]).result
-        return tile, builder.select(any_huge, *factors)
+        tile = builder.branch(any_huge, lambda: [self._scaled(scores)], [scores]).result
+        return tile, builder.select(any_huge, one, scale)
+
+    def _times(self, value: ir.Value, factor: ir.Value | float) -> ir.Value:
+        return self._apply(arith.MulFOp, value, factor)
 
     def _power(self, value: ir.Value, maximum: ir.Value, boost: float = 0) -> ir.Value:
         if self.unit == 1:

@@ -34,6 +34,8 @@ class SimulatedGpu:
     """By kind of access and bytes per lane; narrower accesses are served like those of 4 bytes."""
     flushes_matrix_inputs: bool = False
     """Whether its matrix instructions take a subnormal f16 or bf16 for zero."""
+    drains_at_barriers: bool = False
+    """Whether LLVM waits for a wave's accesses before every barrier, as it must without `BackOffBarrier`."""
 
 
 def _runs(length: int, wave: int, banks: int = 32, confirmed: bool = True) -> Phases:
@@ -91,7 +93,9 @@ TARGETS = {
     target.name: target
     for target in (
         # gfx908 has two files of this size, and its code objects give the count of the fuller one.
-        SimulatedGpu("gfx908", "cdna", False, 256, 4, 10, 65536, _assumed(_GFX942_PHASES)),
+        SimulatedGpu(
+            "gfx908", "cdna", False, 256, 4, 10, 65536, _assumed(_GFX942_PHASES), drains_at_barriers=True
+        ),
         SimulatedGpu(
             "gfx90a", "cdna", False, 512, 8, 8, 65536, _assumed(_GFX942_PHASES), flushes_matrix_inputs=True
         ),

@@ -11,6 +11,7 @@ FaultKind = Literal[
     "uninitialised",
     "unwritten",
     "divergence",
+    "deadlock",
     "operand-mismatch",
     "assumption",
     "hang",

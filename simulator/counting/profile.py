@@ -40,6 +40,8 @@ class Profile:
     depends_on_data: bool
     witnesses: dict[int, tuple[int, ...]]
     """For each block that runs, a workgroup in which it does."""
+    has_roles: bool
+    """Whether some barrier is reached by only some waves of a workgroup."""
 
 
 def sample(grid: tuple[int, int, int], most: int) -> Array:
@@ -77,8 +79,14 @@ def profile(kernel: LoweredKernel, launch: Dispatch, most_groups: int = _MOST_GR
     workgroups = sample(launch.grid, most_groups)
     totals = np.zeros((len(kernel.blocks), 2))
     witnesses: dict[int, tuple[int, ...]] = {}
+    has_barrier = [any(step.operation.waits for step in block.steps) for block in kernel.blocks]
+    has_roles = False
 
     def observe(block: int, batch: Batch, slots: list[Any]) -> None:
+        nonlocal has_roles
+        if has_barrier[block] and batch.active is not None and not has_roles:
+            waves = batch.active_waves()
+            has_roles = bool((waves.any(axis=1) != waves.all(axis=1)).any())
         totals[block] += active_totals(batch)
         if block not in witnesses:
             witnesses[block] = tuple(batch.workgroups[0 if batch.active is None else first(batch.active)[0]])
@@ -86,14 +94,16 @@ def profile(kernel: LoweredKernel, launch: Dispatch, most_groups: int = _MOST_GR
     for part in batches(workgroups, code):
         execute(code, launch, part, Garbage(), observe)
     totals *= math.prod(launch.grid) / max(len(workgroups), 1)
-    return Profile(totals[:, 0], totals[:, 1], len(workgroups), code.reads_data, witnesses)
+    return Profile(totals[:, 0], totals[:, 1], len(workgroups), code.reads_data, witnesses, has_roles)
 
 
 def estimated_seconds(kernel: LoweredKernel, launch: Dispatch) -> float:
     """Roughly how long simulating every workgroup takes."""
     lanes = math.prod(launch.grid) * kernel.lanes
     try:
-        visits = profile(kernel, launch, most_groups=8).waves * kernel.wave_size
+        counted = profile(kernel, launch, most_groups=8)
+        # Roles take turns, and a turn costs as much as if every lane took part.
+        visits = counted.waves * kernel.wave_size * (2 if counted.has_roles else 1)
     except KernelFault as fault:
         if fault.kind == "hang":
             raise

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from layout_passes.simulator.buffers import NAN_BYTE
 from layout_passes.simulator.device.global_memory import GlobalMemory
-from layout_passes.simulator.device.masks import Mask, any_along, spread
+from layout_passes.simulator.device.masks import ALL, Mask, any_along, spread
 from layout_passes.simulator.device.shared_memory import Garbage, SharedMemory, SharedVariables
 from layout_passes.simulator.device.variables import Variables
 from layout_passes.simulator.llvm.types import Array
@@ -28,8 +28,9 @@ class Batch:
     garbage: Garbage
     active: Mask = None
     """The lanes executing the current block."""
-    waiting: tuple[Mask, ...] = ()
-    """The lanes held at other blocks."""
+    signals: Array = field(default_factory=lambda: np.zeros((1, 1), np.int32))
+    """By (workgroup, lane), how often the wave has signalled since it last passed a barrier."""
+    _latest_waves: tuple[Mask, Array] = (None, ALL)
 
     @property
     def groups(self) -> int:
@@ -54,10 +55,28 @@ class Batch:
             value = np.repeat(value, self.wave_size, axis=2)
         return value.reshape(len(value), self.lanes, *value.shape[3:])
 
+    def waves_of(self, lanes: Mask) -> Array:
+        """A mask of every lane whose wave has one of `lanes`."""
+        if lanes is None:
+            return ALL
+        if lanes.shape[1] == 1:
+            return lanes
+        if self._latest_waves[0] is not lanes:
+            self._latest_waves = lanes, self.by_lane(any_along(self.by_wave(lanes), 2, keepdims=True))
+        return self._latest_waves[1]
+
     def active_waves(self) -> Array:
-        """A mask of every lane whose wave has an active lane."""
-        if self.active is None:
-            return np.ones((1, 1), bool)
-        if self.active.shape[1] == 1:
-            return self.active
-        return self.by_lane(any_along(self.by_wave(self.active), 2, keepdims=True))
+        return self.waves_of(self.active)
+
+    def signal(self, waves: Array) -> None:
+        """The first half of a barrier. The second orders what `waves` have done so far."""
+        self.signals = self.signals + waves
+        self.shared.window.signal(waves)
+        if self.memory.races is not None:
+            self.memory.races.signal(spread(waves, self.groups, self.lanes)[:, :: self.wave_size])
+
+    def pass_barrier(self, groups: Mask) -> None:
+        self.signals = np.zeros((1, 1), np.int32) if groups is None else np.where(groups, 0, self.signals)
+        self.shared.window.pass_barrier(groups)
+        if self.memory.races is not None:
+            self.memory.races.pass_barrier(groups)

@@ -74,7 +74,7 @@ def _run_grid(
     for start in range(0, total, step):
         workgroups = workgroups_at(np.arange(start, min(start + step, total)), launch.grid)
         if races is not None:
-            races.first_group = start
+            races.begin_batch(start, len(workgroups))
         execute(code, launch, workgroups, garbage, races=races)
         if races is not None and races.must_follow_reads:
             break

@@ -1,13 +1,9 @@
-"""Runs a slice of a kernel on a batch of workgroups.
-
-All lanes of the batch execute each instruction together. Lanes that branch apart wait at their
-blocks, and the earliest block in the schedule runs next, so they meet again as soon as they can.
-"""
+"""Runs a slice of a kernel on a batch of workgroups, whose lanes execute each instruction together."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,18 +14,12 @@ from layout_passes.simulator.device.batch import Batch
 from layout_passes.simulator.device.global_memory import GlobalMemory, base_address
 from layout_passes.simulator.device.global_races import GlobalRaces
 from layout_passes.simulator.device.kernel import BATCH_SLOT, LoweredKernel
-from layout_passes.simulator.device.masks import Mask, both, first, merge, simplified
+from layout_passes.simulator.device.scheduler import Observer, Scheduler
 from layout_passes.simulator.device.shared_memory import Garbage
-from layout_passes.simulator.device.slicing import Edge, Slice, SlicedBlock
+from layout_passes.simulator.device.slicing import Slice
 from layout_passes.simulator.errors import LaneFault
 from layout_passes.simulator.host.commands import Dispatch
 from layout_passes.simulator.llvm.types import Array
-
-MOST_BLOCK_VISITS = 1_000_000
-"""For one batch. A loop that goes on past this is taken to be endless."""
-
-Observer = Callable[[int, Batch, list[Any]], None]
-"""Called after each block with its number, the batch, and the slots."""
 
 
 def workgroups_at(indices: Array, grid: tuple[int, int, int]) -> Array:
@@ -67,9 +57,9 @@ def execute(
     slots[BATCH_SLOT] = batch
     try:
         with np.errstate(all="ignore"):
-            _run(code, batch, slots, observe)
+            Scheduler(code, batch, observe).run(slots)
         if "shared" in vars(batch):
-            batch.shared.check_races()
+            batch.shared.window.check()
     except LaneFault as fault:
         raise located(fault, kernel, workgroups) from None
 
@@ -99,71 +89,3 @@ def _initial_slots(kernel: LoweredKernel, launch: Dispatch) -> list[Any]:
     for slot, type in kernel.arguments:
         slots[slot] = np.full((1, 1, 1), next(addresses if type.kind == "ptr" else constants), type.dtype)
     return slots
-
-
-def _run(code: Slice, batch: Batch, slots: list[Any], observe: Observer | None) -> None:
-    threads = simplified(np.arange(batch.lanes)[None] < code.kernel.threads)
-    # By turn: the block, the lanes waiting there, and the values they bring for its phis.
-    waiting: dict[float, tuple[int, Mask, list[Any]]] = {0: (0, threads, [])}
-    for _ in range(MOST_BLOCK_VISITS):
-        if not waiting:
-            return
-        number, mask, arrivals = waiting.pop(min(waiting))
-        block = code.blocks[number]
-        batch.active, batch.waiting = mask, tuple(lanes for _, lanes, _ in waiting.values())
-        earlier = [slots[slot] for slot in block.outliving]
-        for slot, value in zip(block.phis, arrivals, strict=True):
-            slots[slot] = value
-        _run_steps(block, slots)
-        if observe is not None:
-            observe(number, batch, slots)
-        if mask is not None:
-            for slot, old in zip(block.outliving, earlier, strict=True):
-                slots[slot] = slots[slot] if old is None else merge(mask, slots[slot], old)
-        for edge, lanes in _branches(block, slots, mask):
-            if edge.finishes:
-                continue
-            values = [slots[slot] for slot in edge.sources]
-            if edge.turn in waiting:
-                _, others, brought = waiting[edge.turn]
-                assert lanes is not None and others is not None
-                values = [merge(lanes, new, old) for new, old in zip(values, brought, strict=True)]
-                lanes = simplified(lanes | others)
-            waiting[edge.turn] = (edge.target, lanes, values)
-    where = (0, 0) if batch.active is None else first(batch.active)
-    cause = f"the loop through {block.block.label} is still running after {MOST_BLOCK_VISITS:,} blocks"
-    raise LaneFault("hang", cause, *where)
-
-
-def _run_steps(block: SlicedBlock, slots: list[Any]) -> None:
-    read, call = slots.__getitem__, None
-    try:
-        for call in block.calls:
-            function, arguments, result, dead = call
-            slots[result] = function(*map(read, arguments))
-            for slot in dead:
-                slots[slot] = None
-    except LaneFault as fault:
-        step = next(step for step, each in zip(block.steps, block.calls, strict=True) if each is call)
-        fault.instruction = fault.instruction or step.instruction.text
-        raise
-
-
-def _branches(block: SlicedBlock, slots: list[Any], mask: Mask) -> Iterator[tuple[Edge, Mask]]:
-    cases = block.block.cases
-    if block.block.selector is None or len(block.edges) == 1:
-        yield from ((edge, mask) for edge in block.edges)
-        return
-    selector = slots[block.block.selector][..., 0]
-    if selector.size == 1:
-        value = int(selector.item())
-        yield block.edges[cases.index(value) if value in cases else -1], mask
-        return
-    rest = both(mask, np.ones((1, 1), bool))
-    for edge, case in zip(block.edges, cases, strict=False):
-        taken = rest & (selector == case)
-        rest = rest & ~taken
-        if taken.any():
-            yield edge, simplified(taken)
-    if rest.any():
-        yield block.edges[-1], simplified(rest)

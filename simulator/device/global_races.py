@@ -4,7 +4,7 @@ Each cell of a buffer that the kernel writes remembers which wave last wrote it 
 reads and for atomics. An access races with an earlier one unless that is ordered before it:
 
 - it is by the same wave, or
-- it is by the same workgroup, which has passed a barrier since, or
+- it is by the same workgroup, which has passed a barrier that its wave signalled since, or
 - its workgroup has since released it through an atomic, and this workgroup has since acquired through one.
 
 Two reads do not race, nor do two atomics, nor two writes of the same value.
@@ -102,8 +102,6 @@ class GlobalRaces:
         self, written: Sequence[Span], grid: tuple[int, int, int], wave_size: int, follows_reads: bool
     ) -> None:
         self.follows_reads = follows_reads
-        self.first_group = 0
-        """The number of the current batch's first workgroup."""
         self._grid = grid
         self._wave_size = wave_size
         self._histories = {span.buffer: _History(span.buffer) for span in written}
@@ -111,10 +109,16 @@ class GlobalRaces:
         # The time is the number of accesses so far.
         self._instructions: list[Instruction] = []
         # By workgroup, the time of its last such event. One more entry stands for several workgroups.
-        self._signalled, self._barrier, self._fenced, self._released, self._atomic, self._acquired = np.zeros(
-            (6, math.prod(grid) + 1), np.int32
+        self._fenced, self._released, self._atomic, self._acquired = np.zeros(
+            (4, math.prod(grid) + 1), np.int32
         )
         self._released[_SEVERAL_GROUPS] = np.iinfo(np.int32).max
+        self.begin_batch(0, 0)
+
+    def begin_batch(self, first_group: int, groups: int) -> None:
+        self.first_group = first_group
+        # By workgroup of the batch and wave: its last signal, and the last whose barrier has been passed.
+        self._signalled, self._barrier = np.zeros((2, groups, 1 << _WAVE_BITS), np.int32)
 
     def watches(self, span: Span) -> bool:
         return span.buffer in self._histories
@@ -134,13 +138,13 @@ class GlobalRaces:
             if is_write
         )
 
-    def signal(self, active: Mask, groups: int) -> None:
-        """The first half of a barrier."""
-        self._signalled[self._active_groups(active, groups)] = len(self._instructions)
+    def signal(self, waves: Array) -> None:
+        """The first half of a barrier, by (workgroup, wave)."""
+        self._signalled[:, : waves.shape[1]][waves] = len(self._instructions)
+        self._signalled[any_along(waves, 1), _SEVERAL_WAVES] = len(self._instructions)
 
-    def wait(self, active: Mask, groups: int) -> None:
-        chosen = self._active_groups(active, groups)
-        self._barrier[chosen] = self._signalled[chosen]
+    def pass_barrier(self, groups: Mask) -> None:
+        np.copyto(self._barrier, self._signalled, where=True if groups is None else groups)
 
     def fence(self, instruction: Instruction, active: Mask, groups: int) -> None:
         chosen = self._active_groups(active, groups)
@@ -212,7 +216,8 @@ class GlobalRaces:
             return foreign
         theirs, ours = earlier >> _WAVE_BITS, owners >> _WAVE_BITS
         handed_over = (times <= self._released[theirs]) & (times <= self._acquired[ours])
-        return np.asarray(foreign & ~np.where(theirs == ours, times <= self._barrier[ours], handed_over))
+        barrier = self._barrier[ours - self.first_group, earlier & _SEVERAL_WAVES]
+        return np.asarray(foreign & ~np.where(theirs == ours, times <= barrier, handed_over))
 
     def _describe(self, latest: _Latest, cell: int, ours: int, action: str) -> str:
         group, instruction = latest.owners[cell] >> _WAVE_BITS, self._instructions[latest.times[cell] - 1]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,15 @@ class LoweredKernel:
         ]
         self.shared_layout = SharedVariables(self._shared, self._cell_size(), self.lanes, wave_size)
 
+    @cached_property
+    def inputs(self) -> dict[int, Iterable[int]]:
+        """The slots from which each slot is computed."""
+        inputs: dict[int, Iterable[int]] = {}
+        for block in self.blocks:
+            inputs |= {slot: sources.values() for slot, sources in block.phis.items()}
+            inputs |= {step.result: step.operands for step in block.steps}
+        return inputs
+
     def _cell_size(self) -> int:
         costs = (step.operation.cost for block in self.blocks for step in block.steps)
         uses = [cost.shared for cost in costs if cost and cost.shared]
@@ -149,6 +159,7 @@ class LoweredKernel:
             elif (operation := lower(instruction, self._context)) is not None:
                 if instruction.opcode in BINARY and operands[0].name is not None:
                     operands = [operands[0], _without_repeats(operands[1])]
+                block.steps += [LoweredStep(each, (), DISCARD_SLOT, instruction) for each in operation.before]
                 block.steps.append(LoweredStep(operation, (*map(self._slot, operands),), result, instruction))
         return block
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,21 @@ from layout_passes.simulator.llvm.types import Array
 
 Mask = Array | None
 
+ALL: Array = np.ones((1, 1), bool)
+NONE: Array = np.zeros((1, 1), bool)
+
 
 def both(mask: Mask, other: Array) -> Array:
     return other if mask is None else mask & other
+
+
+def union(masks: Iterable[Mask]) -> Array:
+    lanes = NONE
+    for mask in masks:
+        if mask is None:
+            return ALL
+        lanes = mask if lanes is NONE else lanes | mask
+    return lanes
 
 
 def any_along(flags: Array, axis: int, keepdims: bool = False) -> Array:
@@ -26,6 +39,18 @@ def simplified(mask: Array) -> Mask:
     if mask.shape[0] > 1 and (mask == mask[:1]).all():
         mask = mask[:1]
     return None if mask.size == 1 and mask[0, 0] else mask
+
+
+def factored(mask: Mask) -> tuple[Mask, Mask]:
+    """Some workgroups, and the lanes that are set in each of them. If those differ, None and `mask`."""
+    if mask is None or mask.shape[1] == 1:
+        return mask, None
+    if len(mask) == 1:
+        return None, mask
+    groups, lanes = any_along(mask, 1, keepdims=True), any_along(mask, 0, keepdims=True)
+    if np.count_nonzero(mask) != np.count_nonzero(groups) * np.count_nonzero(lanes):
+        return None, mask
+    return simplified(groups), None if lanes.all() else lanes
 
 
 def first(mask: Array) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
-from layout_passes.simulator.device.masks import Mask, both, spread
+from layout_passes.simulator.device.masks import Mask, any_along, both, spread
 from layout_passes.simulator.device.variables import Variables
 from layout_passes.simulator.errors import LaneFault
 from layout_passes.simulator.llvm.types import Array
@@ -41,10 +42,30 @@ class SharedTouch:
     instruction: str
     values: Array | None
     """The bytes written, or None for a read."""
+    direct: Literal["starts", "lands"] | None = None
+    """A direct-to-LDS load writes at some time between the two."""
+    unfenced: bool = False
+    """Whether a barrier has failed to order it, for want of a release."""
 
     @property
     def mask(self) -> Mask:
         return self.footprint.lanes if self.groups is None else both(self.footprint.lanes, self.groups)
+
+    def restricted(self, chosen: Array) -> SharedTouch | None:
+        """The part that the lanes `chosen` make, if any. It keeps its footprint wherever it can."""
+        old, mask = self.footprint, self.mask
+        if not (part := both(mask, chosen)).any():
+            return None
+        if not both(mask, ~chosen).any():
+            return self
+        if chosen.shape[1] == 1:
+            return replace(self, groups=both(self.groups, chosen))
+        groups = any_along(part, 1, keepdims=True)
+        if not both(mask, groups & ~chosen).any():
+            return replace(self, groups=groups)
+        shape = (max(len(part), len(old.offsets)), part.shape[1])
+        footprint = Footprint(spread(old.offsets, *shape), spread(old.cells, *shape), part)
+        return replace(self, footprint=footprint, groups=None)
 
 
 @dataclass
@@ -66,6 +87,42 @@ class RaceDetector:
         self._lanes = lanes
         self._wave_size = wave_size
         self._disjoint: set[tuple[tuple[Footprint, bool], ...]] = set()
+        self._meets: dict[tuple[Footprint, Footprint], bool] = {}
+
+    def may_meet(self, one: Footprint, other: Footprint) -> bool:
+        """False if the two are known to cover no cell in common."""
+        if len(one.offsets) > 1 or len(other.offsets) > 1:
+            return True
+        if (one, other) not in self._meets:
+            cells = (self._touches(SharedTouch(each, None, "", None), None).cells for each in (one, other))
+            self._meets[one, other] = bool(np.isin(*cells, kind="table").any())
+        return self._meets[one, other]
+
+    def covered(self, accesses: Iterable[SharedTouch], groups: int) -> Array:
+        """By (workgroup, cell), whether one of the accesses touches it."""
+        flags = np.zeros(groups * self._cells, bool)
+        for access in accesses:
+            flags[self._touches(access, groups).cells] = True
+        return flags.reshape(groups, -1)
+
+    def early_access(self, access: SharedTouch, loads: Iterable[SharedTouch], groups: int) -> LaneFault:
+        """The fault of an access that touches what one of `loads`, still in flight, will write."""
+        ours = self._touches(access, groups)
+        theirs, entry = next(
+            (touch, common.argmax())
+            for touch in (self._touches(load, groups) for load in loads)
+            if (common := np.isin(ours.cells, touch.cells)).any()
+        )
+        group, local = divmod(int(ours.cells[entry]), self._cells)
+        loader = theirs.lanes[(theirs.cells == ours.cells[entry]).argmax()]
+        verb = "reads" if access.values is None else "writes"
+        cause = (
+            f"shared-memory race: this lane {verb} {self._variables.describe(local * self._cell_size)} "
+            "before the wave that loads it directly from global memory has waited for that load: "
+            f"lane {loader}'s wait is missing, or spares too many loads\n"
+            f"  the other access: {theirs.access.instruction}"
+        )
+        return LaneFault("race", cause, group, int(ours.lanes[entry]))
 
     def check(self, window: Sequence[SharedTouch], groups: int) -> None:
         """Raises if two waves touch a cell and the outcome depends on which comes first."""
@@ -148,11 +205,16 @@ class RaceDetector:
         action, other = (
             ("reads", "writes it") if touch.access.values is None else ("writes", "writes another value")
         )
+        if rival.access.direct == "lands":
+            other = "waits for its direct load of it"
         place = self._variables.describe(local * self._cell_size)
+        gap = "no barrier between them"
+        if touch.access.unfenced or rival.access.unfenced:
+            gap = "only a barrier that no release fence precedes between them"
         return LaneFault(
             "race",
             f"shared-memory race: this lane {action} {place}, and "
-            f"lane {lane}, of another wave, {other} with no barrier between them\n"
+            f"lane {lane}, of another wave, {other} with {gap}\n"
             f"  the other access: {rival.access.instruction}",
             group,
             int(touch.lanes[entry]),

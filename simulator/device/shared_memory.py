@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from layout_passes.simulator.buffers import NAN_BYTE, gather, scatter
-from layout_passes.simulator.device.masks import Mask, any_along, at, both, first, spread
+from layout_passes.simulator.device.direct_loads import Counting, DirectLoads
+from layout_passes.simulator.device.masks import Mask, any_along, at, both, factored, first, spread
 from layout_passes.simulator.device.races import Footprint, RaceDetector, SharedTouch
 from layout_passes.simulator.device.variables import Variables
+from layout_passes.simulator.device.window import Window
 from layout_passes.simulator.errors import LaneFault
 from layout_passes.simulator.llvm.types import Array
 
@@ -42,8 +43,7 @@ class SharedVariables:
         self, pointers: Array, size: int, alignment: int, mask: Mask, verb: str
     ) -> tuple[Footprint, Mask]:
         """Checks an access, and returns its footprint and the workgroups that make it."""
-        groups = mask if mask is not None and mask.shape[1] == 1 else None
-        lanes = mask if groups is None else None
+        groups, lanes = factored(mask)
         if len(pointers) > 1 and (pointers == pointers[:1]).all():
             pointers = pointers[:1]
         if len(pointers) > 1 or (lanes is not None and len(lanes) > 1):
@@ -69,17 +69,6 @@ class SharedVariables:
         return Footprint(offsets, cells, mask)
 
 
-@dataclass(eq=False)
-class _Queued:
-    """A direct-to-LDS load that may not have landed, or a mark between such loads."""
-
-    access: SharedTouch | None
-    issued: Array
-    pending: Array
-    """Both by (workgroup, lane), and the same across a wave."""
-    asynchronous: bool
-
-
 class SharedMemory:
     def __init__(self, layout: SharedVariables, groups: int, garbage: Garbage) -> None:
         self._layout = layout
@@ -90,10 +79,8 @@ class SharedMemory:
         self._bases = np.arange(groups)[:, None] * size
         self._initialised = np.zeros((1, size // layout.cell_size), bool)
         self._known_initialised: set[Footprint] = set()
-        self._window: list[SharedTouch] = []
-        self._signalled = 0
-        self._queue: list[_Queued] = []
-        self._in_flight: Array | None = None
+        self.window = Window(layout.races, groups)
+        self.direct_loads = DirectLoads(layout.races, groups)
 
     def read(self, pointers: Array, size: int, alignment: int, mask: Mask, instruction: str) -> Array:
         access = SharedTouch(
@@ -106,10 +93,16 @@ class SharedMemory:
         return values
 
     def write(
-        self, pointers: Array, values: Array, alignment: int, mask: Mask, instruction: str
+        self,
+        pointers: Array,
+        values: Array,
+        alignment: int,
+        mask: Mask,
+        instruction: str,
+        direct: bool = False,
     ) -> SharedTouch:
         footprint, groups = self._layout.footprint(pointers, values.shape[2], alignment, mask, "writes")
-        access = SharedTouch(footprint, groups, instruction, values)
+        access = SharedTouch(footprint, groups, instruction, values, "starts" if direct else None)
         self._record(access)
         offsets = self._bases + footprint.offsets
         if mask is None:
@@ -125,51 +118,15 @@ class SharedMemory:
                 self._known_initialised.add(footprint)
         return access
 
-    def signal(self) -> None:
-        """The first half of a barrier: the accesses so far are the ones its second half orders."""
-        self._signalled = len(self._window)
-
-    def wait(self, groups: Mask) -> None:
-        """The second half of a barrier, which `groups` pass."""
-        self.check_races()
-        before, after = self._window[: self._signalled], self._window[self._signalled :]
-        self._window, self._signalled = [], 0
-        if groups is not None:
-            for access in before:
-                if (left := both(access.groups, ~groups)).any():
-                    self._window.append(replace(access, groups=left))
-        self._window += after
-
-    def check_races(self) -> None:
-        self._layout.races.check(self._window, self._groups)
-
-    def enqueue(self, access: SharedTouch | None, waves: Array, asynchronous: bool) -> None:
-        """Notes that `waves` started the direct-to-LDS load `access`, or with None set a mark."""
-        self._queue.append(_Queued(access, waves, waves, asynchronous))
-        self._in_flight = None
-
-    def land(self, waves: Array, counting: Literal["loads", "marks", "fence"], spared: int = 0) -> None:
+    def land(self, waves: Array, counting: Counting, spared: int = 0) -> None:
         """Completes the direct-to-LDS loads of `waves`, but for the latest `spared` loads or marks."""
-        newer = np.zeros((1, 1), np.int64)
-        for entry in reversed(self._queue):
-            if entry.access is None:
-                newer = newer + (entry.issued if counting == "marks" else 0)
-                continue
-            if counting == "loads":
-                newer = newer + entry.issued
-            due = np.array([[not entry.asynchronous]]) if counting == "fence" else newer > spared
-            if (landing := entry.pending & waves & due).any():
-                entry.pending = entry.pending & ~landing
-                # Other waves see the data only after a barrier, as if it were written now.
-                self._window.append(_restricted(entry.access, landing))
-                self._in_flight = None
-        while self._queue and (self._queue[0].access is None or not self._queue[0].pending.any()):
-            self._queue.pop(0)
+        for access in self.direct_loads.land(waves, counting, spared):
+            self.window.add(access)  # Other waves see the data only after a barrier, as if written now.
 
     def _record(self, access: SharedTouch) -> None:
-        self._check_landed(access)
+        self.direct_loads.check(access)
         if self._layout.has_several_waves:
-            self._window.append(access)
+            self.window.add(access)
 
     def _check_lanes_agree(self, access: SharedTouch, values: Array) -> None:
         """Lanes of one store may share an address only with one value: which of them wins is not defined."""
@@ -194,27 +151,6 @@ class SharedMemory:
             group,
             lane,
         )
-
-    def _check_landed(self, access: SharedTouch) -> None:
-        if not self._queue:
-            return
-        if self._in_flight is None:
-            self._in_flight = np.zeros_like(self._initialised[:1])
-            for entry in self._queue:
-                if entry.access is not None:
-                    lanes = both(entry.access.mask, entry.pending)
-                    self._in_flight = self._marked(self._in_flight, entry.access.footprint, lanes)
-        early = both(access.mask, any_along(_lookup(self._in_flight, access.footprint), 2))
-        if early.any():
-            where = first(early)
-            place = self._layout.variables.describe(at(access.footprint.offsets, *where))
-            verb = "reads" if access.values is None else "writes"
-            raise LaneFault(
-                "race",
-                f"shared-memory race: this lane {verb} {place} before "
-                "the wave that loads it directly from global memory has waited for that load",
-                *where,
-            )
 
     def _check_initialised(self, access: SharedTouch, values: Array) -> None:
         missing = ~_lookup(self._initialised, access.footprint)
@@ -251,12 +187,3 @@ class SharedMemory:
 def _lookup(flags: Array, footprint: Footprint) -> Array:
     result: Array = flags[np.arange(len(flags))[:, None, None], footprint.cells]
     return result
-
-
-def _restricted(access: SharedTouch, lanes: Array) -> SharedTouch:
-    if lanes.shape[1] == 1:
-        return access if lanes.all() else replace(access, groups=both(access.groups, lanes))
-    old = access.footprint
-    shape = (max(len(lanes), len(old.offsets)), lanes.shape[1])
-    footprint = Footprint(spread(old.offsets, *shape), spread(old.cells, *shape), both(old.lanes, lanes))
-    return replace(access, footprint=footprint)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from layout_passes.simulator.device.kernel import BATCH_SLOT, DISCARD_SLOT, Block, LoweredKernel, LoweredStep
+from layout_passes.simulator.llvm.ir import Instruction
 
 Call = tuple[Callable[..., Any], tuple[int, ...], int, tuple[int, ...]]
 """A function, the slots of its arguments and its result, and the slots that are dead after it."""
@@ -23,14 +24,27 @@ class Edge:
 
 
 @dataclass
+class Stage:
+    """The steps of a block from one barrier to the next."""
+
+    steps: list[LoweredStep]
+    calls: list[Call]
+    barrier: Instruction | None
+    """The one it ends at. The last stage has none."""
+    writes: bool
+
+
+@dataclass
 class SlicedBlock:
     block: Block
     steps: list[LoweredStep]
-    calls: list[Call]
+    stages: list[Stage]
     phis: tuple[int, ...]
     edges: list[Edge]
     outliving: tuple[int, ...]
     """Slots read after their loop, in which a lane that has left must keep its last value."""
+    steering: tuple[int, ...] | None
+    """For a loop's header, the places among `phis` of those that the loop's branches depend on."""
 
 
 @dataclass
@@ -48,7 +62,7 @@ def whole(kernel: LoweredKernel) -> Slice:
 def control_and(kernel: LoweredKernel, slots: Iterable[int] = ()) -> Slice:
     """What decides the given slots, and the branches that change a count.
 
-    This is all of the kernel if they depend on local memory.
+    This is all of the kernel if they depend on local memory, or if a loop polls memory.
     """
     wanted = tuple(slots)
     detours = {block.label: phis for block in kernel.blocks if (phis := _detour(kernel, block)) is not None}
@@ -58,7 +72,8 @@ def control_and(kernel: LoweredKernel, slots: Iterable[int] = ()) -> Slice:
             break
         detours = {label: phis for label, phis in detours.items() if live.isdisjoint(phis)}
     sliced = _cut(kernel, lambda step: False, wanted, detours)
-    if any(step.operation.reads == "local" for block in sliced.blocks for step in block.steps):
+    polls = sliced.reads_data and any(block.steering == () for block in sliced.blocks)
+    if polls or any(step.operation.reads == "local" for block in sliced.blocks for step in block.steps):
         return _cut(kernel, lambda step: step.operation.has_effect, wanted)
     return sliced
 
@@ -127,14 +142,20 @@ def _cut(
                 if origin.loops != block.loops[: len(origin.loops)]:
                     outliving.add(slot)
 
+    def steering(header: Block) -> tuple[int, ...]:
+        body = (block for block in kernel.blocks if header.label in block.loops)
+        deciding = _sources(kernel.inputs, [block.selector for block in body if block.selector is not None])
+        return tuple(index for index, slot in enumerate(phis[header.label]) if slot in deciding)
+
     blocks = [
         SlicedBlock(
             block,
             steps[block.label],
-            _calls(steps[block.label], kept),
+            list(_stages(steps[block.label], kept)),
             phis[block.label],
             all_edges[block.label][-1:] if block.label in ignored else all_edges[block.label],
             tuple(slot for slot in outliving if home[slot] is block),
+            steering(block) if block.label in block.loops else None,
         )
         for block in kernel.blocks
     ]
@@ -147,21 +168,30 @@ def _live_slots(
     wanted: tuple[int, ...],
     ignored: Container[str],
 ) -> set[int]:
-    inputs: dict[int, Iterable[int]] = {}
     pending = list(wanted)
     for block in kernel.blocks:
-        inputs |= {slot: sources.values() for slot, sources in block.phis.items()}
         pending += [] if block.selector is None or block.label in ignored else [block.selector]
-        for step in block.steps:
-            inputs[step.result] = step.operands
-            if is_root(step):
-                pending += step.operands
+        pending += [slot for step in block.steps if is_root(step) for slot in step.operands]
+    return _sources(kernel.inputs, pending)
+
+
+def _sources(inputs: Mapping[int, Iterable[int]], pending: list[int]) -> set[int]:
+    """The slots `pending`, and all that they are computed from."""
     live: set[int] = set()
     while pending:
         if (slot := pending.pop()) not in live:
             live.add(slot)
             pending += inputs.get(slot, ())
     return live
+
+
+def _stages(steps: list[LoweredStep], kept: set[int]) -> Iterator[Stage]:
+    calls, start = _calls(steps, kept), 0
+    ends = [(index + 1, step.instruction) for index, step in enumerate(steps) if step.operation.waits]
+    for end, barrier in (*ends, (len(steps), None)):
+        writes = any(step.operation.writes for step in steps[start:end])
+        yield Stage(steps[start:end], calls[start:end], barrier, writes)
+        start = end
 
 
 def _calls(steps: list[LoweredStep], kept: set[int]) -> list[Call]:

@@ -83,7 +83,7 @@ class Port:
         else:
             cost = Cost(global_read=size) if kind == "read" else Cost(global_write=size)
         if kind == "write":
-            return Operation(function, takes_batch=True, has_effect=True, cost=cost)
+            return Operation(function, takes_batch=True, has_effect=True, writes=True, cost=cost)
         return Operation(function, takes_batch=True, reads="local" if is_local else "global", cost=cost)
 
 
@@ -291,8 +291,11 @@ def _load_to_shared(instruction: Instruction, context: Context) -> Operation:
         if size < 4:
             data = np.pad(data, ((0, 0), (0, 0), (0, 4 - size)))
         pointers = (first_active(batch, target) + fixed_offset)[..., 0] + lane_offsets
-        access = batch.shared.write(pointers, data, 4, batch.active, instruction.text)
-        batch.shared.enqueue(access, batch.active_waves(), asynchronous="async" in instruction.detail)
+        access = batch.shared.write(pointers, data, 4, batch.active, instruction.text, direct=True)
+        batch.shared.direct_loads.start(
+            access, batch.active_waves(), asynchronous="async" in instruction.detail
+        )
 
     use = SharedUse("direct load", max(size, 4), math.gcd(pitch, 4), 1)
-    return Operation(load, takes_batch=True, has_effect=True, cost=Cost(global_read=size, shared=use))
+    cost = Cost(global_read=size, shared=use)
+    return Operation(load, takes_batch=True, has_effect=True, writes=True, cost=cost)

@@ -45,7 +45,13 @@ class Operation:
     has_effect: bool = False
     reads: Literal["global", "local"] | None = None
     """The memory its result comes from; shared and private memory are local."""
+    writes: bool = False
+    """Whether its effect changes memory."""
     cost: Cost | None = None
+    waits: bool = False
+    """Whether its wave then waits for the rest of the workgroup."""
+    before: tuple[Operation, ...] = ()
+    """Effects without operands that the same instruction has first."""
 
 
 @dataclass

@@ -10,7 +10,11 @@ from layout_passes.simulator.host.commands import Dispatch
 from layout_passes.simulator.llvm.parser import Module
 from layout_passes.simulator.targets import TARGETS
 
-BARRIER = "call void @llvm.amdgcn.s.barrier()"
+RELEASE = 'fence syncscope("workgroup") release'
+BARE_BARRIER = "call void @llvm.amdgcn.s.barrier()"
+BARRIER = f'{RELEASE}\n{BARE_BARRIER}\nfence syncscope("workgroup") acquire'
+SIGNAL = f"{RELEASE}\ncall void @llvm.amdgcn.s.barrier.signal(i32 -1)"
+WAIT = "call void @llvm.amdgcn.s.barrier.wait(i16 -1)"
 
 
 def wave_size(target):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from handwritten import BARRIER, load, per_thread, run, store
+from handwritten import BARRIER, RELEASE, SIGNAL, WAIT, load, per_thread, run, store
 
 from layout_passes.host.errors import KernelFault
 
@@ -12,8 +12,6 @@ READ = """%partner = xor i32 %t, {}
     %theirs = getelementptr i32, ptr addrspace(3) @lds, i32 %partner
     %r = load i32, ptr addrspace(3) %theirs, align 4"""
 OVERWRITE = "store i32 0, ptr addrspace(3) %mine, align 4"
-SIGNAL = "call void @llvm.amdgcn.s.barrier.signal(i32 -1)"
-WAIT = "call void @llvm.amdgcn.s.barrier.wait(i16 -1)"
 OTHER_WAVE = READ.format(64)
 
 
@@ -191,7 +189,6 @@ def _direct(name, form="load.async.to.lds.p1", place=0):
 
 
 MARK = "call void @llvm.amdgcn.asyncmark()"
-RELEASE = 'fence syncscope("workgroup") release'
 X = {"x": np.arange(256, dtype=np.int32), "target": "gfx950"}
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from handwritten import BARRIER, run
+from handwritten import BARRIER, SIGNAL, WAIT, run
 
 from layout_passes.host.errors import KernelFault
 from layout_passes.simulator.device import dispatch
@@ -41,7 +41,6 @@ ADD = f'{at(256, "total")}\n%old = atomicrmw add ptr addrspace(1) %total, i32 1 
 RELEASE, ACQUIRE = (f'fence syncscope("agent") {half}' for half in ("release", "acquire"))
 # The workgroup that arrives last reads what the other has written.
 LAST_READS = only_if("uge i32 %old, 128", f"{read('%group')}\n{write('%i', '%x', 'again')}")
-SIGNAL, WAIT = (f"call void @llvm.amdgcn.s.barrier.{half} -1)" for half in ("signal(i32", "wait(i16"))
 
 RACES = {
     "workgroups write two values": ([write("%t", "%g")], r"workgroup \(., 0, 0\) writes another value"),

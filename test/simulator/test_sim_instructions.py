@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layout_passes.host.errors import KernelFault, UnsupportedError
-from layout_passes.simulator.device import executor
+from layout_passes.simulator.device import scheduler
 
 LANE = np.arange(64)
 
@@ -300,6 +300,14 @@ def test_an_unknown_instruction_is_named(line, name):
 
 
 def test_an_endless_loop_is_a_fault(monkeypatch):
-    monkeypatch.setattr(executor, "MOST_BLOCK_VISITS", 100)
-    with pytest.raises(KernelFault, match="the loop through %again is still running"):
+    monkeypatch.setattr(scheduler, "MOST_BLOCK_VISITS", 100)
+    with pytest.raises(KernelFault, match="the loop through %again is still running after 100 blocks"):
+        run(f"br label %again\nagain:\n{store(1)}\nbr label %again\nend:", out=np.zeros(64, np.int32))
+
+
+def test_an_endless_loop_that_changes_nothing_is_found_at_once():
+    with pytest.raises(
+        KernelFault, match=r"the loop through %again .* nothing changes what it tests"
+    ) as raised:
         run("br label %again\nagain:\nbr label %again\nend:", out=np.zeros(1))
+    assert raised.value.kind == "hang"

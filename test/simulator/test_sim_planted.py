@@ -1,18 +1,21 @@
 """Faults planted in real compiles and in their LLVM IR. Each must be reported, or make the result wrong."""
 
 import re
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import planting
 import pytest
+from staggering import staggered, with_polling
 from support.reference import attend
 
 from layout_passes.pipelines import CompileOptions, KernelFault
 from layout_passes.pipelines.running.comparison import compare
 from layout_passes.pipelines.running.runnable import compile_runnable, program_of
 from layout_passes.pipelines.source import make_source
+from layout_passes.simulator.counting.counts import count
 from layout_passes.simulator.program import DeviceModule, Program
 from layout_passes.simulator.simulation import simulate
 
@@ -95,7 +98,14 @@ EDITS = {
     "barrier before overwriting K": (ATTENTION, "gfx942", 1, BARRIER, "", "race"),
     "barrier before reading K": (ATTENTION, "gfx942", 2, BARRIER, "", "race"),
     "second half of a split barrier": (ATTENTION, "gfx1201", 2, BARRIER, "", "race"),
-    "first half of a split barrier": (ATTENTION, "gfx1201", 2, r".*call void .*barrier.signal.*", "", "race"),
+    "first half of a split barrier": (
+        ATTENTION,
+        "gfx1201",
+        2,
+        r".*call void .*barrier.signal.*",
+        "",
+        "deadlock",
+    ),
     "part of V not staged": (ATTENTION, "gfx942", -1, SHARED_STORE, "", "uninitialised"),
     "shared tile a row short": (ATTENTION, "gfx942", 0, r"(global \[1 x \[)(64)", _plus(-1), "out-of-bounds"),
     "last key tile skipped": (ATTENTION, "gfx942", 0, r"(ult i32 %\w+, )(192)", _plus(-64), "wrong"),
@@ -161,6 +171,55 @@ def test_an_edit_to_the_llvm_ir(name):
         module.llvm_ir[: match.start()] + new + module.llvm_ir[match.end() :], module.assembly
     )
     assert verdict(text, runnable, Program(program.host, [edited])) == expected
+
+
+def _without_barrier_in(label):
+    return lambda llvm_ir: re.sub(rf"(?<=\n{label}:\n).*\n", "", llvm_ir)
+
+
+def _first_wait(replacement):
+    return lambda llvm_ir: re.sub(r"(.*wait.asyncmark\(i16 )1(.*)", replacement, llvm_ir, count=1)
+
+
+def _single_barriers(llvm_ir):
+    return re.sub(r"(.*s.barrier\(\)\n)\1", r"\1", llvm_ir)
+
+
+# The program, the target, an edit to its staggered kernel, and how it is caught.
+STAGGERED = {
+    "attention": (ATTENTION, "gfx942", str, "right"),
+    "direct loads": (DIRECT, "gfx950", str, "right"),
+    "no wait": (DIRECT, "gfx950", _first_wait(""), "race"),
+    "a lax wait": (DIRECT, "gfx950", _first_wait(r"\g<1>2\2"), "race"),
+    "waits placed for waves in step": (DIRECT, "gfx950", _single_barriers, "race"),
+    "no fences": (ATTENTION, "gfx942", partial(re.sub, r"  fence .*", ""), "race"),
+    "no barrier to fall behind": (ATTENTION, "gfx942", _without_barrier_in("fall.behind"), "divergence"),
+    "no barrier to catch up": (ATTENTION, "gfx942", _without_barrier_in("catch.up"), "divergence"),
+    "polling for the waves that wait": (ATTENTION, "gfx942", with_polling, "deadlock"),
+}
+
+
+def _staggered_program(runnable, edit=str):
+    program = program_of(runnable)
+    (module,) = program.modules
+    return Program(program.host, [DeviceModule(edit(staggered(module.llvm_ir)), module.assembly)])
+
+
+@pytest.mark.parametrize("name", STAGGERED)
+def test_an_edit_to_a_staggered_kernel(name):
+    text, target, edit, expected = STAGGERED[name]
+    runnable = compiled(text, target)
+    assert verdict(text, runnable, _staggered_program(runnable, edit)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "target"), [(ATTENTION, "gfx942"), (DIRECT, "gfx950")], ids=["qkv", "direct"]
+)
+def test_staggering_changes_no_count_but_the_barriers(text, target):
+    runnable = compiled(text, target)
+    (plain,) = runnable.count()
+    (counts,) = count(_staggered_program(runnable), runnable.random_inputs())
+    assert counts == replace(plain, barriers=2 * plain.barriers + 4 * plain.workgroups)
 
 
 SCATTER = """

@@ -77,7 +77,7 @@ class DirectLoads:
     def check(self, access: SharedTouch) -> None:
         """Raises if an access touches what a load in flight will write."""
         loads = [entry.flying for entry in self._queue if entry.flying is not None]
-        if not any(self._races.may_meet(load.footprint, access.footprint) for load in loads):
+        if not any(load.footprint.may_meet(access.footprint) for load in loads):
             return
         if self._covered is None:
             self._covered = self._races.covered(loads, self._groups)

@@ -34,6 +34,15 @@ class Footprint:
             starts = np.where(self.lanes, starts, -width * np.arange(1, starts.shape[1] + 1))
         return bool((np.diff(np.sort(starts, axis=1), axis=1) < width).any())
 
+    def may_meet(self, other: Footprint) -> bool:
+        """False if no cell is covered by both, in any workgroups."""
+        return bool(self._cell_bits & other._cell_bits)
+
+    @cached_property
+    def _cell_bits(self) -> int:
+        cells = self.cells if self.lanes is None else self.cells[spread(self.lanes, *self.cells.shape[:2])]
+        return int.from_bytes(np.packbits(np.bincount(cells.ravel()), bitorder="little").tobytes(), "little")
+
 
 @dataclass(eq=False, slots=True)
 class SharedTouch:
@@ -87,16 +96,6 @@ class RaceDetector:
         self._lanes = lanes
         self._wave_size = wave_size
         self._disjoint: set[tuple[tuple[Footprint, bool], ...]] = set()
-        self._meets: dict[tuple[Footprint, Footprint], bool] = {}
-
-    def may_meet(self, one: Footprint, other: Footprint) -> bool:
-        """False if the two are known to cover no cell in common."""
-        if len(one.offsets) > 1 or len(other.offsets) > 1:
-            return True
-        if (one, other) not in self._meets:
-            cells = (self._touches(SharedTouch(each, None, "", None), None).cells for each in (one, other))
-            self._meets[one, other] = bool(np.isin(*cells, kind="table").any())
-        return self._meets[one, other]
 
     def covered(self, accesses: Iterable[SharedTouch], groups: int) -> Array:
         """By (workgroup, cell), whether one of the accesses touches it."""

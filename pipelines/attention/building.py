@@ -12,8 +12,8 @@ from layout_passes.pipelines.attention.variant import Variant
 from layout_passes.pipelines.compile import compile_source
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import CompileResult
-from layout_passes.pipelines.runtime.launches import EntryPoint, launch_formulas
-from layout_passes.pipelines.runtime.readers import read_exports, read_host_program
+from layout_passes.pipelines.runtime.launches import launch_formulas
+from layout_passes.pipelines.runtime.readers import IMAGES, entry_points, read_exports, read_host_program
 from layout_passes.pipelines.source import make_source
 from layout_passes.pipelines.target_names import find_target
 from layout_passes.pipelines.versions import iree_versions, version_warnings
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from layout_passes.pipelines.driver.stages import Stage
 
 _SOURCE_NAME = "attention.mlir"
-_IMAGES = (".hsaco", ".ptx")
 # These keep the launches in `@main` itself, each with its own buffers.
 _DIRECT_COMMANDS = ("--iree-hal-memoization=false", "--iree-hal-indirect-command-buffers=false")
 
@@ -40,7 +39,7 @@ def compile_variant(variant: Variant, engine: str, options: CompileOptions) -> C
     files = {
         name: data
         for name, data in result.intermediates.items()
-        if name.endswith(_IMAGES) or (name.endswith((".optimized.ll", ".rocmasm")) and "rocm" in name)
+        if name.endswith(IMAGES) or (name.endswith((".optimized.ll", ".rocmasm")) and "rocm" in name)
     }
     return Compiled(
         variant,
@@ -49,7 +48,7 @@ def compile_variant(variant: Variant, engine: str, options: CompileOptions) -> C
         iree_versions().get("iree-base-compiler", "unknown"),
         [*version_warnings(), *(diagnostic.message for diagnostic in result.warnings)],
         launch_formulas(result.snapshots["hal"]),
-        _entry_points(result),
+        entry_points(result),
         files,
     )
 
@@ -68,15 +67,3 @@ def _check_is_planned(variant: Variant, result: CompileResult) -> None:
     if chains != (wanted := 2 if variant.job == "backward" else 1):
         message = f"the planner took {chains} of the {wanted} attention kernels; drop any IREE flags"
         raise LayoutError([Diagnostic("error", _SOURCE_NAME, 0, 0, message)])
-
-
-def _entry_points(result: CompileResult) -> dict[str, EntryPoint]:
-    images = {name: data for name, data in result.intermediates.items() if name.endswith(_IMAGES)}
-    planned = {kernel.name for kernel in result.kernels if kernel.planning}
-    entry_points = {}
-    for name, export in result.snapshots["executable-targets"].items():
-        image = next(each for each in images if name.encode() in images[each])
-        # IREE reads the grid's size for one thing: the step of the loop that it puts around a kernel.
-        loops = export.reads_grid_size and name not in planned
-        entry_points[name] = EntryPoint(image, export.workgroup_size, export.shared_bytes, loops)
-    return entry_points

@@ -12,13 +12,14 @@ from typing import Any
 from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.host.elements import Array
 from layout_passes.host.errors import RunError
-from layout_passes.host.signature import ValueType, checked_inputs
+from layout_passes.host.signature import checked_inputs
 from layout_passes.pipelines.commands import common
 from layout_passes.pipelines.commands.progress import compile_progress
+from layout_passes.pipelines.commands.run_flags import add_call_arguments, check_call_arguments, not_negative
 from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.options import CompileOptions, add_compile_arguments, parse_compile_arguments
 from layout_passes.pipelines.running import flag_values, report
-from layout_passes.pipelines.running.inputs import random_array, with_sizes
+from layout_passes.pipelines.running.inputs import with_sizes, with_values
 from layout_passes.pipelines.running.runnable import (
     DEFAULT_TIME_LIMIT,
     DEVICES,
@@ -51,21 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return common.run_command(_PROG, lambda: _main(sys.argv[1:] if argv is None else argv))
 
 
-def _not_negative(kind: type[int] | type[float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not (value := kind(text)) >= 0:
-            raise argparse.ArgumentTypeError(f"{text} is not zero or more")
-        return value
-
-    return number
-
-
-def _sizes(text: str) -> list[int]:
-    if not all(size.strip().isdecimal() for size in text.split(",")):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a size or a list such as 128,256")
-    return [int(size) for size in text.split(",")]
-
-
 def _make_parser() -> argparse.ArgumentParser:
     parser = common.make_parser(
         _PROG, "Compiles MLIR and runs it, simulated on the CPU or on a GPU.", _EXAMPLES
@@ -73,31 +59,15 @@ def _make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("file", metavar="FILE", help="MLIR text or bytecode, - for standard input, or a file from --save")
     add("--device", choices=DEVICES, default="sim", help="default: sim, the simulator of AMD GPUs")
-    add("--function", metavar="NAME", help="default: main, or the only function")
-    add(
-        "--input",
-        action="append",
-        default=[],
-        help="one for each argument: @x.npy, a number, 2xf32=1,2 or 2xf32=random (default: all random)",
-    )
+    add_call_arguments(parser)
     add("--output", action="append", default=[], help="one for each result: @out.npy, - to print, or empty")
-    add("--parameters", action="append", default=[], metavar="[SCOPE=]FILE", help="external parameters")
-    add(
-        "--dynamic-sizes",
-        type=_sizes,
-        default=[],
-        metavar="N[,N...]",
-        help="for every ? of random inputs, or each",
-    )
-    add("--seed", type=_not_negative(int), default=0, help="of the random inputs (default: 0)")
     add(
         "--check", action="store_true", help="compare with the source computed by NumPy; exit 1 on a mismatch"
     )
-    add("--tolerance", type=_not_negative(float), help="the relative L2 error allowed (default: by type)")
     add("--counts", action="store_true", help="count each kernel's work; runs only for --check or --output")
     add(
         "--time-limit",
-        type=_not_negative(float),
+        type=not_negative(float),
         default=DEFAULT_TIME_LIMIT,
         metavar="SECONDS",
         help=f"refuse a simulation estimated to take longer (default: {DEFAULT_TIME_LIMIT:g})",
@@ -140,10 +110,7 @@ def _main(argv: Sequence[str]) -> int:
 
 
 def _check_usage(arguments: argparse.Namespace) -> None:
-    if arguments.input and arguments.dynamic_sizes:
-        raise OptionError(
-            "--dynamic-sizes is for random inputs, and --input gives the sizes already: give one"
-        )
+    check_call_arguments(arguments)
     if arguments.tolerance is not None and not arguments.check:
         raise OptionError("--tolerance has no effect without --check")
     for flag in arguments.output:
@@ -196,10 +163,7 @@ def _run(
         from layout_passes.pipelines.runtime.simulated import check_size
 
         check_size(program_of(runnable), inputs, name, arguments.time_limit)
-    inputs = [
-        random_array(each, arguments.seed, number) if isinstance(each, ValueType) else each
-        for number, each in enumerate(inputs)
-    ]
+    inputs = with_values(inputs, arguments.seed)
     with _progress_bar(arguments.quiet) as progress:
         results = runnable.run(
             inputs, arguments.device, function=name, parameters=parameters, time_limit=None, progress=progress

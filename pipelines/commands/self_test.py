@@ -17,11 +17,11 @@ from layout_passes.pipelines.commands import common
 from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.forks import ScratchFolder
 from layout_passes.pipelines.iree_flags import iree_compile_path
+from layout_passes.pipelines.running.processes import StepResult, identify, in_a_process
 from layout_passes.pipelines.running.runnable import DEVICES
 from layout_passes.pipelines.runtime.devices import SIMULATED_BY_DEFAULT, SIMULATOR
 from layout_passes.pipelines.self_test import steps, summary
 from layout_passes.pipelines.self_test.cases import CASES
-from layout_passes.pipelines.self_test.steps import StepResult
 from layout_passes.pipelines.target_names import find_target
 
 _EXAMPLES = """
@@ -122,7 +122,7 @@ def _device_and_target(arguments: argparse.Namespace, target: str | None) -> tup
         raise OptionError(f"--device={kind} cannot run code for {target}: use --device={record.device}")
     if kind == SIMULATOR:
         return "the simulator, so nothing is timed", record.name
-    gpu = steps.in_a_process(steps.identify, [kind], arguments.time_limit)
+    gpu = in_a_process(identify, [kind], arguments.time_limit)
     if gpu.failure:
         raise common.CommandError(f"cannot test the device {kind}: {gpu.failure}")
     found = find_target(gpu.facts["record"])
@@ -152,7 +152,7 @@ def _compile(arguments: argparse.Namespace, names: list[str], target: str, folde
     for number, name in enumerate(names, 1):
         _show(arguments, f"[{number}/{len(names)}] compiling {name}")
         step_arguments = [name, str(folder / name), target]
-        result = steps.in_a_process(steps.compile_case, step_arguments, arguments.time_limit)
+        result = in_a_process(steps.compile_case, step_arguments, arguments.time_limit)
         failure = result.failure and f"while compiling: {result.failure}"
         cases.append(_CompiledCase(name, failure, tuple(result.warnings)))
     index = _Index(1, summary.software(), target, tuple(cases))
@@ -175,7 +175,7 @@ def _run(arguments: argparse.Namespace, results: dict[str, StepResult], folder: 
         if not compiled.failure:
             _show(arguments, f"[{number}/{len(results)}] running {name}")
             step_arguments = [name, str(folder / name), arguments.device]
-            results[name] = steps.in_a_process(steps.run_case, step_arguments, arguments.time_limit)
+            results[name] = in_a_process(steps.run_case, step_arguments, arguments.time_limit)
             results[name].warnings[:0] = compiled.warnings
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from layout_passes.host.elements import Array, integer_range, is_integer
 from layout_passes.host.errors import InputError
-from layout_passes.host.signature import UNUSED, ValueType
+from layout_passes.host.signature import UNUSED, Input, ValueType
 
 
 def with_sizes(types: Sequence[ValueType], dynamic_sizes: int | Sequence[int]) -> list[ValueType]:
@@ -32,6 +32,14 @@ def with_sizes(types: Sequence[ValueType], dynamic_sizes: int | Sequence[int]) -
     return [
         replace(type, shape=tuple(next(remaining) if size is None else size for size in type.shape))
         for type in types
+    ]
+
+
+def with_values(inputs: Sequence[Input], seed: int) -> list[Array]:
+    """Draws the inputs of which only the type is given."""
+    return [
+        random_array(each, seed, number) if isinstance(each, ValueType) else each
+        for number, each in enumerate(inputs)
     ]
 
 

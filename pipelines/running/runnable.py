@@ -21,7 +21,7 @@ from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.options import CompileOptions, check_choice, options_with
 from layout_passes.pipelines.running.comparison import Comparison, compare, default_tolerance
-from layout_passes.pipelines.running.inputs import random_array, with_sizes
+from layout_passes.pipelines.running.inputs import with_sizes, with_values
 from layout_passes.pipelines.running.saved import Saved, read_saved, write_saved
 from layout_passes.pipelines.runtime.readers import DeviceTexts, device_texts, read_host_program
 from layout_passes.pipelines.source import Source, make_source, read_source
@@ -79,8 +79,7 @@ class Runnable:
         self, dynamic_sizes: int | Sequence[int] = (), *, seed: int = 0, function: str | None = None
     ) -> list[Array]:
         """`dynamic_sizes` is one size for every `?` in the inputs' types, or a size for each in turn."""
-        types = with_sizes(input_types(self, function), dynamic_sizes)
-        return [random_array(type, seed, number) for number, type in enumerate(types)]
+        return with_values(with_sizes(input_types(self, function), dynamic_sizes), seed)
 
     def run(
         self,
@@ -131,27 +130,12 @@ class Runnable:
         parameters: Parameters | None = None,
     ) -> list[Comparison]:
         """Compares each result with the reference: the program's source, computed with NumPy in f32."""
-        with NO_FORK:
-            from layout_passes.pipelines.reference import evaluate
-
         name = self._host.entry_point(function)
-        types = input_types(self, name)
-        given = zip(checked_inputs(name, types, inputs), types, strict=True)
-        arrays = [UNUSED if type == UNUSED else value for value, type in given]
-        expected = evaluate(self._source, name, arrays, parameters, self._input_flags)
-        if len(results) != len(expected.results):
-            raise RunError(
-                f"@{name} has {len(expected.results)} results, but {len(results)} were given to check"
-            )
-        comparisons = []
-        for got, wanted, floats in zip(results, expected.results, expected.floats, strict=True):
-            by_type = default_tolerance(
-                [*(type.dtype for type in types), *map(dtype_of, floats), wanted.dtype]
-            )
-            allowed = 0.0 if is_integer(wanted.dtype) else by_type if tolerance is None else tolerance
-            comparison = compare(np.asarray(got), wanted, allowed)
-            comparisons.append(replace(comparison, caveats=(*expected.caveats, *comparison.caveats)))
-        return comparisons
+        expected, caveats = reference_results(self, name, inputs, parameters, tolerance)
+        if len(results) != len(expected):
+            raise RunError(f"@{name} has {len(expected)} results, but {len(results)} were given to check")
+        comparisons = (compare(np.asarray(got), *each) for got, each in zip(results, expected, strict=True))
+        return [replace(each, caveats=(*caveats, *each.caveats)) for each in comparisons]
 
     def count(
         self,
@@ -195,6 +179,28 @@ def input_types(runnable: Runnable, function: str | None) -> list[ValueType]:
     return runnable._host.signatures[runnable._host.entry_point(function)]
 
 
+def reference_results(
+    runnable: Runnable,
+    name: str,
+    inputs: Sequence[Any],
+    parameters: Parameters | None,
+    tolerance: float | None,
+) -> tuple[list[tuple[Array, float]], tuple[str, ...]]:
+    """What each result must be, with the error allowed, and what a match with them would not show."""
+    with NO_FORK:
+        from layout_passes.pipelines.reference import evaluate
+
+    types = input_types(runnable, name)
+    given = zip(checked_inputs(name, types, inputs), types, strict=True)
+    arrays = [UNUSED if type == UNUSED else value for value, type in given]
+    expected, results = evaluate(runnable._source, name, arrays, parameters, runnable._input_flags), []
+    for wanted, floats in zip(expected.results, expected.floats, strict=True):
+        by_type = default_tolerance([*(type.dtype for type in types), *map(dtype_of, floats), wanted.dtype])
+        allowed = 0.0 if is_integer(wanted.dtype) else by_type if tolerance is None else tolerance
+        results.append((wanted, allowed))
+    return results, expected.caveats
+
+
 def check_device(runnable: Runnable, device: str) -> None:
     check_choice("the device", device, DEVICES)
     if device == "sim" and runnable._driver != "hip":
@@ -223,9 +229,8 @@ def compile_runnable(
     if flags.compile_from in ("executable-targets", "hal", "vm") or flags.split_input_file:
         raise OptionError("running needs one program with its kernels still to compile, and this is not one")
     input_flags = tuple(flag for flag in flags.library if flag.lstrip("-").startswith("iree-input-"))
-    result = compile_source(
-        source, options, readers={"hal": read_host_program}, keep_intermediates=True, **driver_options
-    )
+    readers = {**driver_options.pop("readers", {}), "hal": read_host_program}
+    result = compile_source(source, options, readers=readers, keep_intermediates=True, **driver_options)
     host, texts = result.snapshots["hal"], device_texts(result.intermediates)
     is_nvidia = flags.value("iree-cuda-target") or any(name.endswith(".ptx") for name in result.intermediates)
     return Runnable(result.output, host, texts, source, "cuda" if is_nvidia else "hip", input_flags), result

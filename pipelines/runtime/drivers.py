@@ -13,7 +13,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from typing import Any, ClassVar
 
 from layout_passes.dialect.hardware import HARDWARE, Hardware
@@ -145,6 +145,27 @@ class Gpu:
     def wait(self, stream: int) -> None:
         self._call("wait", c_void_p(stream))
 
+    def fill(self, stream: int, pointer: int, byte: int, size: int) -> None:
+        self._call("fill", c_void_p(pointer), c_ubyte(byte), c_size_t(size), c_void_p(stream))
+
+    def copy(self, stream: int, target: int, source: int, size: int) -> None:
+        self._call("copy", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
+
+    def event(self) -> c_void_p:
+        """A place for a time on the device's clock. It lasts as long as the process."""
+        event = c_void_p()
+        self._call("event", byref(event), 0)
+        return event
+
+    def record(self, stream: int, event: c_void_p) -> None:
+        self._call("record", event, c_void_p(stream))
+
+    def microseconds(self, start: c_void_p, end: c_void_p) -> float:
+        """Between two events that the stream has passed."""
+        milliseconds = c_float()
+        self._call("elapsed", byref(milliseconds), start, end)
+        return 1000 * milliseconds.value
+
 
 class Allocation:
     """Device memory, freed when this object is."""
@@ -175,6 +196,11 @@ class _Cuda(Gpu):
         "download": "cuMemcpyDtoH_v2",
         "wait": "cuStreamSynchronize",
         "wait for all": "cuCtxSynchronize",
+        "fill": "cuMemsetD8Async",
+        "copy": "cuMemcpyDtoDAsync_v2",
+        "event": "cuEventCreate",
+        "record": "cuEventRecord",
+        "elapsed": "cuEventElapsedTime",  # Drivers before CUDA 12.8 have no `_v2`.
     }
     # Of cuda.h's CUdevice_attribute, and one of its CUfunction_attribute.
     _UNITS, _MAJOR, _MINOR, _SHARED_BYTES_PER_UNIT, _MOST_SHARED_BYTES = 16, 75, 76, 81, 97
@@ -240,6 +266,11 @@ class _Hip(Gpu):
         "download": "hipMemcpyDtoH",
         "wait": "hipStreamSynchronize",
         "wait for all": "hipDeviceSynchronize",
+        "fill": "hipMemsetD8Async",
+        "copy": "hipMemcpyDtoDAsync",
+        "event": "hipEventCreateWithFlags",
+        "record": "hipEventRecord",
+        "elapsed": "hipEventElapsedTime",
     }
     _PROPERTIES_BYTES = 8192
     _UNITS, _MOST_SHARED_BYTES, _CHIPLETS = 63, 74, 10018  # Of hip_runtime_api.h's hipDeviceAttribute_t.

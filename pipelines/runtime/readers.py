@@ -6,16 +6,23 @@ only there.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from layout_passes.host.code import HostProgram
+from layout_passes.pipelines.runtime.launches import EntryPoint
 
 if TYPE_CHECKING:
     from iree.compiler import ir
 
+    from layout_passes.pipelines.result import CompileResult
+
 DeviceTexts = list[dict[str, str]]
 """For each AMD code object, the `llvm_ir` and the `assembly` that the simulator reads."""
+
+IMAGES = (".hsaco", ".ptx")
+"""How the names of the files that a driver loads end."""
 
 _IR_SUFFIX, _ASSEMBLY_SUFFIX = ".optimized.ll", ".rocmasm"
 
@@ -62,3 +69,17 @@ def device_texts(files: Mapping[str, bytes]) -> DeviceTexts:
         {"llvm_ir": files[stem + _IR_SUFFIX].decode(), "assembly": files[stem + _ASSEMBLY_SUFFIX].decode()}
         for stem in stems
     ]
+
+
+def entry_points(result: CompileResult) -> dict[str, EntryPoint]:
+    """By kernel name, for a compile that had `read_exports` and kept its intermediates."""
+    images = {name: data for name, data in result.intermediates.items() if name.endswith(IMAGES)}
+    planned = {kernel.name for kernel in result.kernels if kernel.planning}
+    found = {}
+    for name, export in result.snapshots["executable-targets"].items():
+        whole_name = re.compile(re.escape(name.encode()) + rb"\b")  # `dispatch_1` is in `dispatch_10` too.
+        image = next(each for each in images if whole_name.search(images[each]))
+        # IREE reads the grid's size for one thing: the step of the loop that it puts around a kernel.
+        loops = export.reads_grid_size and name not in planned
+        found[name] = EntryPoint(image, export.workgroup_size, export.shared_bytes, loops)
+    return found

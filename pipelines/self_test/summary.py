@@ -12,8 +12,8 @@ import numpy as np
 
 from layout_passes import __version__
 from layout_passes.dialect.hardware import Hardware
+from layout_passes.pipelines.running.processes import StepResult
 from layout_passes.pipelines.self_test.cases import CASES
-from layout_passes.pipelines.self_test.steps import StepResult
 from layout_passes.pipelines.versions import iree_versions
 
 _LONGEST_REMARK = 500

@@ -13,6 +13,8 @@ int start_status, current, major = 9, shared_limit = 232448, allocations, copies
 // With no units set, the GPU has those of its architecture's record.
 int units, chiplets = 8, version = 60300000, shared_per_unit = 233472, refusals;
 char architecture[64] = "gfx942:sramecc+:xnack-";
+// The device's clock. Only a hook moves it.
+double microseconds;
 static int pushed[16], depth;
 
 // For a process that a test cannot reach into.
@@ -63,6 +65,15 @@ BOTH(cuMemcpyHtoD_v2, hipMemcpyHtoD, (void *to, void *from, size_t size), { copi
 BOTH(cuMemcpyDtoH_v2, hipMemcpyDtoH, (void *to, void *from, size_t size), { copies++; memcpy(to, from, size); return 0; })
 BOTH(cuStreamSynchronize, hipStreamSynchronize, (void *stream), { waits++; return 0; })
 BOTH(cuCtxSynchronize, hipDeviceSynchronize, (void), { return 0; })
+// A large fill is a flush of the cache, which nothing reads.
+BOTH(cuMemsetD8Async, hipMemsetD8Async, (void *to, unsigned char byte, size_t size, void *stream),
+     { if (size < 1 << 26) memset(to, byte, size); return 0; })
+BOTH(cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, (void *to, void *from, size_t size, void *stream),
+     { memcpy(to, from, size); return 0; })
+BOTH(cuEventCreate, hipEventCreateWithFlags, (double **event, unsigned flags), { *event = malloc(8); return 0; })
+BOTH(cuEventRecord, hipEventRecord, (double *event, void *stream), { *event = microseconds; return 0; })
+BOTH(cuEventElapsedTime, hipEventElapsedTime, (float *milliseconds, double *start, double *end),
+     { *milliseconds = (*end - *start) / 1000; return 0; })
 
 int cuModuleLoadData(void **module, char *image) { *module = image; return strstr(image, ".target sm_80") ? 0 : 218; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }

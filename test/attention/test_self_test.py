@@ -15,6 +15,7 @@ from support.reference import attend
 
 from layout_passes.pipelines import AttentionPlan
 from layout_passes.pipelines.commands import common, run
+from layout_passes.pipelines.running.processes import StepResult, in_a_process
 from layout_passes.pipelines.running.saved import read_saved, write_saved
 from layout_passes.pipelines.self_test import steps, summary
 from layout_passes.pipelines.self_test.cases import CASES
@@ -89,7 +90,7 @@ def test_on_a_gpu_one_wrong_element_is_found_and_only_a_right_kernel_is_timed(
             ctypes.c_uint16.from_address(output + 2 * 70).value = 0x4400  # 4.0
         return status
 
-    driver.on_launch, result = launch, steps.StepResult()
+    driver.on_launch, result = launch, StepResult()
     steps.run_case(result, DIRECT, saved / DIRECT, "hip")
     if is_planted:
         assert "1 wrong element, within [0:1, 0:1, 1:2, 6:7]" in result.failure and "time" not in result.facts
@@ -110,7 +111,7 @@ def test_a_crash_in_the_driver_ends_one_case_and_the_report_names_no_folder(save
 def test_a_hang_is_given_up_on(saved, mock_library, monkeypatch):
     monkeypatch.setenv("IREE_HIP_DYLIB_PATH", f"file:{mock_library}")
     monkeypatch.setenv("MOCK_FAULT", "hang")
-    result = steps.in_a_process(steps.run_case, [DIRECT, str(saved / DIRECT), "hip"], 3)
+    result = in_a_process(steps.run_case, [DIRECT, str(saved / DIRECT), "hip"], 3)
     assert result.failure.startswith("no answer after 3 s")
 
 

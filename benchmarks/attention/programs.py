@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ from layout_passes.pipelines.compile import compile_source
 from layout_passes.pipelines.options import SWITCHABLE_PASSES, CompileOptions
 from layout_passes.pipelines.result import CompileResult
 from layout_passes.pipelines.source import make_source
+from layout_passes.pipelines.tuning.candidates import choices_in, plan_file_of
 from layout_passes.planning.plan_file import format_plans
 
 OPTIONAL_PASSES = tuple(name for name in SWITCHABLE_PASSES if name != "anchor-layouts")
-_RUNNERS_UP = 7
+_CANDIDATES = 8
 
 
 def compile_programs(workload: Workload, target: str, folder: Path, extras: Collection[str]) -> None:
@@ -50,8 +50,7 @@ def compile_programs(workload: Workload, target: str, folder: Path, extras: Coll
         save("plan alone", disabled_passes=OPTIONAL_PASSES)
         save("plan and exp2", disabled_passes=[name for name in OPTIONAL_PASSES if name != "hardware-exp2"])
     if "candidates" in extras:
-        name, planning = next((kernel.name, kernel.planning) for kernel in ours.kernels if kernel.planning)
-        for rank, candidate in enumerate(planning.decision.runners_up[:_RUNNERS_UP], 2):
-            with tempfile.NamedTemporaryFile("w", suffix=".json") as plan:
-                print(format_plans([(name, planning.hardware, candidate.plan)]), file=plan, flush=True)
-                save(f"candidate {rank}", plan=plan.name)
+        name, choices = next(iter(choices_in(ours).items()))
+        for rank, plan in enumerate(choices.ranked[1:_CANDIDATES], 2):
+            with plan_file_of(format_plans([(name, choices.hardware, plan)])) as path:
+                save(f"candidate {rank}", plan=path)

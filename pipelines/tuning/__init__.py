@@ -1,0 +1,1 @@
+"""`layout-tune`: the planner's candidates, compiled, checked and timed on a GPU."""

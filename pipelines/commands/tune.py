@@ -22,11 +22,12 @@ from layout_passes.pipelines.running import flag_values
 from layout_passes.pipelines.running.processes import identify
 from layout_passes.pipelines.running.saved import looks_saved
 from layout_passes.pipelines.runtime.drivers import GPU_KINDS
-from layout_passes.pipelines.source import read_source
+from layout_passes.pipelines.runtime.libraries import OR_SIMULATE
+from layout_passes.pipelines.source import Source, read_source
 from layout_passes.pipelines.target_names import find_target, names_a_gpu
 from layout_passes.pipelines.tuning import report
 from layout_passes.pipelines.tuning.budget import Budget, OutOfTime
-from layout_passes.pipelines.tuning.bundle import OTHER_DISPATCHES, Bundle, Store, load, save
+from layout_passes.pipelines.tuning.bundle import IREE, OTHER_DISPATCHES, Bundle, Store, load, save
 from layout_passes.pipelines.tuning.contest import Contest
 
 _PROG = "layout-tune"
@@ -68,7 +69,13 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--device", choices=GPU_KINDS, help="its first GPU is used (default: the target's kind)")
     add("-o", dest="output", metavar="OUT", help="the plan file, or - for standard output")
     add("--save", metavar="OUT", help="in place of -o: only compile, to time where there is no compiler")
-    add("--candidates", type=int, default=_CANDIDATES, metavar="N", help="plans for each kernel (default: 8)")
+    add(
+        "--candidates",
+        type=int,
+        default=_CANDIDATES,
+        metavar="N",
+        help="the most plans to try for each kernel (default: %(default)d)",
+    )
     add(
         "--budget",
         type=float,
@@ -92,31 +99,35 @@ def _make_parser() -> argparse.ArgumentParser:
 def _main(argv: Sequence[str]) -> int:
     parser = _make_parser()
     arguments, options = parse_compile_arguments(parser, common.with_flag_files(argv))
-    is_saved = looks_saved(arguments.file)
+    is_saved = arguments.file != "-" and looks_saved(arguments.file)
     if is_saved:
         given = [name for name in _FOR_COMPILING if getattr(arguments, name) != parser.get_default(name)]
         if given or options != CompileOptions():
             what = f"--{given[0].replace('_', '-')}" if given else "target or compile options"
             raise OptionError(f"'{arguments.file}' is compiled already, so it takes no {what}")
-    _check_usage(arguments, options, is_saved)
-    source = "<stdin>" if arguments.file == "-" else arguments.file
+    _check_usage(arguments, options)
+    source = None if is_saved else read_source(arguments.file)
+    if source and not (arguments.device or options.target or names_a_gpu(options.iree_flags)):
+        raise OptionError("say which GPU to tune for: give --device=hip, --device=cuda or a --target")
+    name = source.name if source else arguments.file
     try:
         with ScratchFolder("layout-tune-") as scratch:
-            _tune(arguments, options, is_saved, Store(scratch))
+            _tune(arguments, options, source, Store(scratch))
     except OutOfTime:
-        message = (
-            f"the budget of {arguments.budget:g} s ended before there was a plan; give a larger --budget"
-        )
-        raise LayoutError([Diagnostic("error", source, 0, 0, message)]) from None
+        goal = "the default was compiled" if arguments.save else "anything was timed"
+        message = f"the budget of {arguments.budget:g} s ended before {goal}; give a larger --budget"
+        raise LayoutError([Diagnostic("error", name, 0, 0, message)]) from None
     except RunError as error:
-        raise LayoutError([Diagnostic("error", source, 0, 0, str(error))]) from None
+        raise LayoutError([Diagnostic("error", name, 0, 0, str(error))]) from None
     return common.EXIT_OK
 
 
-def _check_usage(arguments: argparse.Namespace, options: CompileOptions, is_saved: bool) -> None:
+def _check_usage(arguments: argparse.Namespace, options: CompileOptions) -> None:
     check_call_arguments(arguments)
     if bool(arguments.output) == bool(arguments.save):
         raise OptionError("give either -o FILE for the plan, or --save=FILE to time on another machine")
+    if arguments.save == "-":
+        raise OptionError("--save writes a zip archive, which is not for standard output: name a file")
     for flag, seconds in (("--budget", arguments.budget), ("--time-limit", arguments.time_limit)):
         if not 0 < seconds < math.inf:
             raise OptionError(f"{flag} is {seconds:g}, but must be a number of seconds")
@@ -126,8 +137,6 @@ def _check_usage(arguments: argparse.Namespace, options: CompileOptions, is_save
         raise OptionError("tuning needs the planner, which --configs=iree turns off: drop it")
     if options.emit_plan is not None:
         raise OptionError("-o writes the plans here: drop --emit-plan")
-    if not (is_saved or arguments.device or options.target or names_a_gpu(options.iree_flags)):
-        raise OptionError("say which GPU to tune for: give --device=hip, --device=cuda or a --target")
     if options.target and arguments.device not in (None, find_target(options.target).device):
         raise OptionError(f"--device={arguments.device} cannot run code for --target={options.target}")
     path = arguments.output or arguments.save
@@ -136,10 +145,13 @@ def _check_usage(arguments: argparse.Namespace, options: CompileOptions, is_save
         raise OptionError(f"'{path}' is the input, and would be overwritten: name another output")
 
 
-def _tune(arguments: argparse.Namespace, options: CompileOptions, is_saved: bool, store: Store) -> None:
+def _tune(
+    arguments: argparse.Namespace, options: CompileOptions, source: Source | None, store: Store
+) -> None:
+    """Without a source, the input is a file from --save."""
     budget = Budget(arguments.budget, arguments.quiet)
     gpu: dict[str, str] = {}
-    if is_saved:
+    if source is None:
         bundle = load(arguments.file, store)
     else:
         # A GPU that is missing, or is another one, should show before minutes of compiling.
@@ -148,7 +160,7 @@ def _tune(arguments: argparse.Namespace, options: CompileOptions, is_saved: bool
         elif not (options.target or names_a_gpu(options.iree_flags)):
             gpu = _find_gpu(arguments, None, budget)
             options = replace(options, target=gpu["record"])
-        bundle = _build(arguments, options, store, budget)
+        bundle = _build(arguments, options, source, store, budget)
     if arguments.save:
         save(arguments.save, bundle, store)
         _summarise_saved(arguments, bundle)
@@ -179,9 +191,10 @@ def _find_gpu(arguments: argparse.Namespace, target: str | None, budget: Budget)
         raise OptionError(f"--device={arguments.device} cannot run code for {target}: use --device={kind}")
     gpu = budget.run(f"opening the device {kind}", identify, [kind], arguments.time_limit)
     if gpu.failure:
+        cause = gpu.failure.replace(OR_SIMULATE, "")  # It cannot time a kernel.
         raise common.CommandError(
-            f"cannot tune on the device {kind}: {gpu.failure}\n"
-            "To compile here and time on another machine, give --target=GPU --save=FILE."
+            f"cannot tune: {cause}\n"
+            "To time on another machine, give the MLIR with --target=GPU --save=FILE, and take FILE there."
         )
     if target and (found := find_target(gpu.facts["record"]).arch) != (wanted := find_target(target).arch):
         raise common.CommandError(
@@ -190,8 +203,9 @@ def _find_gpu(arguments: argparse.Namespace, target: str | None, budget: Budget)
     return gpu.facts
 
 
-def _build(arguments: argparse.Namespace, options: CompileOptions, store: Store, budget: Budget) -> Bundle:
-    source = read_source(arguments.file)
+def _build(
+    arguments: argparse.Namespace, options: CompileOptions, source: Source, store: Store, budget: Budget
+) -> Bundle:
     try:
         iree_compile_path()
     except ModuleNotFoundError as missing:
@@ -217,7 +231,12 @@ def _build(arguments: argparse.Namespace, options: CompileOptions, store: Store,
 def _summarise_saved(arguments: argparse.Namespace, bundle: Bundle) -> None:
     others = [(kernel.name, each) for kernel in bundle.kernels for each in kernel.others]
     missing = [(name, each) for name, each in others if each.obstacle not in ("", OTHER_DISPATCHES)]
-    _warn(bundle, [*bundle.caveats, *(f"{each.label} for {name}: {each.obstacle}" for name, each in missing)])
+    # IREE's kernels come from one compile, so they share their obstacle.
+    reasons = (
+        f"{'--configs=iree' if each.label == IREE else f'{each.label} for {name}'}: {each.obstacle}"
+        for name, each in missing
+    )
+    _warn(bundle, [*bundle.caveats, *dict.fromkeys(reasons)])
     count, kernels = sum(bool(each.launches) for _, each in others), len(bundle.kernels)
     device = find_target(bundle.target).device
     print(

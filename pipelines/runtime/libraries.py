@@ -9,6 +9,7 @@ from pathlib import Path
 
 from layout_passes.host.errors import RunError
 
+OR_SIMULATE = ", or use the simulator (the device sim)"
 HIP_PATH_VARIABLE = "IREE_HIP_DYLIB_PATH"
 """IREE's: entries between semicolons, each a folder that has the library, or `file:` and a library."""
 
@@ -54,5 +55,5 @@ def load_library(kind: str, names: Sequence[str]) -> ctypes.CDLL:
     )
     raise RunError(
         f"the device {kind} needs {NEEDS[kind]}, but {os.path.basename(names[0])} cannot be loaded; "
-        f"{remedy}, or use the simulator (the device sim). The loader says:\n  " + "\n  ".join(failures)
+        f"{remedy}{OR_SIMULATE}. The loader says:\n  " + "\n  ".join(failures)
     )

@@ -93,6 +93,10 @@ class Builder:
             raise RunError(
                 f"@{self._function} returns no tensor, so no candidate could be checked: return one"
             )
+        if not any(each.binding.length for each in default.results):
+            raise RunError(
+                f"the results of @{self._function} are empty, so there is nothing to time: give sizes above 0"
+            )
         self._default = default
         self._units = read_plans(options.plan).units if options.plan else 0
         self._contenders: dict[tuple[str, str], Contender] = {}
@@ -109,7 +113,7 @@ class Builder:
                     self._add_irees(budget)
                 else:
                     self._add_plans(rank, [n for n in self._launched if self._is_new(n, rank)], budget)
-        target = self._choices[self._launched[0]].hardware.name
+        target = self._options.target or self._choices[self._launched[0]].hardware.name
         return Bundle(
             self._source.name,
             target,

@@ -11,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
+from layout_passes.diagnostics import LayoutError
 from layout_passes.dialect.records import from_plain, to_plain
 from layout_passes.host.elements import Array
 from layout_passes.host.errors import RunError
 from layout_passes.pipelines.files import write_atomically
 from layout_passes.pipelines.runtime.archives import is_intact, sealed_archive
 from layout_passes.pipelines.tuning.recording import Command, Recording
+from layout_passes.planning.plan_file import read_plans
 
 FORMAT, VERSION = "layout-passes-tuning", 1
 IREE = "IREE"
@@ -121,4 +123,8 @@ def load(path: str, store: Store) -> Bundle:
             archive.extractall(store.folder)
     except (zipfile.BadZipFile, LookupError, TypeError, ValueError):
         raise unusable from None
+    try:
+        read_plans(store.path(bundle.plans))  # They have a version too, which must not show only at the end.
+    except LayoutError:
+        raise RunError("this release cannot read its plans; use the same one on both machines") from None
     return bundle

@@ -60,11 +60,12 @@ class Contest:
         return len(default.commands) == 1 and (iree is None or bool(default.launches_in(iree, name)))
 
     def run(self) -> None:
+        """Raises OutOfTime only if the budget ends before the default is timed."""
         bundle = self.bundle
+        if not self.checked_against:
+            self._borrow_results()
+        self._try_default()
         with suppress(OutOfTime):
-            if not self.checked_against:
-                self._borrow_results()
-            self._try_default()
             # The kernels that take longest have the most to gain, and the best ranks are the likeliest to.
             kernels = sorted(bundle.kernels, key=lambda k: -self.trial(k.name, k.default.label).microseconds)
             ranks = zip_longest(*([(k, each) for each in k.others if each.label != IREE] for k in kernels))

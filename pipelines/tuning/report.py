@@ -16,7 +16,7 @@ _NOT_TRIED = "not tried: the budget ended"
 
 def tables(contest: Contest, device: str) -> str:
     bundle = contest.bundle
-    heading = [("device", device), ("checked", f"against {contest.checked_against or 'nothing'}")]
+    heading = [("device", device), ("checked", f"against {contest.checked_against}")]
     heading += [("note", caveat) for caveat in bundle.caveats]
     parts = ["\n".join(f"{name:<9}{text}" for name, text in heading)]
     parts += ["\n".join(_kernel(contest, kernel)) for kernel in bundle.kernels]
@@ -45,9 +45,7 @@ def warnings(contest: Contest) -> Iterator[str]:
         (name, each.label) not in contest.trials and each.obstacle in ("", NOT_COMPILED)
         for name, each in others
     )
-    if not contest.trials:
-        yield "the budget ended before anything was checked or timed, so the plans are the default's"
-    elif left_out:
+    if left_out:
         yield f"the budget ended with {left_out} of the candidates not tried; a larger --budget tries more"
 
 

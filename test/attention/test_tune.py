@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
     folder, compiles, compile_runnable = tmp_path_factory.mktemp("tune"), {}, building.compile_runnable
 
     def remembered(source, options, **more):
-        key = source, replace(options, plan=options.plan and Path(options.plan).read_text())
+        key = source, replace(options, plan=options.plan and Path(options.plan).read_text().strip())
         if key not in compiles:
             compiles[key] = compile_runnable(source, options, **more)
         return compiles[key]
@@ -152,6 +152,19 @@ def test_when_the_budget_ends_the_best_so_far_is_written(saved, card, run, plan)
     )
 
 
+def test_a_budget_that_times_nothing_leaves_the_earlier_file(saved, card, run, plan):
+    card.seconds_a_step = 1000
+    done = run(saved.file, "-o", plan, "--budget=500", "--time-limit=2000")
+    assert (done.returncode, plan.read_text()) == (1, EARLIER) and "before anything was timed" in done.stderr
+
+
+def test_without_a_driver_the_remedy_is_another_machine(saved, run, plan, monkeypatch):
+    monkeypatch.setenv("IREE_HIP_DYLIB_PATH", f"file:{plan.parent / 'missing.so'}")
+    done = run(saved.file, "-o", plan)
+    assert done.returncode == 1 and "missing.so cannot be loaded" in done.stderr
+    assert "--save=FILE" in done.stderr and "simulator" not in done.stderr
+
+
 def test_an_interrupt_leaves_the_earlier_file(saved, card, run, plan, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -177,6 +190,8 @@ def test_a_plan_that_does_not_compile_costs_no_other_kernel_its_own(saved, card,
     def refusing(source, options, **more):
         if options.plan and planned(options.plan).get(MATMUL) == bad:
             raise LayoutError([Diagnostic("error", None, 0, 0, "a guard says no")])
+        if options.plan and MATMUL not in planned(options.plan):  # The attention alone: save a compile.
+            options = replace(options, plan=saved.store.path(saved.bundle.kernels[0].others[0].plans))
         return compile_runnable(source, options, **more)
 
     monkeypatch.setattr(building, "compile_runnable", refusing)
@@ -188,7 +203,7 @@ def test_a_plan_that_does_not_compile_costs_no_other_kernel_its_own(saved, card,
 
 SECOND_MACHINE = """if True:
     import pathlib, sys
-    sys.modules["iree.compiler"] = None
+    sys.modules["iree.compiler"] = sys.modules["iree.runtime"] = sys.modules["torch"] = None
     import pytest
     from mock_tuning import MATMUL, Card
     from layout_passes.pipelines.commands import tune
@@ -225,13 +240,14 @@ def test_a_machine_without_the_compiler_times_what_another_saved(saved, mock_lib
         ("{source} -o {plan} --device=hip --budget=nan", 2, "must be a number of seconds"),
         ("{source} -o {plan} --device=hip --candidates=0", 2, "must be from 1 to"),
         ("{source} -o {source} --device=hip", 2, "is the input, and would be overwritten"),
+        ("{source} --save=- --target=gfx942", 2, "not for standard output"),
+        ("{source}.zip -o {plan}", 1, "model.mlir.zip:1:1: error: cannot read the input"),
         ("{saved} -o {plan} --seed=3", 2, "is compiled already, so it takes no --seed"),
         ("{saved} -o {plan} --device=cuda", 2, "use --device=hip"),
         ("{source} -o {plan}/x --device=hip", 1, "there is no folder"),
         ("{source} -o {plan} --target=gfx1100", 1, "but hip:0 is a gfx942: use --target=gfx942"),
         ("{source} -o {plan} --device=hip --budget=1e-9", 1, "error: the budget of 1e-09 s ended before"),
         ("{source} -o {plan} --device=hip --input=1", 1, "model.mlir: error: @main takes 3 inputs"),
-        ("{plan} -o - --device=hip", 1, "plan.json:1:1: error: "),
     ],
 )
 def test_mistakes_are_explained(saved, card, run, plan, flags, status, message):
@@ -243,17 +259,30 @@ def test_mistakes_are_explained(saved, card, run, plan, flags, status, message):
     ) and message in done.stderr
 
 
-def test_dynamic_sizes_are_asked_for(run, tmp_path):
+def test_dynamic_sizes_are_asked_for_and_shape_the_launches(saved, run, tmp_path):
     (source := tmp_path / "dynamic.mlir").write_text(Matmul(64, 64, 64, dynamic="m").mlir())
-    done = run(source, "--target=gfx942", f"--save={tmp_path / 'out'}")
+    flags = source, "--target=mi300a", "--candidates=1", f"--save={tmp_path / 'out'}"
+    done = run(*flags)
     assert done.returncode == 1 and "as in --dynamic-sizes=128" in done.stderr
+    done = run(*flags, "--dynamic-sizes=0")
+    assert done.returncode == 1 and "give sizes above 0" in done.stderr
     assert list(tmp_path.iterdir()) == [source]
+    assert run(*flags, "--dynamic-sizes=100").returncode == 0
+    loaded = bundle.load(tmp_path / "out", bundle.Store(tmp_path / "store"))
+    assert (loaded.target, loaded.default.results[0].shape) == ("mi300a", (100, 64))
+    assert all(each.launches for each in loaded.kernels[0].others)
 
 
 def test_a_damaged_or_newer_file_is_refused(saved, run, plan, tmp_path):
     index = json.loads(zipfile.ZipFile(saved.file).read("tuning.json"))
     newer = sealed_archive({"tuning.json": json.dumps(index | {"version": 2})})
-    for data, message in [(saved.file.read_bytes()[:-99], "it is damaged"), (newer, "it is in version 2")]:
+    plans = json.loads(saved.store.path(saved.bundle.plans).read_text()) | {"version": 99}
+    newer_plans = sealed_archive({"tuning.json": json.dumps(index), saved.bundle.plans: json.dumps(plans)})
+    for data, message in [
+        (saved.file.read_bytes()[:-99], "it is damaged"),
+        (newer, "it is in version 2"),
+        (newer_plans, "this release cannot read its plans"),
+    ]:
         (file := tmp_path / "other.zip").write_bytes(data)
         done = run(file, "-o", plan)
         assert done.returncode == 1 and f"{file}: error: {message}" in done.stderr

@@ -32,6 +32,7 @@ pip wheel --no-deps --wheel-dir wheels ./clone
 pip install wheels/*.whl
 check "a wheel"
 LAYOUT_CACHE_MB=0 env/bin/layout-run --self-test --quiet --only=f16-d64 --only='mlir-*'
+env/bin/layout-tune "$root/samples/small_attention.mlir" --target=gfx942 --candidates=2 --quiet --save=candidates.zip
 
 pip uninstall --yes layout-passes
 pip install "git+file://$root"

@@ -45,6 +45,9 @@ class Cycles:
         words = self._rows * (1 << 20) + self._columns // self.width
         self._first = ~np.triu(words[:, :, None] == words[:, None, :], 1).any(axis=1)
         self.instructions = len(accesses)
+        # The bits in which the rows of one lane's accesses differ.
+        rows = places[:, 1 - shared.minor]
+        self.varying_bits = int(np.bitwise_or.reduce(rows ^ rows[0], axis=None))
         self.ideal = float(len(accesses) * len(phases))
 
     def _loads(self, shared: SharedLayout) -> np.ndarray:
@@ -101,7 +104,28 @@ def choose_shared_layout(
         if cycles(chosen) <= sum(side.ideal for side in sides):
             break
         chosen = min(chosen, _descend(candidate, sides, step), key=cycles)
-    return chosen
+    return _with_fewer_addresses(chosen, sides)
+
+
+def _with_fewer_addresses(shared: SharedLayout, sides: list[Cycles]) -> SharedLayout:
+    """Moves masks to row bits that are the same in all of a lane's accesses, where that adds no cycles.
+
+    Each mask on another bit doubles the address registers, and the additions that follow a change of buffer.
+    """
+
+    def cost(swizzle: tuple[int, ...]) -> tuple[float, int]:
+        used = sum(bool(mask) << bit for bit, mask in enumerate(swizzle))
+        cycles = sum(side(replace(shared, swizzle=swizzle)) for side in sides)
+        return cycles, sum(1 << (used & side.varying_bits).bit_count() for side in sides)
+
+    best, varying = shared.swizzle, sides[0].varying_bits | sides[1].varying_bits
+    for bit in (bit for bit, mask in enumerate(shared.swizzle) if mask and varying >> bit & 1):
+        moved = (
+            tuple(0 if at == bit else mask ^ best[bit] * (at == other) for at, mask in enumerate(best))
+            for other in range(len(best))
+        )
+        best = min(best, *moved, key=cost)
+    return replace(shared, swizzle=best if any(best) else ())
 
 
 def _interleave(shared: SharedLayout, reader: NestedLayout) -> tuple[int, ...]:

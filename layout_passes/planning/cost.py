@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.planning.needs import Needs, needs_of
 from layout_passes.planning.plan import Plan, Transfer
 from layout_passes.planning.problem import ROWS, STREAM, Problem
@@ -20,7 +20,9 @@ _BARRIER_LATENCY = 32
 _STEP_LATENCY = 80  # The dependent chain from the last score to the first weight.
 _CACHE_BYTES_PER_CYCLE = 52  # Per unit.
 _OVERLAP = 2.1  # How well parts of a unit work side by side: 1 adds their times, infinity takes the longest.
-_PIPELINED_OVERLAP = 6  # The same for matrix and vector work that do not wait for each other. Not fitted.
+# Where matrix and vector work do not wait for each other, that rises by 1 for this many cycles of room behind a
+# matrix instruction. It is set by the estimates of AMD loops, and by no measured time.
+_ROOM_FOR_OVERLAP = 7
 _CROWDING = 0.2  # The slowdown from scheduling with no register to spare.
 _LOCKSTEP = 0.08  # The slowdown when barriers keep all of a SIMD's subgroups in the same phase.
 _START_LATENCY = 1800  # From launch to the first tile, and from the last to the end.
@@ -49,12 +51,19 @@ def _blend(*times: float, overlap: float = _OVERLAP) -> float:
     return float(sum(time**overlap for time in times) ** (1 / overlap))
 
 
-def _time(limits: dict[str, float], plan: Plan) -> float:
+def _overlap(plan: Plan, hardware: Hardware) -> float:
+    """That of the matrix and vector work. Behind a short instruction, not even an exponential fits."""
+    if not (plan.pipelined and plan.steps):
+        return _OVERLAP
+    used = plan.steps[0].intrinsic
+    cycles = hardware.matrix_cycles(used.m, used.n, used.k, bits_of(used.lhs_type))
+    return _OVERLAP + hardware.room_behind(cycles) / _ROOM_FOR_OVERLAP
+
+
+def _time(limits: dict[str, float], overlap: float) -> float:
     """The cycles that a unit takes, from those that each of its parts needs."""
-    if not plan.pipelined:
-        return _blend(*limits.values())
     matrix, vector, *others = limits.values()
-    return _blend(_blend(matrix, vector, overlap=_PIPELINED_OVERLAP), *others)
+    return _blend(_blend(matrix, vector, overlap=overlap), *others)
 
 
 def steps_of(problem: Problem, rows: int, stream: int) -> float:
@@ -97,11 +106,8 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     staying = [transfer for role, transfer in travels if role.kind == "stays"]
     written = needs.streamed / plan.subgroups * (2 if any(needs.in_transit.values()) else 1) * bool(staged)
     shared_cycles = (needs.shared_read + written) / hardware.shared_bytes_per_cycle
-    arithmetic = (
-        _blend(needs.mma, alu, overlap=_PIPELINED_OVERLAP)
-        if plan.pipelined and not hardware.mma_blocks_alu
-        else needs.mma + alu
-    )
+    overlap = _overlap(plan, hardware)
+    arithmetic = _blend(needs.mma, alu, overlap=overlap) if overlap > _OVERLAP else needs.mma + alu
     alone = _latency(problem, plan, needs, staged, arithmetic + shared_cycles / 2)
     # What a workgroup moves once: its results, and the operands that stay.
     once = tiles[ROWS] * sum(tiles[tile.dims[1]] * tile.element_bytes for tile in problem.results)
@@ -133,9 +139,9 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     full = limits(min(slots, per_unit))
     rounds, rest = divmod(per_unit, slots)
     if problem.density < 1 and rounds:
-        total = _time(full, plan) * max(1, workgroups / hardware.units / slots + _LAST_ROUND)
+        total = _time(full, overlap) * max(1, workgroups / hardware.units / slots + _LAST_ROUND)
     else:
-        total = rounds * _time(full, plan) + (_time(limits(rest), plan) if rest else 0)
+        total = rounds * _time(full, overlap) + (_time(limits(rest), overlap) if rest else 0)
     per_simd = math.ceil(min(slots, per_unit) * plan.subgroups / hardware.simds)
     budget = min(hardware.max_registers, hardware.register_file / per_simd)
     total *= 1 + _CROWDING * max(0, registers / budget - _ROOMY)

@@ -9,6 +9,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.ir.builder import Int
 from layout_passes.ir.dag import fold
@@ -121,6 +122,8 @@ class Body:
                 return self._index(attributes["dim"].value, elements)
             if not any(isinstance(operand.type, ir.VectorType) for operand in operands):
                 return create(thread, name, value.type, operands, attributes)
+            if self._is_upper_half(value) and (packed := _upper_halves(thread, operands[0])) is not None:
+                return packed
             if name == "memref.load":
                 indices = (thread.extract(operands[1], i) for i in range(len(elements)))
                 return thread.vector_of(
@@ -135,6 +138,14 @@ class Body:
             )
 
         return spread(fold(wanted, operands_of, make))
+
+    def _is_upper_half(self, value: ir.Value) -> bool:
+        """Whether it is an i32 that is shifted down by 16 and cast to i16."""
+        name, operands, _ = self.definitions[value]
+        if (name, str(value.type)) != ("arith.trunci", "i16") or str(operands[0].type) != "i32":
+            return False
+        name, operands, _ = self.definitions.get(operands[0], ("", [], {}))
+        return name == "arith.shrui" and constant_of(operands[1]) == 16
 
     def _index(self, loop: int, elements: Elements) -> ir.Value:
         thread, builder = self.thread, self.thread.builder
@@ -153,6 +164,15 @@ class Body:
             # Lanes that overhang the tile repeat its last run, and must compute the same for it.
             total = total.at_most(Int(builder, constants([size - run + offset % run for offset in offsets])))
         return builder.value(arith.IndexCastOp, thread.vector_type(len(elements), "index"), total.value)
+
+
+def _upper_halves(thread: Thread, shifted: ir.Value) -> ir.Value | None:
+    """One instruction for each two, where the family has one. LLVM finds it only within a basic block."""
+    whole, count = shifted.owner.operands[0], shifted.type.shape[0]
+    if count % 2:
+        return None
+    halves = [(thread.extract(whole, position), 1) for position in range(count)]
+    return thread.paired(halves, "i16")
 
 
 def create(

@@ -63,6 +63,14 @@ class Thread:
         words = self.vector_type(values.type.shape[0] * element_bits(values) // 32, "i32")
         return self.builder.value(vector.BitCastOp, words, values)
 
+    def paired(self, halves: Sequence[tuple[ir.Value, int]], element: str) -> ir.Value | None:
+        """A vector of 16-bit elements, each an i32 and 0 or 1. None if the family leaves that to LLVM."""
+        words = [self.family.pair(self, *two) for two in zip(halves[::2], halves[1::2], strict=True)]
+        if words[0] is None:
+            return None
+        result = self.vector_type(len(halves), element)
+        return self.builder.value(vector.BitCastOp, result, self.vector_of(words))
+
     def vector_of(self, scalars: Sequence[ir.Value]) -> ir.Value:
         result = ir.VectorType.get([len(scalars)], scalars[0].type)
         if len(set(scalars)) == 1:
@@ -124,11 +132,8 @@ class Registers:
         if bits_of(self.element) != 16 or any(n % 2 for n in lengths) or places[0][0] == places[1][0]:
             return self.take(elements)
         halves = [(thread.extract(thread.words(fragment), at // 2), at % 2) for fragment, at in places]
-        words = [thread.family.pair(thread, *two) for two in zip(halves[::2], halves[1::2], strict=True)]
-        if words[0] is None:
-            return self.take(elements)
-        result = thread.vector_type(len(elements), self.element)
-        return thread.builder.value(vector.BitCastOp, result, thread.vector_of(words))
+        paired = thread.paired(halves, self.element)
+        return self.take(elements) if paired is None else paired
 
     def terms(self) -> Iterator[tuple[Elements, ir.Value]]:
         return ((each, self.take(each)) for each in self.grouping())

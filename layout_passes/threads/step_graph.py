@@ -37,8 +37,8 @@ _SLOW = ("rocdl.exp2", "math.exp2", "math.exp", "math.log", "math.tanh", "arith.
 _NARROWING = ("arith.truncf", "llvm.fptrunc")
 # Integers are mostly addresses, which are the same in every step or in every lane. Not so for these.
 _ON_LANES = ("rocdl.ballot", "gpu.shuffle", "rocdl.permlanex16", "llvm.call_intrinsic")
-# Instructions for each element, where it is not one: two maxima make one, and so do two shifts and their casts.
-_SHARED = {"arith.maxnumf": 0.5, "arith.shrui": 0.25, "arith.trunci": 0.25}
+# Instructions for each element, where it is not one: two maxima make one, and a shift joins its cast.
+_SHARED = {"arith.maxnumf": 0.5, "arith.shrui": 0}
 
 
 def length_of(value: ir.Value) -> int:

@@ -121,14 +121,15 @@ class _Expander:
         lowest = filled(builder, step.maximum.type.shape, "f32", -math.inf)
         if self.limit is not None:
             peak = WithinLanesOp.create(builder.point, searched, lowest, "max").result
-            maximum, total, *sums, scores, factor = self._moved_if_needed(peak, self.limit)
+            maximum, total, *sums, scores, is_scaled = self._moved_if_needed(peak, self.limit)
         else:
             maximum, total, *sums = self._rescaled(self._reduced(arith.MaxNumFOp, searched, lowest))
-            scores, factor = self._round_if_huge(maximum)
+            scores, is_scaled = self._round_if_huge(maximum)
+        factor: ir.Value | float = 1
+        if self.scale != 1:
+            factor = builder.select(is_scaled, *(builder.constant(each, "f32") for each in (1, self.scale)))
         weights = self._mapped(
-            lambda x, m: self._power(x if self.scale == 1 else self._times(x, factor), m, self.boost),
-            scores,
-            maximum,
+            lambda x, m: self._power(self._times(x, factor), m, self.boost), scores, maximum
         )
         if step.lean:
             total = WithinLanesOp.create(builder.point, weights, total, "sum").result
@@ -157,7 +158,7 @@ class _Expander:
 
         kept = [limit.value, step.maximum, step.total, *step.sums, step.scores]
         needed = self._any(builder.exceeds, peak, limit.value)
-        moved, *results = builder.branch(needed, move, [*kept, builder.constant(self.scale, "f32")]).results
+        moved, *results = builder.branch(needed, move, [*kept, builder.constant(0, "i1")]).results
         limit.hand_on(moved)
         return results
 
@@ -180,23 +181,21 @@ class _Expander:
         return elementwise(builder, [(maximum, (0,))], maximum.type.shape, "f32", of_row).result
 
     def _round_if_huge(self, maximum: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """A tile and a factor whose product is the scaled scores: usually the scores and the scale.
+        """The scores, and whether they are scaled already. Usually they are not.
 
         The GPU takes `score * scale - maximum` in one step, without rounding the product as the maximum was.
         At 4e8 the two can be 32 apart for the very same score, and its weight overflows or vanishes. So a
-        subgroup that has such a maximum takes the rounded products, and a factor of 1.
+        subgroup that has such a maximum takes the rounded products.
         """
         builder, scores = self.builder, self.step.scores
-        one, scale = (builder.constant(number, "f32") for number in (1.0, self.scale))
         if self.scale == 1:
-            return scores, one
+            return scores, builder.constant(0, "i1")
 
         def is_huge(peak: ir.Value) -> ir.Value:
             return builder.exceeds(builder.value(math_ops.AbsFOp, peak), builder.constant(_HUGE, "f32"))
 
         any_huge = self._any(is_huge, maximum)
-        tile = builder.branch(any_huge, lambda: [self._scaled(scores)], [scores]).result
-        return tile, builder.select(any_huge, one, scale)
+        return builder.branch(any_huge, lambda: [self._scaled(scores)], [scores]).result, any_huge
 
     def _times(self, value: ir.Value, factor: ir.Value | float) -> ir.Value:
         return self._apply(arith.MulFOp, value, factor)

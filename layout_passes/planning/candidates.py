@@ -12,7 +12,7 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.isa import COPY_PATHS, family_of
 from layout_passes.isa.traffic import VECTOR_BYTES
 from layout_passes.planning.limits import MOST_COPIES
-from layout_passes.planning.plan import Lanes, Plan, Residence, Step, round_up
+from layout_passes.planning.plan import Lanes, Plan, Residence, Step, room_of, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product
 
 __all__ = ["buffer_counts", "intrinsics_for", "mma_tilings", "pipelines", "plain_tilings", "residences"]
@@ -213,7 +213,9 @@ def pipelines(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[tupl
     can_gain = family.hides_vector_work if problem.is_chain else family.read_ahead_registers > 0
     if not (can_gain and is_long and plan.steps and plan.residence != "shared"):
         return
-    if problem.is_chain and family.can_stagger and plan.subgroups == 2 * hardware.simds:
+    # One half's softmax must fit behind the other's matrix instructions, so those must be long ones.
+    has_room = room_of(plan, hardware) > hardware.exp_cycles
+    if problem.is_chain and family.can_stagger and plan.subgroups == 2 * hardware.simds and has_room:
         # The late half waits for its part of a copy a turn before the read, so that starts a step sooner.
         # Three copies would do, but take a division to tell apart.
         is_async = any(COPY_PATHS[each.path].is_async for each in plan.transfers if each.is_staged)

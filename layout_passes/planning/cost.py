@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.dialect.hardware import Hardware
 from layout_passes.planning.needs import Needs, needs_of
-from layout_passes.planning.plan import Plan, Transfer
+from layout_passes.planning.plan import Plan, Transfer, room_of
 from layout_passes.planning.problem import ROWS, STREAM, Problem
 
 __all__ = ["Estimate", "estimate", "steps_of"]
@@ -53,11 +53,7 @@ def _blend(*times: float, overlap: float = _OVERLAP) -> float:
 
 def _overlap(plan: Plan, hardware: Hardware) -> float:
     """That of the matrix and vector work. Behind a short instruction, not even an exponential fits."""
-    if not (plan.pipelined and plan.steps):
-        return _OVERLAP
-    used = plan.steps[0].intrinsic
-    cycles = hardware.matrix_cycles(used.m, used.n, used.k, bits_of(used.lhs_type))
-    return _OVERLAP + hardware.room_behind(cycles) / _ROOM_FOR_OVERLAP
+    return _OVERLAP + room_of(plan, hardware) / _ROOM_FOR_OVERLAP * plan.pipelined
 
 
 def _time(limits: dict[str, float], overlap: float) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from layout_passes.anchoring.derive_layouts import contraction_layouts, lane_layout
+from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.lowering_config import Basis, LoweringConfig
 from layout_passes.dialect.nested_layout import NestedLayout
@@ -28,6 +29,7 @@ __all__ = [
     "fragment_of",
     "layouts_of",
     "maps_of",
+    "room_of",
 ]
 
 Residence = Literal["direct", "staged", "shared"]
@@ -240,6 +242,13 @@ def fragment_of(problem: Problem, plan: Plan, role: Role) -> NestedLayout:
 @functools.lru_cache(maxsize=1024)
 def _fragments(steps: tuple[Step, ...], lanes: Lanes | None, reduced: str) -> tuple[NestedLayout, ...]:
     return _layouts(Plan((), 1, 1, steps, lanes), 0, reduced, [1, 1, 1])
+
+
+def room_of(plan: Plan, hardware: Hardware) -> float:
+    """The cycles of vector work that fit behind the shortest of the plan's matrix instructions."""
+    used = (step.intrinsic for step in plan.steps)
+    cycles = (hardware.matrix_cycles(each.m, each.n, each.k, bits_of(each.lhs_type)) for each in used)
+    return hardware.room_behind(min(cycles, default=0))
 
 
 def round_up(size: int, step: int) -> int:

@@ -35,6 +35,8 @@ _FINALISTS = 16
 # Below this many rows a matrix instruction is mostly padding, and plain lanes keep up with memory.
 _FEWEST_MMA_ROWS = 4
 _SHORTEST_CACHE = 256
+# By a vector instruction. CDNA's others are reached by copies, which would take the room that pipelining makes.
+_NAMEABLE_REGISTERS = 256
 
 
 class NoPlan(Exception):
@@ -116,7 +118,8 @@ def _allowed_waste(problem: Problem) -> float:
 
 def _register_limit(plan: Plan, hardware: Hardware) -> int:
     per_simd = -(-plan.subgroups // hardware.simds)
-    return min(hardware.max_registers, hardware.register_file // per_simd)
+    most = min(hardware.max_registers, _NAMEABLE_REGISTERS) if plan.pipelined else hardware.max_registers
+    return min(most, hardware.register_file // per_simd)
 
 
 class _Ranking:
@@ -130,7 +133,8 @@ class _Ranking:
     def key(self, candidate: Candidate) -> tuple[bool, bool, float]:
         """Two things hide stalls that the model does not see: a second subgroup, and fetching ahead."""
         plan, found = candidate.plan, candidate.estimate
-        lonely = found.subgroups_per_simd < 2 and found.workgroups > self.hardware.units
+        may_grow = plan.pipelined and self.problem.extent(ROWS).size is None
+        lonely = found.subgroups_per_simd < 2 and (found.workgroups > self.hardware.units or may_grow)
         waits = plan.buffers < max(buffer_counts(self.problem, plan)) - 1 and found.subgroups_per_simd < 4
         return lonely, waits, found.microseconds
 
@@ -150,7 +154,7 @@ class _Ranking:
             for form, buffers in (*pipelines(problem, plan, hardware), *in_sequence):
                 variant = buffered(problem, form, buffers)
                 fits = needs.shared_bytes(variant) <= hardware.shared_bytes_per_workgroup
-                if fits and needs.registers(variant) <= _register_limit(plan, hardware):
+                if fits and needs.registers(variant) <= _register_limit(variant, hardware):
                     yield Candidate(variant, estimate(problem, variant, hardware, needs))
 
     def screened(self, tiling: Plan) -> Candidate | None:

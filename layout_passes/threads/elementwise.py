@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, linalg
 
 from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.nested_layout import NestedLayout
-from layout_passes.ir.builder import Int
+from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.dag import fold
 from layout_passes.ir.walking import body_of, children, element_type
 from layout_passes.isa.traffic import Elements, groups_of
 from layout_passes.threads.cross_lane import Combine, Undistributable, across_lanes, lane_masks
 from layout_passes.threads.registers import Registers, Thread, natural_fragments
 
-__all__ = ["Body", "chain_within_lane", "create", "reduce_within_lane"]
+__all__ = ["Body", "chain_within_lane", "create", "index_part", "reduce_within_lane"]
 
+_PART = "part"  # Of a `linalg.index` that `index_part` made.
 _FUSABLE = frozenset({"arith.mulf", "arith.addf", "arith.subf"})
 _LLVM_CASTS = {"arith.truncf": "llvm.fptrunc", "arith.extf": "llvm.fpext"}
 
@@ -119,7 +121,7 @@ class Body:
                 return value
             name, _, attributes = self.definitions[value]
             if name == "linalg.index":
-                return self._index(attributes["dim"].value, elements)
+                return self._index(attributes["dim"].value, elements, attributes.get(_PART))
             if not any(isinstance(operand.type, ir.VectorType) for operand in operands):
                 return create(thread, name, value.type, operands, attributes)
             if self._is_upper_half(value) and (packed := _upper_halves(thread, operands[0])) is not None:
@@ -147,9 +149,11 @@ class Body:
         name, operands, _ = self.definitions.get(operands[0], ("", [], {}))
         return name == "arith.shrui" and constant_of(operands[1]) == 16
 
-    def _index(self, loop: int, elements: Elements) -> ir.Value:
+    def _index(self, loop: int, elements: Elements, part: ir.Attribute | None) -> ir.Value:
         thread, builder = self.thread, self.thread.builder
         origin = builder.integer(thread.origin(self.layout)[loop], "i32").value
+        if part is not None and part.value == "origin":
+            return builder.integer(origin).value
 
         def constants(numbers: list[int]) -> ir.Value:
             words = thread.vector_type(len(numbers), "i32")
@@ -163,7 +167,16 @@ class Body:
         if self.layout.shape[loop] > size:
             # Lanes that overhang the tile repeat its last run, and must compute the same for it.
             total = total.at_most(Int(builder, constants([size - run + offset % run for offset in offsets])))
+        if part is not None:
+            total = total - Int(builder, origins) if self.layout.shape[loop] > size else Int(builder, steps)
         return builder.value(arith.IndexCastOp, thread.vector_type(len(elements), "index"), total.value)
+
+
+def index_part(builder: Builder, loop: int, part: Literal["origin", "offset"]) -> ir.Value:
+    """For a `Body`: the index of a lane's first element, or how far each element is from that."""
+    index = builder.make(linalg.IndexOp, loop)
+    index.attributes[_PART] = ir.StringAttr.get(part)
+    return index.result
 
 
 def _upper_halves(thread: Thread, shifted: ir.Value) -> ir.Value | None:

@@ -11,7 +11,8 @@ from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.guards.planned_kernel import PlannedKernel, refusal
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import replace_op
-from layout_passes.ir.tensors import elementwise, loop_index
+from layout_passes.ir.tensors import elementwise
+from layout_passes.threads.elementwise import index_part
 from layout_passes.ir.walking import element_type
 
 __all__ = ["simplify"]
@@ -45,13 +46,20 @@ def _as_arithmetic(mask: BandMaskOp) -> ir.Value:
     builder, edges = Builder.before(mask.op), mask.edges
 
     def body(value: ir.Value, *corners: ir.Value) -> ir.Value:
-        indices = [builder.integer(loop_index(builder, loop), "i32") for loop in (0, 1)]
+        origins, offsets = (
+            [builder.integer(index_part(builder, loop, part), "i32") for loop in (0, 1)]
+            for part in ("origin", "offset")
+        )
         conditions = []
         for edge, corner in zip(edges, corners, strict=True):
             margin = builder.integer(Int(builder, corner).at_most(_FAR).at_least(-_FAR), "i32")
-            for index, slope in zip(indices, edge.slopes, strict=True):
-                margin = margin + index * slope if slope else margin
-            conditions.append(margin.compare("ge", 0))
+            # One sum for the lane, against a constant for each element. In a single sum, LLVM would keep each
+            # element's index in a register throughout the loop.
+            least = builder.integer(0, "i32")
+            for origin, offset, slope in zip(origins, offsets, edge.slopes, strict=True):
+                if slope:
+                    margin, least = margin + origin * slope, least - offset * slope
+            conditions.append(margin.compare("ge", least))
         return builder.select(builder.all_of(conditions), value, mask.fill)
 
     inputs = [(mask.tile, range(2)), *((edge.corner, range(0)) for edge in edges)]

@@ -53,7 +53,7 @@ class Launch:
         return bool(getattr(iree_gpu.PipelineOptionsAttr(options), name))
 
     def with_llvm_attribute(self, name: str, value: str) -> Launch:
-        """With one more of the attributes that IREE hands on to the LLVM function. It needs a current context."""
+        """With one more attribute for IREE to hand on to the LLVM function. It needs a current context."""
         from iree.compiler import ir
 
         def entries(attr: ir.Attribute | None) -> dict[str, ir.Attribute]:

@@ -9,9 +9,9 @@ Once each copy of a buffer has been filled and read twice, a loop only repeats i
 branches on its counter. So a short static loop is played whole, and in any other such a branch counts as one
 that may or may not be taken.
 
-Each half of the subgroups counts its own barriers, and the nth of one meets the nth of the other. An access is
-over at the next barrier, and may begin at the one before. So if the second half is one barrier behind, its
-access between the barriers 1 and 2 of the program is not over when the first half has passed 2, but only at 3.
+Each half of the subgroups counts its own barriers, and the nth of one meets the nth of the other. An access
+is over at the next barrier, and may begin at the one before. So if the second half is one barrier behind, its
+access between the program's barriers 1 and 2 is not over when the first half has passed 2, but only at 3.
 
 This shares no reasoning with `place-barriers`, whose work it checks.
 """

@@ -50,7 +50,7 @@ class Carried:
 def carried_with(
     state: ir.Value, following: ir.Value, derive: Callable[[Builder, ir.Value], ir.Value]
 ) -> Carried:
-    """What `derive` makes of `state`. A loop in which `following` takes its place is rebuilt to carry both."""
+    """What `derive` makes of `state`. A loop that replaces it with `following` is rebuilt to carry both."""
     old = None if defining_op(state) else state.owner.owner.operation
     is_in_loop = old is not None and old.name == "scf.for"
     if old is None or not is_in_loop or terminator(body_of(old)).operands[state.arg_number - 1] != following:

@@ -50,7 +50,7 @@ class DirectToLds(CopyPath):
 
     With rows of 64 f16, lanes 0..7 fill one row, lanes 8..15 the next, and so on. No lane chooses its place,
     so padding can go only after every eight rows. To give neighbouring rows different banks all the same, the
-    lanes read rows that lie far apart, as the buffer's `fold` says. A swizzle too goes on what each lane reads.
+    lanes read rows that lie far apart, as the buffer's `fold` says. A swizzle too goes on what lanes read.
     """
 
     name = "direct-to-lds"

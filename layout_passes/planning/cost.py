@@ -20,8 +20,8 @@ _BARRIER_LATENCY = 32
 _STEP_LATENCY = 80  # The dependent chain from the last score to the first weight.
 _CACHE_BYTES_PER_CYCLE = 52  # Per unit.
 _OVERLAP = 2.1  # How well parts of a unit work side by side: 1 adds their times, infinity takes the longest.
-# Where matrix and vector work do not wait for each other, that rises by 1 for this many cycles of room behind a
-# matrix instruction. It is set by the estimates of AMD loops, and by no measured time.
+# Where matrix and vector work do not wait for each other, that rises by 1 for this many cycles of room
+# behind a matrix instruction. It is set by the estimates of AMD loops, and by no measured time.
 _ROOM_FOR_OVERLAP = 7
 _CROWDING = 0.2  # The slowdown from scheduling with no register to spare.
 _LOCKSTEP = 0.08  # The slowdown when barriers keep all of a SIMD's subgroups in the same phase.

@@ -56,7 +56,7 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
     if plan.lanes and plan.lanes.run & (plan.lanes.run - 1):
         yield f"the lanes' run is {plan.lanes.run}; use a power of two"
     if plan.pipelined and not (2 <= plan.buffers <= MOST_COPIES and plan.promote):
-        yield f"a pipelined plan needs promote, and from 2 to {MOST_COPIES} buffers; set those, or not pipelined"
+        yield f"a pipelined plan needs promote and 2 to {MOST_COPIES} buffers; set those, or clear pipelined"
     elif plan.buffers > 2 and not plan.pipelined:
         yield f"buffers is {plan.buffers}; use 0, 1 or 2, or set pipelined"
     if (
@@ -196,7 +196,7 @@ def _schedule(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
     if plan.schedule.staggered and not (
         family_of(hardware).can_stagger and problem.is_chain and plan.subgroups > 1
     ):
-        yield "only attention on two or more subgroups of CDNA can be staggered; clear ping_pong and staggered"
+        yield "only attention on 2 or more subgroups of CDNA can be staggered; clear ping_pong and staggered"
     if sorted(plan.schedule.subjects("write")) != sorted(names) or len(set(fetches) & set(names)) < len(
         fetches
     ):

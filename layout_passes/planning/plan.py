@@ -181,7 +181,8 @@ class Plan:
         tiles = ", ".join(f"{name} {size}" for name, size in self.tiles)
         return (
             f"{how}; {tiles}; {self.row_subgroups}x{self.column_subgroups} subgroups; "
-            f"{self.residence}, {self.buffers} buffered{', pipelined' * self.pipelined}{', ping-pong' * self.ping_pong}"
+            f"{self.residence}, {self.buffers} buffered"
+            f"{', pipelined' * self.pipelined}{', ping-pong' * self.ping_pong}"
         )
 
 

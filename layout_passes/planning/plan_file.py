@@ -20,10 +20,9 @@ from layout_passes.planning.plan import Plan
 
 __all__ = ["PlanFile", "format_plans", "plan_to_json", "read_plans"]
 
-FORMAT, VERSION = (
-    "layout-passes-plan",
-    3,
-)  # Each version added keys, whose defaults mean what the one before did.
+# Each version added keys, whose defaults mean what the one before did.
+FORMAT, VERSION = "layout-passes-plan", 3
+_SINCE_CHECKSUMS = {"pipelined": False, "ping_pong": False, "staggered": False, "fold": 1}
 _MOST_BYTES = 64 << 20
 _PRODUCT_DIMS = 3  # A single product has rows, a stream and columns. Attention has a head too.
 
@@ -48,8 +47,14 @@ class _Checksums:
     @classmethod
     def of(cls, plan: Plan) -> _Checksums:
         halves = _tiling_of(plan), (plan.transfers, plan.schedule)
-        texts = (json.dumps(to_plain(half), sort_keys=True) for half in halves)
+        plain = (json.loads(json.dumps(to_plain(half)), object_hook=_as_in_version_2) for half in halves)
+        texts = (json.dumps(half, sort_keys=True) for half in plain)
         return cls(*(f"{zlib.crc32(text.encode()):08x}" for text in texts))
+
+
+def _as_in_version_2(record: dict[str, Any]) -> dict[str, Any]:
+    """Less the later keys that have their defaults, so that a checksum from then still holds."""
+    return {key: value for key, value in record.items() if (key, value) not in _SINCE_CHECKSUMS.items()}
 
 
 @dataclass(frozen=True)

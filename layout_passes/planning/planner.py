@@ -35,7 +35,7 @@ _FINALISTS = 16
 # Below this many rows a matrix instruction is mostly padding, and plain lanes keep up with memory.
 _FEWEST_MMA_ROWS = 4
 _SHORTEST_CACHE = 256
-# By a vector instruction. CDNA's others are reached by copies, which would take the room that pipelining makes.
+# By a vector instruction. CDNA's others are reached by copies, which fill the room that pipelining makes.
 _NAMEABLE_REGISTERS = 256
 
 

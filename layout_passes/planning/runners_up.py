@@ -88,14 +88,12 @@ def differences(plan: Plan, chosen: Plan) -> tuple[Difference, ...]:
 
 def _movements(plan: Plan, chosen: Plan) -> Iterator[Difference]:
     """The transfers and the schedule, where they do not just repeat `promote`, `residence` or `buffers`."""
-    for its in plan.transfers:
-        winners = chosen.transfer(its.operand)
-        for field in ("path", "width", "depth", "read") if its.is_staged and winners.is_staged else ():
-            yield Difference(f"{its.operand} {field}", str(getattr(its, field)), str(getattr(winners, field)))
-    if all(
-        getattr(plan, name) == getattr(chosen, name)
-        for name in ("promote", "buffers", "pipelined", "ping_pong")
-    ):
+    for ours in plan.transfers:
+        theirs = chosen.transfer(ours.operand)
+        for field in ("path", "width", "depth", "read") if ours.is_staged and theirs.is_staged else ():
+            yield Difference(f"{ours.operand} {field}", *(str(getattr(x, field)) for x in (ours, theirs)))
+    its, winners = choices_of(plan), choices_of(chosen)
+    if all(its[name] == winners[name] for name in ("promote", "buffers", "pipelined", "ping_pong")):
         yield Difference("schedule", f"[{plan.schedule}]", f"[{chosen.schedule}]")
 
 
@@ -138,12 +136,7 @@ def _where_it_is_worse(problem: Problem, loser: Candidate, winner: Candidate) ->
         yield _against(their_steps, our_steps, "step")
     if winner.plan.pipelined and not loser.plan.pipelined:
         yield "the parts of its step wait for each other, as it is not pipelined"
-    if (
-        winner.plan.ping_pong
-        and not loser.plan.ping_pong
-        and theirs.subgroups_per_simd == 2
-        and loser.plan.subgroups == winner.plan.subgroups
-    ):
+    if winner.plan.ping_pong > loser.plan.ping_pong and loser.plan.subgroups == winner.plan.subgroups:
         yield "all its subgroups stall at the same time, as they do not ping-pong"
     if loser.plan.buffers < winner.plan.buffers:
         yield f"longer waits with {_against(loser.plan.buffers, winner.plan.buffers, 'buffer')}"

@@ -15,7 +15,7 @@ from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.dag import fold
 from layout_passes.ir.walking import body_of, children, element_type
-from layout_passes.isa.traffic import Elements, groups_of
+from layout_passes.isa.traffic import Elements
 from layout_passes.threads.cross_lane import Combine, Undistributable, across_lanes, lane_masks
 from layout_passes.threads.registers import Registers, Thread, natural_fragments
 

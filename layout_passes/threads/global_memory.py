@@ -129,7 +129,7 @@ class GlobalTile:
         if dim is None:
             return builder.constant(TILE_REACH, "i64")
         row_bytes = self._word(self.strides[dim]) * (bits_of(self.element) // 8)
-        # Clamping the rows instead would make a median of three, which takes the resource to vector registers.
+        # Clamping the rows would make a median of three, and that takes the resource to vector registers.
         size = (builder.integer(self.sizes[dim], "i32") * row_bytes).at_least(0)
         return builder.value(arith.ExtUIOp, builder.type("i64"), size.value)
 

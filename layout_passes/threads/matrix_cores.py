@@ -19,7 +19,7 @@ def multiply(
 ) -> Registers:
     """`operands` are the lhs, the rhs and the accumulator. Loop 0 is the rows, and loop 2 is reduced.
 
-    `by_blocks` finishes one block of the result before it starts the next, so that work on the first can begin.
+    `by_blocks` finishes one block of the result before the next, so that work on the first can begin.
     """
     (m,), (n,), k = set(maps[0]) - {2}, set(maps[1]) - {2}, 2
     roles = ((m, k), (k, n), (m, n))

@@ -12,8 +12,8 @@ from layout_passes.guards.planned_kernel import PlannedKernel, refusal
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import replace_op
 from layout_passes.ir.tensors import elementwise
-from layout_passes.threads.elementwise import index_part
 from layout_passes.ir.walking import element_type
+from layout_passes.threads.elementwise import index_part
 
 __all__ = ["simplify"]
 

@@ -1,8 +1,8 @@
 """Places a barrier wherever an access to shared memory could race with an earlier one, and nowhere else.
 
 With one buffer a step needs two: `barrier, copy, barrier, read`. With two buffers the copy goes where nobody
-reads, so `copy, barrier, read` is enough. Where the halves of a workgroup are staggered, it takes two barriers
-to order any pair: the first only tells the early half that the late one has begun.
+reads, so `copy, barrier, read` is enough. Where the halves of a workgroup are staggered, it takes two
+barriers to order any pair: the first only tells the early half that the late one has begun.
 
 An asynchronous copy is waited for as late as can be, before the barrier that orders it with its read. With
 three buffers, the copy for step 2 is then still in flight while step 1 is read.

@@ -121,7 +121,7 @@ class MaskEdgesOnly(PlannedPass):
 
 
 def _is_cut(builder: Builder, mask: BandMaskOp, edge: BandEdge, step: StepOp) -> ir.Value:
-    """Whether the edge masks anything in this step. Where it can, it compares the step's number in 32 bits."""
+    """Whether the edge masks anything in this step. If it can, it tells by the step's 32-bit number."""
     loop, to_narrowest = step.loop, sum(min(span, 0) for span in _spans(mask, edge))
     if loop is None or not (per_step := _change_per_step(loop, edge.corner)):
         return (Int(builder, edge.corner) + to_narrowest).compare("lt", 0)

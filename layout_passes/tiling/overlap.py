@@ -20,6 +20,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from iree.compiler import ir
 
@@ -35,7 +36,6 @@ from layout_passes.ir.tensors import filled
 from layout_passes.ir.walking import (
     body_of,
     children,
-    defined_by,
     defining_op,
     element_type,
     inputs_of,
@@ -45,7 +45,7 @@ from layout_passes.ir.walking import (
 )
 from layout_passes.planning.limits import MOST_COPIES
 from layout_passes.planning.plan import Schedule, Task
-from layout_passes.tiling.planned_pass import BUFFERS, TILES, PlannedPass, is_product
+from layout_passes.tiling.planned_pass import BUFFERS, TILES, PlannedPass, is_product, product_numbers
 from layout_passes.tiling.softmax_steps import ExpandSoftmax
 
 __all__ = ["Overlap", "looks_ahead"]
@@ -55,7 +55,7 @@ _Values = dict[ir.Value, ir.Value]  # What stands for each of the old loop's val
 
 @dataclass(frozen=True)
 class Overlap(PlannedPass):
-    """Follow the plan's schedule, which fetches tiles and multiplies scores for later steps during this one."""
+    """Follow the plan's schedule, which fetches tiles and multiplies scores for later steps in this one."""
 
     name = "overlap"
     needs = (TILES, BUFFERS)
@@ -91,7 +91,8 @@ class _Expansion:
         self.counter, *self.state = self.block.arguments
         self.builder = Builder.before(loop)
         self.start, self.stop = (Int(self.builder, bound) for bound in list(loop.operands)[:2])
-        self.products = _by_number([op for op in children(self.block) if is_product(op)])
+        products = [op for op in children(self.block) if is_product(op)]
+        self.products = dict(zip(map(str, product_numbers(products)), products, strict=True))
         self.tasks = list(self._tasks_here(schedule))
         self.fetched = [task.subject for task in self.tasks if task.action == "fetch"]
         self._check()
@@ -104,7 +105,7 @@ class _Expansion:
         ]
         self.handed_on.sort(key=lambda value: children(self.block).index(defining_op(value)))
         # Without its copies and what runs ahead, a step has only this left.
-        wanted, self.rest = set(), list[ir.Operation]()
+        wanted, self.rest = set[ir.Value](), list[ir.Operation]()
         for op in reversed(children(self.block)):
             is_effect = not len(op.results) and not CopyOp.of(op) and not StepOp.of(op)
             if op not in ahead and (is_effect or not wanted.isdisjoint(op.results)):
@@ -113,7 +114,7 @@ class _Expansion:
         self.rest.pop()  # The terminator.
 
     def _tasks_here(self, schedule: Schedule) -> Iterator[Task]:
-        """Tiles that promotion found to be the same in every step have left the loop, and so may a product."""
+        """Tiles that are the same in every step have left the loop, and so may a product."""
         for task in schedule.tasks:
             if task.subject in (self.products if task.action == "multiply" else self.copies):
                 yield task
@@ -238,7 +239,7 @@ class _Expansion:
             if task.action == "write":
                 # Without an epilogue, a loop of no steps would never wait for the copy.
                 self.builder.only_if(
-                    None if self.leaders else self.has_steps, lambda: write(task.subject, number)
+                    None if self.leaders else self.has_steps, partial(write, task.subject, number)
                 )
             elif task.action == "multiply" and self._product(task) == self.leaders[-1]:
                 _move_before(staying, self.loop)
@@ -259,7 +260,7 @@ class _Expansion:
         StepOp.create(builder.point, step.value)
         values, fetched = self._entering(step, carried)
         ahead: _Values = {}
-        fetching, pending = {}, list(self.rest)
+        fetching, pending = dict[str, ir.Value](), list(self.rest)
 
         def go_on(count: int) -> None:
             self._emit(pending[:count], values)
@@ -275,7 +276,7 @@ class _Expansion:
             elif action == "write":
                 self._write(names, then, distance, fetched)
             elif distance:
-                # The softmax has branches, so it goes first. Both products are then in one block with the rest.
+                # The softmax has a branch, so it goes first. The products then share a block with the rest.
                 go_on(len(list(itertools.takewhile(_is_arithmetic, pending))))
                 ahead[self.counter] = then.value
                 self._compute([self._product(task).result for task in tasks], ahead)
@@ -307,17 +308,6 @@ class _Expansion:
             return [values.get(each, each) for each in terminator(self.block).operands]
 
         return self._if_any_steps(finish, lambda: carried[: len(self.state)])
-
-
-def _by_number(products: list[ir.Operation]) -> dict[str, ir.Operation]:
-    """Product `n` is the one that reads the buffer of `Bn`. Its place decides if it reads no such buffer."""
-    numbered = {}
-    for place, product in enumerate(products, 1):
-        anchors = [defined_by(operand, TO_LAYOUT) for operand in product.operands]
-        reads = ReadOp.among([defining_op(anchor.operands[0]) for anchor in anchors if anchor])
-        names = (read.buffer.operand for read in reads)
-        numbered[next((name[1:] for name in names if name.startswith("B")), str(place))] = product
-    return numbered
 
 
 def _is_arithmetic(op: ir.Operation) -> bool:

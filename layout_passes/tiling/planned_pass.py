@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,10 +13,10 @@ from iree.compiler import ir
 from layout_passes.base import FunctionPass
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.launch import PLANNED
-from layout_passes.dialect.memory_ops import TransferOp
+from layout_passes.dialect.memory_ops import ReadOp, TransferOp
 from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
 from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, anchors_on
-from layout_passes.ir.walking import inputs_of, producers_in
+from layout_passes.ir.walking import defined_by, defining_op, inputs_of, producers_in
 
 __all__ = [
     "ANCHORS",
@@ -26,6 +27,7 @@ __all__ = [
     "Need",
     "PlannedPass",
     "is_product",
+    "product_numbers",
     "starts_anew",
 ]
 
@@ -41,6 +43,17 @@ class Need:
 
 def is_product(op: ir.Operation) -> bool:
     return "lowering_config" in op.attributes
+
+
+def product_numbers(products: Sequence[ir.Operation]) -> list[int]:
+    """Product `n` is one that reads the buffer of `Bn`. Its place decides if it reads no such buffer."""
+    numbers = []
+    for place, product in enumerate(products, 1):
+        anchors = [defined_by(operand, TO_LAYOUT) for operand in product.operands]
+        reads = ReadOp.among([defining_op(anchor.operands[0]) for anchor in anchors if anchor])
+        names = (re.fullmatch(r"B(\d+)", read.buffer.operand) for read in reads)
+        numbers.append(next((int(name[1]) for name in names if name), place))
+    return numbers
 
 
 def starts_anew(product: ir.Operation) -> bool:

@@ -138,7 +138,8 @@ def changes(kernel: KernelReport) -> Table:
 
 def shared_words(shared: SharedLayout, axes: Sequence[str], copies: int) -> str:
     padding = shared.padding * shared.element_bytes
-    words = [f"rows along {axes[shared.minor]}", f"padded by {padding} bytes" * bool(padding)]
+    every = f" after every {shared.fold}" * (shared.fold > 1)
+    words = [f"rows along {axes[shared.minor]}", f"padded by {padding} bytes{every}" * bool(padding)]
     words += ["swizzled" * bool(shared.swizzle), "interleaved" * bool(shared.interleave)]
     return ", ".join(filter(None, [*words, f"{copies} copies" * (copies > 1)]))
 

@@ -151,7 +151,10 @@ def schedule(kernel: KernelReport) -> Table:
         )
         for task in (best.plan.schedule.tasks if best and best.plan.schedule else ())
     ]
-    return Table("The loop's schedule, in the order of one step", ("", "what it does", "for"), rows)
+    staggered = bool(best and best.plan.schedule and best.plan.schedule.staggered)
+    title = "The loop's schedule, in the order of one step"
+    title += ", with half of the subgroups half a step behind" * staggered
+    return Table(title, ("", "what it does", "for"), rows)
 
 
 def _differences(candidate: CandidateReport) -> str:

@@ -59,6 +59,8 @@ _PLANS = {
     "promote": "Whether the tiles of the stream go through shared memory.",
     "residence": "Where Q waits: in registers (direct, or staged through shared memory), or shared.",
     "buffers": "Shared copies of each tile of the stream, to fetch ahead into. 0 fetches nothing ahead.",
+    "pipelined": "Whether tiles are written, and scores multiplied, a step before they are used.",
+    "ping_pong": "Whether half of the subgroups run half a step behind, so that the halves take turns.",
     "padded": "Whether rows in shared memory may be padded. If not, they are swizzled.",
     "stage_results": "Whether results pass through shared memory, for wider stores.",
     "path": "Direct is between memory and a tile's registers. The others lead through shared memory.",

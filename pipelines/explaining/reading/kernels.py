@@ -33,6 +33,7 @@ from layout_passes.pipelines.explaining.reading.sources import (
     Origins,
     price_of,
 )
+from layout_passes.tiling.planned_pass import product_numbers
 
 _ATTENTION_NAMES = (("Q", "K", "scores"), ("P", "V", "output"))
 _WIDEST_SUBGROUP = 64
@@ -112,11 +113,14 @@ class _KernelReader:
 
     def _contractions(self, was_attention: bool) -> tuple[Contraction, ...]:
         products = [each for op in self.ops if (each := TiledProduct.of(op, self.surroundings.planned))]
-        count, tracer = len(products), AnchorTracer()
+        # A pipelined loop repeats its products in the prologue and the epilogue, and may reorder them.
+        numbers = product_numbers([each.nest.op for each in products])
+        ranks, tracer = sorted(set(numbers)), AnchorTracer()
+        count = len(ranks)
         has_softmax = any(op.name in ("math.exp", "math.exp2", SoftmaxStepOp.name) for op in self.ops)
         is_attention = (count == 2 and has_softmax) or (count <= 2 and was_attention)
-        found = []
-        for number, product in enumerate(products):
+        found: dict[int, Contraction] = {}
+        for number, product in zip(map(ranks.index, numbers), products, strict=True):
             suffix = str(number + 1) if count > 1 else ""
             names = _ATTENTION_NAMES[number] if is_attention else [letter + suffix for letter in "ABC"]
             op, operands = product.nest.op, list[str | None]()
@@ -127,8 +131,8 @@ class _KernelReader:
                 anchors = [reach.anchor for reach in reaches if reach and reach.anchor]
                 given = [self._name(anchor, name, self._axes(product, index, anchor)) for anchor in anchors]
                 operands.append(given[0] if given else None)
-            found.append(product.described("{2} = {0}·{1}".format(*names), tuple(operands)))
-        return tuple(found)
+            found.setdefault(number, product.described("{2} = {0}·{1}".format(*names), tuple(operands)))
+        return tuple(found[number] for number in range(count))
 
     @staticmethod
     def _axes(product: TiledProduct, index: int, anchor: ir.Operation) -> tuple[str, ...]:

@@ -1,9 +1,10 @@
-"""Compiles what is timed: our kernel, IREE's, the planner's runners-up, and ours with passes left out."""
+"""Compiles what is timed: our kernel, IREE's, and ours with other plans or with passes left out."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from layout_passes.pipelines.options import SWITCHABLE_PASSES, CompileOptions
 from layout_passes.pipelines.result import CompileResult
 from layout_passes.pipelines.source import make_source
 from layout_passes.pipelines.tuning.candidates import choices_in, plan_file_of
+from layout_passes.planning.plan import Plan
 from layout_passes.planning.plan_file import format_plans
+from layout_passes.planning.problem import STREAM
 
 OPTIONAL_PASSES = tuple(name for name in SWITCHABLE_PASSES if name != "anchor-layouts")
 _CANDIDATES = 8
@@ -49,8 +52,22 @@ def compile_programs(workload: Workload, target: str, folder: Path, extras: Coll
             save(f"without {name}", disabled_passes=[name])
         save("plan alone", disabled_passes=OPTIONAL_PASSES)
         save("plan and exp2", disabled_passes=[name for name in OPTIONAL_PASSES if name != "hardware-exp2"])
+    kernel, choices = next(iter(choices_in(ours).items()))
+    plans = {}
     if "candidates" in extras:
-        name, choices = next(iter(choices_in(ours).items()))
-        for rank, plan in enumerate(choices.ranked[1:_CANDIDATES], 2):
-            with plan_file_of(format_plans([(name, choices.hardware, plan)])) as path:
-                save(f"candidate {rank}", plan=path)
+        plans |= {f"candidate {rank}": plan for rank, plan in enumerate(choices.ranked[1:_CANDIDATES], 2)}
+    if "pipelined" in extras:
+        plans |= _pipelined(choices.ranked[0])
+    for name, plan in plans.items():
+        with plan_file_of(format_plans([(kernel, choices.hardware, plan)])) as path:
+            try:
+                save(name, plan=path)
+            except LayoutError as error:
+                print(f"{workload.name}: no '{name}': {error.diagnostics[0].message}", file=sys.stderr)
+
+
+def _pipelined(plan: Plan) -> dict[str, Plan]:
+    """Scores that run ahead take registers, which a shorter step gives back."""
+    plan = replace(plan, pipelined=True, buffers=2, transfers=(), schedule=None)
+    halved = tuple((name, max(16, size // 32 * 16) if name == STREAM else size) for name, size in plan.tiles)
+    return {"pipelined": plan, "pipelined, with half the step": replace(plan, tiles=halved)}

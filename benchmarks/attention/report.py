@@ -66,7 +66,7 @@ def _suite(results: Results, workloads: Sequence[Workload]) -> Iterator[str]:
             f"The planner's pick takes {geometric_mean(gaps):.3f} times as long as the fastest of its top "
             f"{len(candidates) + 1} in geometric mean, and {max(gaps):.3f} times at worst."
         )
-    if variants := [name for name in names if name.startswith(("plan ", "without "))]:
+    if variants := [name for name in names if name.startswith(("pipelined", "plan ", "without "))]:
 
         def variant(name: str) -> list[str]:
             slowdowns = {w.name: _time(results, w, name) / _time(results, w, "ours") for w in workloads}

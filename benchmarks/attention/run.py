@@ -19,7 +19,7 @@ from pathlib import Path
 import report
 from workloads import SUITES, Workload
 
-_EXTRAS = ("passes", "candidates")
+_EXTRAS = ("passes", "pipelined", "candidates")
 
 
 def _arguments() -> argparse.Namespace:
@@ -35,7 +35,7 @@ def _arguments() -> argparse.Namespace:
         action="append",
         default=[],
         choices=_EXTRAS,
-        help="the headline workloads with each pass left out, or the planner's runners-up",
+        help="the headline workloads with each pass left out, or pipelined; or the planner's runners-up",
     )
     parser.add_argument("--rounds", type=int, default=15, help="calls of each program (default: %(default)s)")
     arguments = parser.parse_args()
@@ -48,7 +48,7 @@ def _compile(workloads: list[Workload], arguments: argparse.Namespace) -> None:
     from programs import compile_programs
 
     def one(workload: Workload) -> None:
-        extras = [name for name in arguments.also if name != "passes" or workload in SUITES["headline"]]
+        extras = [name for name in arguments.also if name == "candidates" or workload in SUITES["headline"]]
         compile_programs(workload, arguments.target, arguments.folder / workload.name, extras)
         print(f"compiled {workload.name}", file=sys.stderr)
 

@@ -12,6 +12,7 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.isa import COPY_PATHS, family_of
 from layout_passes.isa.traffic import VECTOR_BYTES
 from layout_passes.planning.limits import MOST_COPIES
+from layout_passes.planning.needs import Needs
 from layout_passes.planning.plan import Lanes, Plan, Residence, Step, room_of, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Extent, Problem, Product
 
@@ -20,6 +21,8 @@ __all__ = ["buffer_counts", "intrinsics_for", "mma_tilings", "pipelines", "plain
 # More rows save little traffic, and waste more of a band's edge.
 _MOST_ROWS = 256
 _FEWEST_PIPELINED_STEPS = 4  # In a shorter loop, most of the work would be in the prologue and the epilogue.
+_FEWEST_STAGGERED_STEPS = 10  # Their prologue fills up to four buffers.
+_SOFTMAX_SHARE = 0.9  # Of the matrix cycles: the most that fits behind them.
 _AREA_RANGE = 16  # From the largest matmul tile that fills the GPU to the smallest that is tried.
 
 
@@ -205,19 +208,23 @@ def buffer_counts(problem: Problem, tiling: Plan) -> tuple[int, ...]:
     return (0,) if single_step or not tiling.promote else (2, 1, 0)
 
 
-def pipelines(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[tuple[Plan, int]]:
+def pipelines(problem: Problem, plan: Plan, needs: Needs, hardware: Hardware) -> Iterator[tuple[Plan, int]]:
     """The pipelined forms of a plan that has transfers, each with its number of buffers."""
-    family = family_of(hardware)
-    is_long = problem.extent(STREAM).typical * problem.density >= _FEWEST_PIPELINED_STEPS * plan.tile(STREAM)
-    # Scores that run ahead cost registers, and are for nothing unless their softmax can then be hidden.
-    can_gain = family.hides_vector_work if problem.is_chain else family.read_ahead_registers > 0
-    if not (can_gain and is_long and plan.steps and plan.residence != "shared"):
+    family, steps = family_of(hardware), problem.extent(STREAM).typical * problem.density / plan.tile(STREAM)
+    is_async = any(COPY_PATHS[each.path].is_async for each in plan.transfers if each.is_staged)
+    if problem.is_chain:
+        # Scores that run ahead cost registers, and are for nothing unless their softmax can then be hidden.
+        can_gain = family.hides_vector_work and plan.residence != "shared"
+    else:
+        # With two buffers, asynchronous copies are a step ahead already.
+        can_gain = family.read_ahead_registers > 0 and not is_async
+    if not (can_gain and plan.steps and steps >= _FEWEST_PIPELINED_STEPS):
         return
-    # One half's softmax must fit behind the other's matrix instructions, so those must be long ones.
-    has_room = room_of(plan, hardware) > hardware.exp_cycles
-    if problem.is_chain and family.can_stagger and plan.subgroups == 2 * hardware.simds and has_room:
+    # The halves take turns only if the matrix cores are the busier unit, and an exponential fits behind each.
+    pays = needs.softmax_cycles < needs.mma * _SOFTMAX_SHARE and room_of(plan, hardware) > hardware.exp_cycles
+    is_possible = problem.is_chain and family.can_stagger and plan.subgroups == 2 * hardware.simds
+    if is_possible and pays and steps >= _FEWEST_STAGGERED_STEPS:
         # The late half waits for its part of a copy a turn before the read, so that starts a step sooner.
         # Three copies would do, but take a division to tell apart.
-        is_async = any(COPY_PATHS[each.path].is_async for each in plan.transfers if each.is_staged)
         yield replace(plan, pipelined=True, ping_pong=True), MOST_COPIES if is_async else 2
     yield replace(plan, pipelined=True), 2

@@ -36,6 +36,7 @@ class Needs:
     scores_ahead: float = 0  # What more is held if the first product runs ahead.
     mma: float = 0
     alu: float = _ALU_PER_STEP
+    softmax_cycles: float = 0  # The part of that which is done for each score.
     shared_read: float = 0
     streamed: int = 0  # By the whole workgroup, as are the rooms.
     result_room: int = 0
@@ -153,7 +154,9 @@ def _add_product(needs: Needs, problem: Problem, index: int, plan: Plan, hardwar
     elif product.gives_scores:
         needs.passing += results
         needs.scores_ahead += results * _SCORES_AHEAD * (index == 0)
-        needs.alu += results * (_ALU_PER_SCORE + hardware.exp_cycles / hardware.alu_cycles)
+        instructions = results * (_ALU_PER_SCORE + hardware.exp_cycles / hardware.alu_cycles)
+        needs.alu += instructions
+        needs.softmax_cycles += instructions * hardware.alu_cycles
         needs.held += 0 if own_transfer.reread else own
         from_shared += own * own_transfer.reread
     else:

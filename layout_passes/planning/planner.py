@@ -151,7 +151,7 @@ class _Ranking:
             needs = needs_of(problem, plan, hardware)
             needs.held += self.spare
             in_sequence = ((plan, buffers) for buffers in buffer_counts(problem, tiling))
-            for form, buffers in (*pipelines(problem, plan, hardware), *in_sequence):
+            for form, buffers in (*pipelines(problem, plan, needs, hardware), *in_sequence):
                 variant = buffered(problem, form, buffers)
                 fits = needs.shared_bytes(variant) <= hardware.shared_bytes_per_workgroup
                 if fits and needs.registers(variant) <= _register_limit(variant, hardware):

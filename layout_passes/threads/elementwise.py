@@ -147,7 +147,7 @@ class Body:
         if (name, str(value.type)) != ("arith.trunci", "i16") or str(operands[0].type) != "i32":
             return False
         name, operands, _ = self.definitions.get(operands[0], ("", [], {}))
-        return name == "arith.shrui" and constant_of(operands[1]) == 16
+        return bool(name == "arith.shrui" and constant_of(operands[1]) == 16)
 
     def _index(self, loop: int, elements: Elements, part: ir.Attribute | None) -> ir.Value:
         thread, builder = self.thread, self.thread.builder

@@ -160,7 +160,7 @@ class _Expander:
         needed = self._any(builder.exceeds, peak, limit.value)
         moved, *results = builder.branch(needed, move, [*kept, builder.constant(0, "i1")]).results
         limit.hand_on(moved)
-        return results
+        return list(results)
 
     def _limit(self, builder: Builder, maximum: ir.Value) -> ir.Value:
         """The highest peak that leaves a row's maximum where it is. A huge maximum allows none."""

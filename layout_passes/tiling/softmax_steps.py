@@ -27,6 +27,7 @@ from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import Carried, carried_with, replace_op
 from layout_passes.ir.tensors import elementwise, filled, generic
 from layout_passes.ir.walking import body_of, children, element_type, users
+from layout_passes.isa import family_of
 from layout_passes.tiling.planned_pass import PlannedPass
 
 __all__ = ["CheapRounding", "ExpandSoftmax", "LazyRescale", "LeanSoftmax"]
@@ -98,20 +99,20 @@ class ExpandSoftmax(PlannedPass):
     def rewrite(self, kernel: PlannedKernel) -> None:
         for step in kernel.all(SoftmaxStepOp):
             with step.op.location:
-                is_lean, results = step.lean, _Expander(step).results()
+                is_lean, results = step.lean, _Expander(step, family_of(kernel.hardware).carries_limits).results()
                 replace_op(step.op, results)
                 if is_lean:
                     _join_after_loop(total=results[2])
 
 
 class _Expander:
-    def __init__(self, step: SoftmaxStepOp) -> None:
+    def __init__(self, step: SoftmaxStepOp, carries_limits: bool) -> None:
         self.step = step
         self.scale, self.unit, self.boost, self.slack = step.constants
         # max(c * x) is c * max(x) for c > 0. The scaling that is left joins the subtraction in one FMA.
         self.scales_late = step.lean and self.scale > 0
-        self.limit = None
-        if step.lazy and step.sums:
+        self.is_lazy, self.limit = step.lazy and bool(step.sums), None
+        if self.is_lazy and carries_limits:
             self.limit = carried_with(step.maximum, step.op.results[1], self._limit)
         self.builder = Builder.before(step.op)  # Only now, since the step may have moved to a new loop.
 
@@ -119,11 +120,15 @@ class _Expander:
         step, builder = self.step, self.builder
         searched = step.scores if self.scales_late else self._scaled(step.scores)
         lowest = filled(builder, step.maximum.type.shape, "f32", -math.inf)
-        if self.limit is not None:
+        if self.is_lazy:
             peak = WithinLanesOp.create(builder.point, searched, lowest, "max").result
-            maximum, total, *sums, scores, is_scaled = self._moved_if_needed(peak, self.limit)
         else:
-            maximum, total, *sums = self._rescaled(self._reduced(arith.MaxNumFOp, searched, lowest))
+            peak = self._reduced(arith.MaxNumFOp, searched, lowest)
+        if self.limit is not None:
+            maximum, total, *sums, scores, is_scaled = self._moved_if_over_limit(peak, self.limit)
+        else:
+            peak = self._as_maximum(peak)
+            maximum, total, *sums = self._rescaled_if_needed(peak) if self.is_lazy else self._rescaled(peak)
             scores, is_scaled = self._round_if_huge(maximum)
         factor: ir.Value | float = 1
         if self.scale != 1:
@@ -137,15 +142,30 @@ class _Expander:
             total = self._reduced(arith.AddFOp, weights, total)
         return [weights, maximum, total, *sums]
 
+    def _as_maximum(self, peak: ir.Value) -> ir.Value:
+        return self._scaled(peak) if self.scales_late else peak
+
+    def _across_lanes(self, peak: ir.Value) -> ir.Value:
+        return AcrossLanesOp.create(self.builder.point, peak, "max").result
+
     def _rescaled(self, peak: ir.Value) -> list[ir.Value]:
-        step, scaled = self.step, self._scaled(peak) if self.scales_late else peak
-        maximum = self._mapped(lambda a, b: self._apply(arith.MaxNumFOp, a, b), step.maximum, scaled)
+        step = self.step
+        maximum = self._mapped(lambda a, b: self._apply(arith.MaxNumFOp, a, b), step.maximum, peak)
         if not step.sums:
             return [maximum, step.total]
         shrink = self._mapped(self._power, step.maximum, maximum)
         return [maximum, *(self._mapped(self._times, tile, shrink) for tile in (step.total, *step.sums))]
 
-    def _moved_if_needed(self, peak: ir.Value, limit: Carried) -> list[ir.Value]:
+    def _rescaled_if_needed(self, peak: ir.Value) -> list[ir.Value]:
+        step, builder = self.step, self.builder
+
+        def is_far_above(old: ir.Value, now: ir.Value) -> ir.Value:
+            return builder.exceeds(now, builder.value(arith.AddFOp, old, builder.constant(self.slack, "f32")))
+
+        needed, kept = self._any(is_far_above, step.maximum, peak), [step.maximum, step.total, *step.sums]
+        return list(builder.branch(needed, lambda: self._rescaled(self._across_lanes(peak)), kept).results)
+
+    def _moved_if_over_limit(self, peak: ir.Value, limit: Carried) -> list[ir.Value]:
         """The maximum, total and sums, and then the results of `_round_if_huge`.
 
         The loop carries each row's limit, so that most steps make one comparison and pass one branch.
@@ -153,7 +173,7 @@ class _Expander:
         step, builder = self.step, self.builder
 
         def move() -> list[ir.Value]:
-            state = self._rescaled(AcrossLanesOp.create(builder.point, peak, "max").result)
+            state = self._rescaled(self._as_maximum(self._across_lanes(peak)))
             return [self._limit(builder, state[0]), *state, *self._round_if_huge(state[0])]
 
         kept = [limit.value, step.maximum, step.total, *step.sums, step.scores]

@@ -53,7 +53,7 @@ def compile_programs(workload: Workload, target: str, folder: Path, extras: Coll
         save("plan alone", disabled_passes=OPTIONAL_PASSES)
         save("plan and exp2", disabled_passes=[name for name in OPTIONAL_PASSES if name != "hardware-exp2"])
     kernel, choices = next(iter(choices_in(ours).items()))
-    plans = {}
+    plans: dict[str, Plan] = {}
     if "candidates" in extras:
         plans |= {f"candidate {rank}": plan for rank, plan in enumerate(choices.ranked[1:_CANDIDATES], 2)}
     if "pipelined" in extras:

@@ -97,9 +97,10 @@ class ExpandSoftmax(PlannedPass):
     name = "expand-softmax"
 
     def rewrite(self, kernel: PlannedKernel) -> None:
+        carries_limits = family_of(kernel.hardware).carries_limits
         for step in kernel.all(SoftmaxStepOp):
             with step.op.location:
-                is_lean, results = step.lean, _Expander(step, family_of(kernel.hardware).carries_limits).results()
+                is_lean, results = step.lean, _Expander(step, carries_limits).results()
                 replace_op(step.op, results)
                 if is_lean:
                     _join_after_loop(total=results[2])

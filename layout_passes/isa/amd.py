@@ -26,7 +26,7 @@ def fence(builder: Builder) -> None:
 class Amd(Family):
     packs_weights_first = True
     has_max3 = True
-    carries_limits = True
+    spares_vector_unit = True
     read_ahead_registers = 24
 
     def multiply(self, thread: Thread, intrinsic: Intrinsic, operands: list[ir.Value]) -> ir.Value:

@@ -111,8 +111,9 @@ class Family(abc.ABC):
     # Whether the register allocator holds all the weights, packed, before it frees the scores.
     packs_weights_first: ClassVar[bool]
     has_max3: ClassVar[bool] = False  # Whether one instruction gives the largest of three floats.
-    # Whether a register for each row is worth three instructions a step, in a lazy softmax. On an H100, no.
-    carries_limits: ClassVar[bool] = False
+    # Whether a step's bookkeeping takes the forms that leave LLVM the least for the vector unit: the limit of
+    # a lazy softmax, a mask's edges and the last tile's size. On an H100 they cost up to 15%.
+    spares_vector_unit: ClassVar[bool] = False
     # Whether it is up to us to put vector instructions behind matrix ones. On NVIDIA, ptxas does.
     hides_vector_work: ClassVar[bool] = False
     read_ahead_registers: ClassVar[int] = 0  # What `interleave` may fill with reads of shared memory.

@@ -11,8 +11,9 @@ from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.guards.planned_kernel import PlannedKernel, refusal
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import replace_op
-from layout_passes.ir.tensors import elementwise
+from layout_passes.ir.tensors import elementwise, loop_index
 from layout_passes.ir.walking import element_type
+from layout_passes.isa import family_of
 from layout_passes.threads.elementwise import index_part
 
 __all__ = ["simplify"]
@@ -29,7 +30,7 @@ def simplify(kernel: PlannedKernel) -> None:
             continue
         with op.location:
             if mask := BandMaskOp.of(op):
-                replace_op(op, [_as_arithmetic(mask)])
+                replace_op(op, [_as_arithmetic(mask, family_of(kernel.hardware).spares_vector_unit)])
             elif op.name == "arith.select" and not isinstance(op.operands[0].type, ir.RankedTensorType):
                 replace_op(op, [_as_branch(op)])
             elif problem := _problem(op):
@@ -42,21 +43,24 @@ def _as_branch(select: ir.Operation) -> ir.Value:
     return Builder.before(select).branch(condition, lambda: [chosen], [otherwise]).result
 
 
-def _as_arithmetic(mask: BandMaskOp) -> ir.Value:
+def _as_arithmetic(mask: BandMaskOp, splits_indices: bool) -> ir.Value:
+    """`splits_indices` compares one sum for the lane with a constant for each element.
+
+    In a single sum, LLVM keeps each element's index in a register throughout the loop.
+    """
     builder, edges = Builder.before(mask.op), mask.edges
 
     def body(value: ir.Value, *corners: ir.Value) -> ir.Value:
-        origins, offsets = (
-            [builder.integer(index_part(builder, loop, part), "i32") for loop in (0, 1)]
-            for part in ("origin", "offset")
-        )
+        if splits_indices:
+            parts = [[index_part(builder, loop, part) for part in ("origin", "offset")] for loop in (0, 1)]
+        else:
+            parts = [[loop_index(builder, loop), 0] for loop in (0, 1)]
+        indices = [[builder.integer(part, "i32") for part in index] for index in parts]
         conditions = []
         for edge, corner in zip(edges, corners, strict=True):
             margin = builder.integer(Int(builder, corner).at_most(_FAR).at_least(-_FAR), "i32")
-            # One sum for the lane, against a constant for each element. In a single sum, LLVM would keep each
-            # element's index in a register throughout the loop.
             least = builder.integer(0, "i32")
-            for origin, offset, slope in zip(origins, offsets, edge.slopes, strict=True):
+            for (origin, offset), slope in zip(indices, edge.slopes, strict=True):
                 if slope:
                     margin, least = margin + origin * slope, least - offset * slope
             conditions.append(margin.compare("ge", least))

@@ -8,7 +8,7 @@ ends there. Before step 2 even the narrowest is not, so those steps need no mask
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -25,6 +25,7 @@ from layout_passes.guards.planned_kernel import PlannedKernel
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import at_step
 from layout_passes.ir.walking import body_of, children, producers_in
+from layout_passes.isa import family_of
 from layout_passes.planning.limits import MOST_STEPS
 from layout_passes.tiling.overlap import looks_ahead
 from layout_passes.tiling.planned_pass import TILES, Need, PlannedPass, is_product
@@ -37,6 +38,11 @@ _MOST_OPS_IN_SIGHT = 120
 def _spans(mask: BandMaskOp, edge: BandEdge) -> list[int]:
     """How much an edge's margin changes across the tile, along each dimension."""
     return [slope * (size - 1) for slope, size in zip(edge.slopes, mask.result.type.shape, strict=True)]
+
+
+def _to_narrowest(mask: BandMaskOp, edge: BandEdge) -> int:
+    """From the margin at the tile's corner to its least."""
+    return sum(min(span, 0) for span in _spans(mask, edge))
 
 
 def _skippable_masks(kernel: PlannedKernel) -> Iterator[tuple[ir.Operation, BandMaskOp]]:
@@ -113,29 +119,39 @@ class MaskEdgesOnly(PlannedPass):
     name = "mask-edges-only"
 
     def rewrite(self, kernel: PlannedKernel) -> None:
+        by_number = family_of(kernel.hardware).spares_vector_unit
         for step in kernel.all(StepOp):
             for mask in BandMaskOp.among(children(step.op.block)):
                 if any(map(is_product, producers_in(step.op.block, [mask.tile]))):
                     with mask.op.location:
-                        _only_on_edges(mask, step)
+                        _only_on_edges(mask, step, by_number)
 
 
-def _is_cut(builder: Builder, mask: BandMaskOp, edge: BandEdge, step: StepOp) -> ir.Value:
-    """Whether the edge masks anything in this step. If it can, it tells by the step's 32-bit number."""
-    loop, to_narrowest = step.loop, sum(min(span, 0) for span in _spans(mask, edge))
+def _is_cut_by_margin(builder: Builder, mask: BandMaskOp, edges: Sequence[BandEdge]) -> ir.Value:
+    """Whether one of the edges masks anything in this step."""
+    margins = (Int(builder, edge.corner) + _to_narrowest(mask, edge) for edge in edges)
+    return functools.reduce(Int.at_most, margins).compare("lt", 0)
+
+
+def _is_cut_by_number(builder: Builder, mask: BandMaskOp, edge: BandEdge, step: StepOp) -> ir.Value:
+    """The same for one edge, from the step's number. AMD's scalar unit can order only 32-bit integers."""
+    loop = step.loop
     if loop is None or not (per_step := _change_per_step(loop, edge.corner)):
-        return (Int(builder, edge.corner) + to_narrowest).compare("lt", 0)
+        return _is_cut_by_margin(builder, mask, [edge])
     before = Builder.before(loop)
-    narrowest = Int(before, at_step(loop, edge.corner, before.integer(0))) + to_narrowest
+    narrowest = Int(before, at_step(loop, edge.corner, before.integer(0))) + _to_narrowest(mask, edge)
     distance = narrowest - per_step if per_step < 0 else per_step - 1 - narrowest
     turn = before.integer((distance.at_least(0) // abs(per_step)).at_most(MOST_STEPS), "i32")
     return builder.integer(step.number, "i32").compare("ge" if per_step < 0 else "lt", turn)
 
 
-def _only_on_edges(mask: BandMaskOp, step: StepOp) -> None:
+def _only_on_edges(mask: BandMaskOp, step: StepOp, by_number: bool) -> None:
     builder = Builder.before(mask.op)
-    cuts = [_is_cut(builder, mask, edge, step) for edge in mask.edges]
-    is_cut = functools.reduce(functools.partial(builder.value, arith.OrIOp), cuts)
+    if by_number:
+        cuts = [_is_cut_by_number(builder, mask, edge, step) for edge in mask.edges]
+        is_cut = functools.reduce(functools.partial(builder.value, arith.OrIOp), cuts)
+    else:
+        is_cut = _is_cut_by_margin(builder, mask, mask.edges)
     branch = builder.branch(is_cut, lambda: [mask.result], [mask.tile])
     terminator = children(body_of(branch))[-1]
     mask.result.replace_all_uses_except(branch.result, terminator)

@@ -97,7 +97,7 @@ class ExpandSoftmax(PlannedPass):
     name = "expand-softmax"
 
     def rewrite(self, kernel: PlannedKernel) -> None:
-        carries_limits = family_of(kernel.hardware).carries_limits
+        carries_limits = family_of(kernel.hardware).spares_vector_unit
         for step in kernel.all(SoftmaxStepOp):
             with step.op.location:
                 is_lean, results = step.lean, _Expander(step, carries_limits).results()

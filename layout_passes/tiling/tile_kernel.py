@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -85,8 +86,8 @@ class _Tiler:
 
     def run(self) -> None:
         builder = self.builder
-        tiles = Tiles(builder, self.dims, dict(self.plan.tiles), {}, {}, {})
-        tiles = Tiles(builder, self.dims, tiles.sizes, self._buffers(tiles), {}, {})
+        tiles = Tiles(builder, family_of(self.hardware), self.dims, dict(self.plan.tiles), {}, {}, {})
+        tiles = replace(tiles, buffers=self._buffers(tiles))
         tiles = tiles.at(workgroup_starts(tiles, self.structure, self.hardware, self.skippable))
         state = [filled(builder, tiles.shape((ROWS, t.product.produced)), t.node.type, 0) for t in self.outer]
         if self.softmax:

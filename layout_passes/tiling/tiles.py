@@ -25,6 +25,7 @@ from layout_passes.ir.tensors import (
     loop_index,
 )
 from layout_passes.ir.walking import element_type
+from layout_passes.isa.family import Family
 from layout_passes.planning.problem import STREAM
 
 __all__ = ["Tiles"]
@@ -37,6 +38,7 @@ class Tiles:
     """A position in the iteration space, and the tiles that were computed there."""
 
     builder: Builder
+    family: Family
     dims: Mapping[str, Expr]
     sizes: Mapping[str, int]
     buffers: Mapping[Expr | object, ir.Value]  # By the `detail` of a load.
@@ -88,7 +90,7 @@ class Tiles:
         size, tile = self.dims[name].size, self.sizes[name]
         if not self.is_ragged(name) or (size.number is not None and size.number <= tile):
             return min(tile, size.number or tile)
-        if name != STREAM or size.number is not None:
+        if name != STREAM or size.number is not None or not self.family.spares_vector_unit:
             return Int(self.builder, self.uniform(size - self.dims[name])).at_most(tile)
         # No step starts past the last tile. Unlike a minimum, this stays on AMD's scalar unit in 64 bits.
         builder, length = self.builder, Int(self.builder, self.uniform(size))

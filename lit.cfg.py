@@ -24,5 +24,6 @@ inputs = root / "test" / "lit" / "Inputs"
 config.substitutions += [
     ("%causal", f"layout-compile --quiet --compile-to=executable-sources '{inputs / 'causal.mlir'}'"),
     ("%planned", f"layout-opt --mlir-print-local-scope '--plan-kernels=plan=\"{inputs / 'plans.json'}\"'"),
+    ("%staggered", f"layout-opt '--plan-kernels=plan=\"{inputs / 'staggered.json'}\"'"),
     ("%promoted", "--anchor-layouts --anchor-global-reads --promote-to-shared"),
 ]

@@ -193,6 +193,7 @@ def _with_problem(
         softmax=softmax,
         mask_bytes=_mask_bytes(scores, plane),
         density=_density(bounds, plane, batch),
+        batch_is_dynamic=any(each.size.number is None for each in batch),
     )
     return Structure(problem, dims, batch, repeats, terms, stores)
 

@@ -50,9 +50,9 @@ from layout_passes.ir.names import ATTENTION, ONLINE_ATTENTION
 from layout_passes.ir.rewriting import clone_ops, replace_op
 from layout_passes.ir.tensors import elementwise, loop_maps
 from layout_passes.ir.walking import body_of, children, element_type, inputs_of, producers_in
+from layout_passes.planning.limits import MOST_DECODE_ROWS
 from layout_passes.tiling.softmax import LOWEST
 
-_MOST_ROWS = 64
 _SUBGROUPS_PER_UNIT = 16  # Enough loads in flight to keep memory busy.
 _KEY_STEP = 128  # A part is a multiple of this, so that no tile straddles two.
 _MOST_PARTS = 64
@@ -106,7 +106,7 @@ class _Loops:
     def split_wanted(self, units: int) -> KeySplit | None:
         rows = [self.dims[loop].size.number for loop in self.rows]
         is_empty = any(each.size.number == 0 for each in self.dims.values())
-        if is_empty or len(self.keys) != 1 or None in rows or math.prod(rows) > _MOST_ROWS:
+        if is_empty or len(self.keys) != 1 or None in rows or math.prod(rows) > MOST_DECODE_ROWS:
             return None
         subgroups = math.prod(self.dims[loop].size.number or 2 for loop in self.batch) * -(
             -math.prod(rows) // 16

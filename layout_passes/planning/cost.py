@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass
 
 from layout_passes.dialect.hardware import Hardware
+from layout_passes.isa import family_of
+from layout_passes.planning.limits import MOST_DECODE_ROWS
 from layout_passes.planning.needs import Needs, needs_of
 from layout_passes.planning.plan import Plan, Transfer, room_of
 from layout_passes.planning.problem import ROWS, STREAM, Problem
@@ -29,6 +31,7 @@ _START_LATENCY = 1800  # From launch to the first tile, and from the last to the
 _ROOMY = 0.8  # The share of its registers up to which a kernel is scheduled freely.
 _LAST_ROUND = 0.15  # What is left of the last round when workgroups of unequal length even it out.
 _MOST_WORKGROUPS = 32  # On one unit.
+_FULL_GRID = 1024  # Rows for each unit: four rounds of the largest tile.
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,20 @@ def steps_of(problem: Problem, rows: int, stream: int) -> float:
     return problem.repeats * min(whole, max(1, whole * problem.density + edges))
 
 
+def _growth(problem: Problem, hardware: Hardware) -> int:
+    """How many times its typical size a dynamic grid is taken to be.
+
+    CDNA has so many units that the typical sizes would leave it half empty, and call for small tiles. Their
+    short instructions hide little, which would cost the long calls, where the time goes.
+    """
+    rows = problem.extent(ROWS)
+    may_grow = problem.batch_is_dynamic or (rows.size is None and rows.typical != rows.largest)
+    is_prefill = problem.is_chain and rows.typical > MOST_DECODE_ROWS
+    if not (may_grow and is_prefill and family_of(hardware).hides_vector_work):
+        return 1
+    return math.ceil(_FULL_GRID * hardware.units / (problem.batch * rows.typical))
+
+
 def _slots(plan: Plan, registers: int, shared: int, hardware: Hardware) -> int:
     """How many workgroups share a unit."""
     by_registers = hardware.subgroups_per_simd(registers) * hardware.simds // plan.subgroups
@@ -92,7 +109,8 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     """Of a plan with its transfers and schedule."""
     needs, tiles = needs or needs_of(problem, plan, hardware), dict(plan.tiles)
     registers, shared = needs.registers(plan), needs.shared_bytes(plan)
-    workgroups, steps = plan.workgroups(problem), steps_of(problem, tiles[ROWS], tiles[STREAM])
+    growth, steps = _growth(problem, hardware), steps_of(problem, tiles[ROWS], tiles[STREAM])
+    workgroups = growth * plan.workgroups(problem)
     per_unit = math.ceil(workgroups / hardware.units)
     slots = _slots(plan, registers, shared, hardware)
 
@@ -142,7 +160,7 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     budget = min(hardware.max_registers, hardware.register_file / per_simd)
     total *= 1 + _CROWDING * max(0, registers / budget - _ROOMY)
     total *= 1 + _LOCKSTEP * (min(slots, per_unit) == 1 and per_simd > 1 and not plan.ping_pong)
-    traffic = problem.batch * steps * needs.streamed + workgroups * (once + kept)
+    traffic = growth * problem.batch * steps * needs.streamed + workgroups * (once + kept)
     memory = traffic / hardware.memory_gb_per_s * hardware.clock_ghz
     return Estimate(
         microseconds=_blend(total, memory) / hardware.clock_ghz / 1000,

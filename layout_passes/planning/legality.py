@@ -55,10 +55,8 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
         )
     if plan.lanes and plan.lanes.run & (plan.lanes.run - 1):
         yield f"the lanes' run is {plan.lanes.run}; use a power of two"
-    if plan.pipelined and not (2 <= plan.buffers <= MOST_COPIES and plan.promote):
-        yield f"a pipelined plan needs promote and 2 to {MOST_COPIES} buffers; set those, or clear pipelined"
-    elif plan.buffers > 2 and not plan.pipelined:
-        yield f"buffers is {plan.buffers}; use 0, 1 or 2, or set pipelined"
+    if plan.buffers > (MOST_COPIES if plan.pipelined else 2):
+        yield f"buffers is {plan.buffers}; use 0, 1 or 2, or up to {MOST_COPIES} with pipelined"
     if (
         plan.lanes
         and (count := plan.lanes.rows * plan.lanes.stream * plan.lanes.inner) != hardware.subgroup_size
@@ -193,13 +191,11 @@ def _schedule(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]
                 f"run ahead, and by one step; {_DERIVE}"
             )
             return
-    if plan.schedule.staggered and not (
-        family_of(hardware).can_stagger and problem.is_chain and plan.subgroups > 1
-    ):
+    can_stagger = family_of(hardware).can_stagger and problem.is_chain and plan.subgroups > 1
+    if plan.schedule.staggered and not can_stagger:
         yield "only attention on 2 or more subgroups of CDNA can be staggered; clear ping_pong and staggered"
-    if sorted(plan.schedule.subjects("write")) != sorted(names) or len(set(fetches) & set(names)) < len(
-        fetches
-    ):
+    has_stray_fetch = len(set(fetches) & set(names)) < len(fetches)
+    if sorted(plan.schedule.subjects("write")) != sorted(names) or has_stray_fetch:
         yield (
             f"the schedule must write each staged operand that streams once ({', '.join(names) or 'none'}), "
             f"and may fetch each once; {_DERIVE}"

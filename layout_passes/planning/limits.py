@@ -1,12 +1,15 @@
 """What no plan goes beyond, on any GPU."""
 
-__all__ = ["LARGEST_HEAD", "MOST_COPIES", "MOST_STEPS", "TILE_REACH"]
+__all__ = ["LARGEST_HEAD", "MOST_COPIES", "MOST_DECODE_ROWS", "MOST_STEPS", "TILE_REACH"]
 
 LARGEST_HEAD = 1024
 """A tile holds a whole head. No tile is longer than this in any other dimension either."""
 
 MOST_COPIES = 4
 """Of one buffer in shared memory."""
+
+MOST_DECODE_ROWS = 64
+"""Up to here attention is decoding, which may split its keys. With more rows it is a prefill."""
 
 MOST_STEPS = 1 << 30
 """Of a kernel's loop, so that it counts in 32 bits. AMD's scalar unit cannot order wider integers."""

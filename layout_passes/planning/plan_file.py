@@ -68,7 +68,14 @@ class _Entry:
     def as_meant(self) -> Plan:
         now, then = _Checksums.of(self.plan), self.checksums
         is_stale = then is not None and now.tiling != then.tiling and now.movement == then.movement
-        return _tiling_of(self.plan) if is_stale else self.plan
+        return _yielding_to_older_keys(_tiling_of(self.plan) if is_stale else self.plan)
+
+
+def _yielding_to_older_keys(plan: Plan) -> Plan:
+    """A script that edits emitted plans may know nothing of `pipelined` and `ping_pong`."""
+    if plan.pipelined and (plan.buffers < 2 or not plan.promote):
+        return replace(plan, pipelined=False, ping_pong=False, buffers=min(plan.buffers, 2))
+    return replace(plan, ping_pong=False) if plan.subgroups == 1 else plan
 
 
 @dataclass(frozen=True)

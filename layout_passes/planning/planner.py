@@ -133,8 +133,7 @@ class _Ranking:
     def key(self, candidate: Candidate) -> tuple[bool, bool, float]:
         """Two things hide stalls that the model does not see: a second subgroup, and fetching ahead."""
         plan, found = candidate.plan, candidate.estimate
-        may_grow = plan.pipelined and self.problem.extent(ROWS).size is None
-        lonely = found.subgroups_per_simd < 2 and (found.workgroups > self.hardware.units or may_grow)
+        lonely = found.subgroups_per_simd < 2 and found.workgroups > self.hardware.units
         waits = plan.buffers < max(buffer_counts(self.problem, plan)) - 1 and found.subgroups_per_simd < 4
         return lonely, waits, found.microseconds
 
@@ -175,9 +174,8 @@ class _Ranking:
                 break
         ranked: dict[Plan, Candidate] = {}
         for finalist in sorted(screened, key=self.key)[:_FINALISTS]:
-            for candidate in self.variants(
-                replace(finalist.plan, schedule=None, pipelined=False, ping_pong=False)
-            ):
+            tiling = replace(finalist.plan, schedule=None, pipelined=False, ping_pong=False)
+            for candidate in self.variants(tiling):
                 # Padding is simpler to address, so it is given up only for a gain.
                 twin = ranked.get(padded := replace(candidate.plan, padded=True))
                 if twin is None or self.key(candidate) < (

@@ -97,6 +97,7 @@ class Problem:
     softmax: bool = False
     mask_bytes: int = 0  # Read from memory per score.
     density: float = 1.0  # The share of the scores that no band masks.
+    batch_is_dynamic: bool = False  # `batch` is then a guess.
 
     def extent(self, name: str) -> Extent:
         return dict(self.extents)[name]

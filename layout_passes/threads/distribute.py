@@ -102,12 +102,10 @@ class _Distribution:
         self.thread = Thread(builder, kernel.hardware, kernel.subgroups, number // size, number % size)
         self.buffers = self._allocate(kernel)
         self.sources_of_shares = sources_of_shares(kernel)
+        family = self.thread.family
         steps = [step.op.block for step in kernel.all(StepOp) if step.loop is not None]
-        self.interleaved = [
-            block
-            for block in steps
-            if self.thread.family.hides_vector_work and any(map(_intrinsic_of, children(block)))
-        ]
+        on_matrix_cores = [block for block in steps if any(map(_intrinsic_of, children(block)))]
+        self.interleaved = on_matrix_cores if family.hides_vector_work else []
         self.held: dict[ir.Value, Registers] = {}
         self.inference = Inference(self.held)
         self.handlers: dict[str, Callable[[ir.Operation], None]] = {
@@ -121,11 +119,9 @@ class _Distribution:
             AcrossLanesOp.name: lambda op: self._across_lanes(AcrossLanesOp(op)),
             AnyOp.name: lambda op: self._any(AnyOp(op)),
             StepOp.name: lambda op: self._step(StepOp(op)),
-            WaitOp.name: lambda op: self.thread.family.wait_for_copies(builder, WaitOp(op).spared),
-            HalfBarrierOp.name: lambda op: self.thread.family.half_barrier(
-                self.thread, HalfBarrierOp(op).half
-            ),
-            BARRIER: lambda _: self.thread.family.barrier(builder),
+            WaitOp.name: lambda op: family.wait_for_copies(builder, WaitOp(op).spared),
+            HalfBarrierOp.name: lambda op: family.half_barrier(self.thread, HalfBarrierOp(op).half),
+            BARRIER: lambda _: family.barrier(builder),
             # The users of these take up their meaning.
             **dict.fromkeys(("tensor.empty", LoadOp.name, ReadOp.name, BufferOp.name), lambda _: None),
         }

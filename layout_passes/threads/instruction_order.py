@@ -133,11 +133,9 @@ def _is_ready(each: Instruction, done: set[Instruction], gap: int) -> bool:
 def _one_transfer(waiting: Sequence[Instruction], done: set[Instruction], gap: int) -> list[Instruction]:
     """Transfers start early, but one at a time: a burst would fill a queue and stall the subgroup."""
     first = next((each for each in waiting if each.kind == "transfer"), None)
-    return (
-        []
-        if first is None or first.wanted_from > gap or not _only_lacks_vector_work(first, done)
-        else list(_with_inputs(first, done))
-    )
+    if first is None or first.wanted_from > gap or not _only_lacks_vector_work(first, done):
+        return []
+    return list(_with_inputs(first, done))
 
 
 def _only_lacks_vector_work(each: Instruction, done: set[Instruction]) -> bool:

@@ -66,11 +66,8 @@ class Interleave(PlannedPass):
             loop.attributes[_ANNOTATION] = ir.Attribute.parse(f"#{_ANNOTATION}<unroll = <disable = true>>")
             # A packed instruction does the work of two, but cannot run beside a matrix instruction. It pays
             # only where some vector work is left over anyway. LLVM then unpacks those that stand behind one.
-            if (
-                0
-                < sum(each.cycles for each in instructions.values())
-                <= pace.room * len(graph.of_kind("matrix"))
-            ):
+            vector_cycles = sum(each.cycles for each in instructions.values())
+            if 0 < vector_cycles <= pace.room * len(graph.of_kind("matrix")):
                 launch = kernel.launch.with_llvm_attribute("target-features", "-packed-fp32-ops")
                 kernel.function.attributes["translation_info"] = launch.to_attr()
 

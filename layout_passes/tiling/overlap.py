@@ -159,9 +159,8 @@ class _Expansion:
             inputs = set(inputs_of(op))
             # An anchor stays beside its product.
             feeds_product = op.name == TO_LAYOUT and any(map(is_product, users(op.result)))
-            if op in self.leaders or (
-                inputs & early and not (inputs & late or is_product(op) or feeds_product)
-            ):
+            must_wait = inputs & late or is_product(op) or feeds_product
+            if op in self.leaders or (inputs & early and not must_wait):
                 ahead.add(op)
                 early.update(op.results)
             elif inputs & (late | early) or is_product(op):
@@ -266,9 +265,8 @@ class _Expansion:
             self._emit(pending[:count], values)
             del pending[:count]
 
-        for (action, distance), group in itertools.groupby(
-            self.tasks, lambda task: (task.action, task.ahead)
-        ):
+        alike = itertools.groupby(self.tasks, lambda task: (task.action, task.ahead))
+        for (action, distance), group in alike:
             tasks, then = list(group), step + distance
             names = [task.subject for task in tasks]
             if action == "fetch":
@@ -299,9 +297,8 @@ class _Expansion:
 
     def _epilogue(self, carried: list[ir.Value]) -> list[ir.Value]:
         values, fetched = self._entering(self.last, carried)
-        self._write(
-            [t.subject for t in self.tasks if t.action == "write" and not t.ahead], self.last, 0, fetched
-        )
+        unwritten = [task.subject for task in self.tasks if task.action == "write" and not task.ahead]
+        self._write(unwritten, self.last, 0, fetched)
 
         def finish() -> list[ir.Value]:
             self._emit(self.rest, values)

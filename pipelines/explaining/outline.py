@@ -204,7 +204,7 @@ def estimated(kernel: KernelReport) -> Table:
             ("registers", f"{best.registers} vector"),
             ("shared memory", f"at most {best.shared_bytes:,} bytes" if best.shared_bytes else "none"),
             ("occupancy", f"{count(best.subgroups_per_simd, 'subgroup')} per SIMD"),
-            ("grid", grid + (", at the sizes that are taken for ?" if is_dynamic else "")),
+            ("grid", grid + (", as is assumed for the dynamic sizes" if is_dynamic else "")),
         ]
     return Table("Estimated", (), rows)
 

@@ -69,6 +69,20 @@ def test_a_very_long_query_fills_the_far_end_of_its_result(driver):
     assert_close(output[0, 1, -1], attend(query, key, value).output[0, 1, 0])
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_chiplet_gets_whole_heads(driver, is_causal):
+    """gfx942 deals its workgroups to eight chiplets in turn. Only those of the fourth are run."""
+    inputs = [np.ones((4, 4, length, 32), np.float16) for length in (520, 8, 8)]
+    inputs[2] *= 2 + is_causal  # Not what an earlier result has left in memory.
+    arrays, plan = (
+        list(map(Foreign, inputs)),
+        plan_attention(*inputs, is_causal=is_causal, device="hip:gfx942"),
+    )
+    driver.simulate(plan, arrays, chosen=lambda count: np.arange(3, count, 8))
+    rows_written = (to_host(plan.execute(*arrays)) == 2 + is_causal).all(axis=-1).sum(axis=-1)
+    assert sorted(rows_written.flat) == [0] * 14 + [520] * 2
+
+
 def test_the_row_sum_of_2_to_the_26_rows_stays_within_hips_grid(driver):
     inputs = TRAINED.arrays()
     plan = plan_attention(*inputs, **TRAINED.settings, device="hip:gfx950", backward=True)

@@ -80,7 +80,7 @@ def test_dynamic_sizes_stay_unknown_and_what_is_assumed_is_said():
     (attention, _), text, _ = explained(Attention(queries=4, keys=1024, dynamic="bs").mlir(), "gfx1201")
     assert sizes_of(attention) == [(None, 4, None, 64), (None, 4, 64, None)]
     assert attention["split"]["part_keys"] is None and "worked out at run time" in text
-    assert "stream ?, taken as 2,048" in text and "at the sizes that are taken for ?" in text
+    assert "stream ?, taken as 2,048" in text and "as is assumed for the dynamic sizes" in text
 
 
 def test_a_causal_mask_and_padding_are_as_the_simulator_finds_them():

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,12 +166,12 @@ def test_plans_survive_their_file(tmp_path, kernel, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "has version 3, but this release reads versions 1 and 2"),
-        ('"version": 2', '"version": "1"', 'has version "1", but this release reads versions 1 and 2'),
+        ('"version": 3', '"version": 4', "has version 4, but this release reads versions 1 to 3"),
+        ('"version": 3', '"version": "1"', 'has version "1", but this release reads versions 1 to 3'),
         (
             '"action": "fetch"',
             '"action": "get"',
-            r"tasks\[2\].action is 'get', but must be one of fetch, write",
+            r"tasks\[1\].action is 'get', but must be one of fetch, write",
         ),
         ('"minor": 0', '"minor": 2', "minor is 2, but must be from 0 to 1"),
         ('"format"', '"shape"', "this is no plan file"),
@@ -232,7 +233,7 @@ def with_second_step(plan, **changes):
         (lambda plan: replace(plan, column_subgroups=2), "a row of scores must stay in one subgroup"),
         (lambda plan: replace(plan, steps=(), lanes=Lanes(8, 1, 8, 3)), "run is 3; use a power of two"),
         (lambda plan: replace(plan, steps=(), lanes=Lanes(8, 1, 8, 4), row_subgroups=1), "are unrolled"),
-        (lambda plan: replace(plan, buffers=3), "use 0, 1 or 2"),
+        (lambda plan: replace(plan, buffers=3, pipelined=False), "use 0, 1 or 2, or up to 4 with pipelined"),
         (lambda plan: replace(plan, steps=plan.steps[:1]), "1 steps, but the kernel has 2 contractions"),
         (lambda plan: replace(plan, lanes=Lanes(8, 1, 8, 4)), "either steps"),
         (lambda plan: replace(plan, steps=(), lanes=Lanes(4, 1, 8, 4)), "multiply to 32, but a subgroup"),
@@ -271,6 +272,7 @@ def with_schedule(plan, text):
 
 def planned_for(target, **fields):
     tiling = tiling_of(choose_plan(attention(), HARDWARE[target]).chosen.plan)
+    fields = {"pipelined": False, "ping_pong": False} | fields
     return completed(attention(), replace(tiling, **fields), HARDWARE[target])
 
 
@@ -303,6 +305,47 @@ def test_a_plan_says_how_and_when_each_operand_travels(target, buffers, paths, s
     assert keys.shared.flaw is None
 
 
+@pytest.mark.parametrize(
+    ("target", "fields", "schedule"),
+    [
+        ("gfx942", {}, "write B1 +2, fetch B1 +3, multiply 1 +1, write B2 +1, fetch B2 +2, multiply 2"),
+        ("sm_80", {}, "write B1 +2, write B2 +1, multiply 1 +1, multiply 2"),
+        (
+            "gfx950",
+            {"buffers": 4, "ping_pong": True},
+            "write B1 +4, multiply 1 +1, write B2 +3, multiply 2; staggered",
+        ),
+    ],
+)
+def test_a_pipelined_plan_multiplies_its_scores_a_step_ahead(target, fields, schedule):
+    plan = planned_for(target, **{"pipelined": True, "buffers": 2} | fields)
+    assert str(plan.schedule) == schedule
+    assert plan.transfer("B1").copies == plan.transfer("B2").copies == plan.buffers
+
+
+@pytest.mark.parametrize("target", ["gfx1201", "sm_80"])
+def test_only_cdna_is_staggered(target):
+    plan = planned_for(target, ping_pong=True)
+    assert "of CDNA can be staggered" in "\n".join(plan_mistakes(attention(), plan, HARDWARE[target]))
+
+
+def test_the_planner_staggers_long_loops_and_pipelines_all_but_the_shortest():
+    problems = (attention(keys=keys, head=128, batch=64) for keys in (48, 384, 4096))
+    plans = [choose_plan(problem, HARDWARE["gfx950"]).chosen.plan for problem in problems]
+    assert [each.pipelined for each in plans] == [False, True, True]
+    assert [each.ping_pong for each in plans] == [False, False, True]
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_a_dynamic_grid_is_taken_to_fill_cdna(target):
+    def rows_of(problem):
+        return choose_plan(problem, HARDWARE[target]).chosen.plan.tile("rows")
+
+    small = attention(2048, 2048, 128, batch=4)
+    assert rows_of(small) < 128 <= rows_of(replace(small, batch_is_dynamic=True))
+    assert rows_of(attention(None, 2048, 128, batch=4)) >= 128
+
+
 def test_the_cost_model_reads_the_transfers_and_the_schedule():
     plan = planned_for("gfx950", buffers=2)
     through_registers = with_transfer(with_transfer(plan, "B1", path="registers"), "B2", path="registers")
@@ -332,13 +375,18 @@ def test_the_cost_model_reads_the_transfers_and_the_schedule():
         (lambda plan: with_transfer(plan, "B1", minor=1), "contiguous along dimension 0"),
         (lambda plan: with_transfer(plan, "B1", width=3), "must be powers of two up to 8"),
         (lambda plan: with_transfer(plan, "B1", width=4), "each lane must take 16 aligned bytes"),
-        (lambda plan: with_transfer(plan, "B1", copies=3), "may have 2 copies"),
+        (lambda plan: with_transfer(plan, "B1", copies=5), "more copies than one, up to 4"),
         (lambda plan: with_transfer(plan, "B1", copies=1), "writes B1 when its buffer has no room"),
-        (lambda plan: with_shared(plan, "B1", pitch=72), "cannot be padded"),
+        (lambda plan: with_shared(plan, "B1", pitch=72, fold=1), "cannot be padded"),
         (lambda plan: with_shared(plan, "B1", pitch=56), "past the end of the buffer"),
         (lambda plan: with_shared(plan, "B1", shape=(8, 8)), "must have the shape"),
         (lambda plan: with_schedule(plan, "write B1, write B2, multiply 2, multiply 1"), "in that order"),
         (lambda plan: with_schedule(plan, "write B1, multiply 1, multiply 2"), "once (B1, B2)"),
+        (
+            lambda plan: with_schedule(plan, "write B1, write B2 1, multiply 1, multiply 2 1"),
+            "only a product of scores whose B is staged can run ahead",
+        ),
+        (lambda plan: with_schedule(plan, "write B1, write B2, multiply 1 1, multiply 2"), "or too late"),
         (lambda plan: with_schedule(plan, "write B2, multiply 1, write B1, multiply 2"), "or too late"),
         (
             lambda plan: with_schedule(plan, "write B1, write B2, fetch B1 1, multiply 1, multiply 2"),
@@ -362,7 +410,8 @@ def test_editing_only_the_tiling_has_the_rest_derived_again(tmp_path, plan):
     tiling, movement = ('"padded": ', '"padded": \n'), ('"width": 8', '"width": 4')
     assert read(tiling) == plan  # Spacing is no edit.
     tiling = (f'"buffers": {plan.buffers}', '"buffers": 0')
-    assert read(tiling) == replace(tiling_of(plan), buffers=0)
+    assert plan.pipelined  # Which gives way to the older key.
+    assert read(tiling) == replace(tiling_of(plan), buffers=0, pipelined=False, ping_pong=False)
     assert read(movement).transfer("B1").width == read(tiling, movement).transfer("B1").width == 4
 
 
@@ -372,3 +421,15 @@ def test_a_plan_of_version_1_stands_for_the_same_transfers_and_schedule(tmp_path
     del document["kernels"][0]["checksums"], document["kernels"][0]["plan"]["transfers"]
     path.write_text(json.dumps(document))
     assert completed(attention(), read_plans(path).plans["kernel", "gfx942"], HARDWARE["gfx942"]) == plan
+
+
+def test_the_checksums_of_version_2_still_tell_which_half_was_edited(tmp_path):
+    written = Path(__file__).with_name("version_2_plan.json").read_text()
+
+    def read(text):
+        (tmp_path / "plan.json").write_text(text)
+        (plan,) = read_plans(tmp_path / "plan.json").plans.values()
+        return plan
+
+    assert str(read(written).schedule) == "write B1 +1, multiply 1, write B2 +1, multiply 2"
+    assert read(written.replace('"buffers": 2', '"buffers": 1')).schedule is None

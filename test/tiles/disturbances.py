@@ -81,9 +81,9 @@ def _changes(op, done):
     if op.name == "iree_vector_ext.to_layout" and done is ON_TILES:
         layout = NestedLayout.from_attr(op.attributes["layout"])
         yield from (("layout", str(each)) for each in dict.fromkeys(_other_layouts(layout)) if each != layout)
-    elif op.name in ("gpu.barrier", "layout_passes.wait"):
+    if op.name in ("gpu.barrier", "layout_passes.wait", "layout_passes.half_barrier"):
         yield None, None
-    elif op.name.startswith("layout_passes.") or (
+    if op.name.startswith("layout_passes.") or (
         done is BEFORE_PROMOTION and "layout_passes.plan" in op.attributes
     ):
         for name in (

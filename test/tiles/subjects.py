@@ -5,7 +5,7 @@ import hashlib
 import json
 import tempfile
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from iree.compiler import ir
@@ -22,10 +22,11 @@ KINDS = {kind.name: kind for kind in PASSES}
 BEFORE_PROMOTION = ["plan-kernels", "anchor-layouts", "anchor-global-reads"]
 ON_TILES = [
     *BEFORE_PROMOTION,
-    *("skip-masked-tiles", "mask-edges-only", "lean-softmax", "lazy-rescale", "promote-to-shared"),
-    *("wide-loads", "shared-layouts", "overlap", "place-barriers", "expand-softmax"),
+    *("skip-masked-tiles", "mask-edges-only", "lean-softmax", "lazy-rescale", "cheap-rounding"),
+    *("promote-to-shared", "wide-loads", "shared-layouts", "overlap", "ping-pong", "place-barriers"),
+    "expand-softmax",
 ]
-USUAL = [*ON_TILES, "distribute-tiles", "hardware-exp2"]
+USUAL = [*ON_TILES, "distribute-tiles", "hardware-exp2", "interleave", "wave-priorities"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,13 +117,16 @@ class Subject:
 
 
 def _attention(stream, rows=64, subgroups=2, **fields):
-    return {"tiles": {"rows": rows, "stream": stream}, "row_subgroups": subgroups, **fields}
+    in_sequence = {"pipelined": False, "ping_pong": False}
+    return {"tiles": {"rows": rows, "stream": stream}, "row_subgroups": subgroups, **in_sequence, **fields}
 
 
 # Scores with a spread of 4 move the maximum often enough to show a wrong rescale.
 _CAUSAL = Attention(70, 150, 64, heads=1, mask="causal", causal_offset=60, spread=4.0)
 _DYNAMIC = Attention(40, 110, 64, heads=1, dynamic="ms", spread=4.0)
 _NARROW = Attention(50, 100, 40, heads=1, mask="causal", causal_offset=50, spread=4.0)
+_BF16 = replace(_CAUSAL, queries=40, keys=230, causal_offset=180, element="bf16", dynamic="s")
+_PIPELINED = {"pipelined": True, "residence": "direct"}
 _MATMUL = {"tiles": {"rows": 32, "stream": 64, "columns": 32}, "row_subgroups": 2, "column_subgroups": 1}
 
 SUBJECTS = {
@@ -131,6 +135,8 @@ SUBJECTS = {
     "transposed-in-registers": Subject(
         _NARROW, "gfx942", _attention(32, buffers=1, residence="staged", stage_results=True)
     ),
+    "scores-ahead": Subject(_BF16, "gfx942", _attention(32, buffers=2, **_PIPELINED)),
+    "staggered": Subject(_BF16, "gfx950", _attention(32, buffers=4, ping_pong=True, **_PIPELINED)),
     "half-waves": Subject(_CAUSAL, "gfx1100", _attention(32, rows=32, buffers=2, residence="direct")),
     "matmul": Subject(
         Matmul(m=40, n=40, k=200),
@@ -143,6 +149,7 @@ SUBJECTS = {
 # The simulator cannot run these, so sweep.py saves what is not refused, for a GPU.
 ON_NVIDIA = {
     "cp.async": Subject(_CAUSAL, "sm_80", _attention(32, buffers=2, residence="staged", stage_results=True)),
+    "copies-in-flight": Subject(_BF16, "sm_80", _attention(32, buffers=3, **_PIPELINED)),
     "spare-lanes": Subject(
         _NARROW, "sm_80", _attention(32, buffers=1, residence="shared", stage_results=False)
     ),

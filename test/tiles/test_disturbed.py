@@ -85,6 +85,8 @@ def test_a_kernel_without_barriers_is_refused_and_would_race(monkeypatch):
     [
         ("half-waves", "fetch B1 2, multiply 1, write B1 1, write B2 0, fetch B2 1, multiply 2"),
         ("half-waves", "write B2 1, write B1 0, multiply 1, multiply 2"),
+        ("half-waves", "write B1 1, write B2 0, multiply 1 1, multiply 2"),
+        ("staggered", "write B1 3, write B2 1, multiply 1 1, multiply 2"),
         ("one-async-buffer", "write B1 0, multiply 1, write B2 0, multiply 2"),
         ("one-async-buffer", "multiply 1, multiply 2, write B2 1, write B1 1"),
     ],

@@ -1,4 +1,5 @@
 // RUN: layout-opt --target=gfx942 --lazy-rescale --expand-softmax %s | FileCheck %s
+// RUN: layout-opt --target=sm_80 --lazy-rescale --expand-softmax %s | FileCheck %s
 
 #launch = #iree_codegen.translation_info<pipeline = #iree_gpu.pipeline<VectorDistribute>
     workgroup_size = [64, 1, 1] subgroup_size = 64>
@@ -7,13 +8,12 @@
 
 // Maxima cross lanes, and the sums are rescaled, only in the branch.
 // CHECK: %[[SHARES:.+]] = "layout_passes.reduce_within_lanes"{{.*}}kind = "max"
-// CHECK: arith.constant 6.0
+// CHECK: arith.cmpf ogt
 // CHECK: %[[GREW:.+]] = "layout_passes.any_in_subgroup"
 // CHECK-NEXT: scf.if %[[GREW]]
 // CHECK-NEXT: "layout_passes.reduce_across_lanes"(%[[SHARES]])
 // CHECK: math.exp2
-// CHECK: } else {
-// CHECK-NEXT: scf.yield %arg1, %arg2, %arg3
+// CHECK: scf.yield {{.*}}%arg1, %arg2, %arg3
 func.func @step(%scores: !scores, %maximum: !rows, %total: !rows, %sums: !scores)
     attributes {layout_passes.planned, translation_info = #launch} {
   %scale = arith.constant 0.25 : f32

@@ -1,14 +1,19 @@
-// RUN: layout-opt --target=gfx942 --mask-edges-only --mask-edges-only %s | FileCheck %s
+// RUN: layout-opt --target=gfx942 --mask-edges-only --mask-edges-only %s | FileCheck %s --check-prefixes=CHECK,AMD
+// RUN: layout-opt --target=sm_80 --mask-edges-only --mask-edges-only %s | FileCheck %s --check-prefixes=CHECK,NVIDIA
 
 #launch = #iree_codegen.translation_info<pipeline = #iree_gpu.pipeline<VectorDistribute>
     workgroup_size = [64, 1, 1] subgroup_size = 64>
 #config = #iree_gpu.lowering_config<{}>
 !tile = tensor<16x16xf32>
 
-// The narrowest margin is that of the first row's last key.
+// The narrowest margin is that of the first row's last key. On AMD, the step at which it turns negative is
+// worked out before the loop.
+// AMD: arith.addi %{{.+}}, %c-15
+// AMD: %[[TURN:.+]] = arith.index_cast %{{.+}} : index to i32
 // CHECK: %[[SCORES:.+]] = linalg.matmul
-// CHECK: %[[MARGIN:.+]] = arith.addi %{{.+}}, %c-15
-// CHECK: %[[EDGE:.+]] = arith.cmpi slt, %[[MARGIN]]
+// AMD: %[[EDGE:.+]] = arith.cmpi sge, %{{.+}}, %[[TURN]] : i32
+// NVIDIA: %[[MARGIN:.+]] = arith.addi %{{.+}}, %c-15
+// NVIDIA: %[[EDGE:.+]] = arith.cmpi slt, %[[MARGIN]]
 // CHECK-NEXT: %[[MASKED:.+]] = scf.if %[[EDGE]]
 // CHECK-NEXT: "layout_passes.band_mask"(%[[SCORES]],
 // CHECK: } else {

@@ -22,7 +22,7 @@ func.func @fetched_too_early(%memory: memref<?xf16>, %n: index)
     %k = "layout_passes.load"(%memory, %i, %c16, %c32, %c32, %c1) {minor = 1, run = 1, backward = []}
         : (memref<?xf16>, index, index, index, index, index) -> !tile
     %0 = iree_vector_ext.to_layout %k to layout(#rows) : !tile
-    // expected-error @+1 {{the schedule must write B1 once, at most one step ahead}}
+    // expected-error @+1 {{the schedule must write B1 once, at most 5 steps ahead, and may fetch it one step before that}}
     "layout_passes.copy"(%0, %b, %i) {path = "registers"} : (!tile, !buffer, index) -> ()
     %1 = "layout_passes.read"(%b, %i) {instruction = "plain"} : (!buffer, index) -> !tile
   }

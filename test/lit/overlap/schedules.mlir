@@ -8,6 +8,8 @@
 !tile = tensor<16x32xf16>
 !buffer = memref<16x32xf16, #gpu.address_space<workgroup>>
 
+func.func private @use(!tile)
+
 // A step writes the tile that the step before it loaded, and loads the next before it reads.
 // CHECK-LABEL: @fetched
 // CHECK: %[[FIRST:.+]] = iree_vector_ext.to_layout
@@ -17,7 +19,7 @@
 // CHECK: "layout_passes.load"(%arg0, %[[STEP]],
 // CHECK: %[[NEXT:.+]] = iree_vector_ext.to_layout
 // CHECK-NEXT: "layout_passes.read"
-// CHECK-NEXT: scf.yield %[[NEXT]]
+// CHECK: scf.yield %[[NEXT]]
 func.func @fetched(%memory: memref<?xf16>, %n: index)
     attributes {layout_passes.planned, translation_info = #launch,
     layout_passes.plan = {transfers = [{operand = "B1", path = "registers", copies = 1}],
@@ -34,6 +36,7 @@ func.func @fetched(%memory: memref<?xf16>, %n: index)
     %0 = iree_vector_ext.to_layout %k to layout(#rows) : !tile
     "layout_passes.copy"(%0, %b, %i) {path = "registers"} : (!tile, !buffer, index) -> ()
     %1 = "layout_passes.read"(%b, %i) {instruction = "plain"} : (!buffer, index) -> !tile
+    func.call @use(%1) : (!tile) -> ()
   }
   return
 }
@@ -64,6 +67,7 @@ func.func @copied(%memory: memref<?xf16>, %n: index)
     %0 = iree_vector_ext.to_layout %k to layout(#rows) : !tile
     "layout_passes.copy"(%0, %b, %i) {path = "direct-to-lds"} : (!tile, !buffer, index) -> ()
     %1 = "layout_passes.read"(%b, %i) {instruction = "plain"} : (!buffer, index) -> !tile
+    func.call @use(%1) : (!tile) -> ()
   }
   return
 }

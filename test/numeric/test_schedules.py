@@ -1,0 +1,109 @@
+"""Pipelined and staggered loops, from no step to many.
+
+The planner takes a dynamic length to be long, so these small runs are of the kernels that large ones get.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from devices import DEVICE, chosen_or, judge, obtain
+from support.arrays import DTYPES
+from support.attention import Attention
+from support.contractions import Matmul
+
+from layout_passes.pipelines import RunError
+
+LONG = Attention(40, 700, 128, heads=1, dynamic="ms", spread=4.0)
+BF16 = replace(LONG, element="bf16")
+KEYS = (1, 64, 65, 150, 256, 330, 700)
+
+
+def check_each(problems, target, **options):
+    runnable = obtain(problems[0].mlir(), target, **options)
+    for problem in problems:
+        inputs = problem.inputs()
+        comparison = judge(problem, inputs, runnable.run(inputs, DEVICE)[0])
+        assert comparison.ok, f"{problem}: {comparison}"
+
+
+@chosen_or("gfx942")
+def test_any_number_of_steps(target):
+    check_each([replace(LONG, keys=keys) for keys in KEYS], target)
+
+
+@chosen_or("gfx950")
+def test_workgroups_whose_loops_differ_in_length(target):
+    """The first rows have no key at all, and the first workgroup no step."""
+    causal = replace(BF16, queries=600, mask="causal", causal_offset=-270)
+    check_each([replace(causal, keys=keys) for keys in (70, 400)], target)
+
+
+@chosen_or("gfx950")
+def test_a_mask_from_memory(target):
+    masked = replace(LONG, head_size=64, mask="boolean", empty_rows=True)
+    check_each([replace(masked, keys=keys) for keys in KEYS], target)
+
+
+@chosen_or("gfx1100")
+def test_a_matmul(target):
+    check_each([Matmul(70, 90, k, dynamic="k") for k in KEYS], target, kernel="mma")
+
+
+@chosen_or("gfx942")
+@pytest.mark.parametrize("mask", [None, "causal"])
+def test_grids_that_are_no_multiple_of_the_chiplets(target, mask):
+    problem = Attention(300, 20, 16, heads=None, mask=mask, dynamic="bm")
+    check_each([replace(problem, batch=batch) for batch in (1, 3, 6, 8, 12)], target)
+
+
+@chosen_or("gfx942")
+def test_scores_that_keep_rising_or_falling(target):
+    """A row's limit must follow its maximum, whether that moves in few steps, in all or in none."""
+    query, key, value = BF16.inputs()
+    key[..., 0] = np.arange(BF16.keys) // 4 * 4
+    query[..., 0] = np.resize([0.02, 0.3, -0.3, 0], BF16.queries)
+    # These rows' scores are too large for f32 to hold what the other columns would add.
+    query[0, 0, 32:], query[0, 0, 32:, 0] = 0, [1e7, -1e7] * 4
+    (result,) = obtain(BF16.mlir(), target).run([query, key, value], DEVICE)
+    assert judge(BF16, [query, key, value], result).ok
+
+
+@chosen_or("gfx942")
+def test_a_nan_survives_cheap_rounding(target):
+    """With all its bits set, it would round to zero."""
+    query, key, value = BF16.inputs()
+    query[0, 0, 7, 0] = np.array(0x7FFF, np.uint16).view(DTYPES["bf16"])
+    (result,) = obtain(BF16.mlir(), target).run([query, key, value], DEVICE)
+    assert (np.isnan(result.astype(np.float32)).all(axis=-1)[0, 0] == (np.arange(BF16.queries) == 7)).all()
+
+
+@chosen_or("gfx942")
+def test_cheap_rounding_has_no_bias(target):
+    """Cutting the weights off would leave the mean of these ones 0.3% short."""
+    problem = replace(BF16, online=True, spread=1.0, dynamic="s")
+    query, key, value = problem.inputs()
+    weighted, _, total = obtain(problem.mlir(), target).run([query, key, np.ones_like(value)], DEVICE)
+    assert abs((weighted[..., 0] / total).mean() - 1) < 1e-4
+
+
+@chosen_or("gfx950")
+def test_nan_just_past_the_last_value(target):
+    """A weight of zero would not hide it."""
+    whole = "tensor<1x1x400x128xf16>"
+    sliced = f"""%value = tensor.extract_slice %all[0, 0, 0, 0] [1, 1, %size_s, 128] [1, 1, 1, 1]
+      : {whole} to tensor<1x1x?x128xf16>"""
+    runnable = obtain(LONG.mlir(arguments={"%all": whole}, before=sliced), target)
+    for problem in (replace(LONG, keys=keys) for keys in (1, 128, 333)):
+        query, key, value = inputs = problem.inputs()
+        padded = np.full((1, 1, 400, 128), np.nan, np.float16)
+        padded[:, :, : problem.keys] = value
+        assert judge(problem, inputs, runnable.run([query, key, padded], DEVICE)[0]).ok
+
+
+@pytest.mark.skipif(DEVICE != "sim", reason="no GPU has room for the keys")
+@chosen_or("gfx942")
+def test_a_loop_too_long_to_count_in_32_bits_is_refused(target):
+    runnable = obtain(replace(LONG, dynamic="s").mlir(), target)
+    with pytest.raises(RunError, match=r"more than \d+ steps; split the sum"):
+        runnable.count(dynamic_sizes=1 << 38)

@@ -41,11 +41,15 @@ if TYPE_CHECKING:
     from layout_passes.simulator.counting.counts import KernelCounts as KernelCounts
     from layout_passes.threads.distribute import DistributeTiles as DistributeTiles
     from layout_passes.threads.hardware_exp2 import HardwareExp2 as HardwareExp2
+    from layout_passes.threads.interleave import Interleave as Interleave
+    from layout_passes.threads.interleave import WavePriorities as WavePriorities
     from layout_passes.tiling.barriers import PlaceBarriers as PlaceBarriers
     from layout_passes.tiling.masked_tiles import MaskEdgesOnly as MaskEdgesOnly
     from layout_passes.tiling.masked_tiles import SkipMaskedTiles as SkipMaskedTiles
     from layout_passes.tiling.overlap import Overlap as Overlap
+    from layout_passes.tiling.ping_pong import PingPong as PingPong
     from layout_passes.tiling.plan_kernels import PlanKernels as PlanKernels
+    from layout_passes.tiling.softmax_steps import CheapRounding as CheapRounding
     from layout_passes.tiling.softmax_steps import ExpandSoftmax as ExpandSoftmax
     from layout_passes.tiling.softmax_steps import LazyRescale as LazyRescale
     from layout_passes.tiling.softmax_steps import LeanSoftmax as LeanSoftmax
@@ -63,6 +67,7 @@ _HOMES = {
     "AttentionPlan": "pipelines.attention.plan",
     "AttentionSupport": "pipelines.attention.calls",
     "CacheWarning": "pipelines.errors",
+    "CheapRounding": "tiling.softmax_steps",
     "Comparison": "pipelines.running.comparison",
     "CompileOptions": "pipelines.options",
     "CompileWarning": "diagnostics",
@@ -73,6 +78,7 @@ _HOMES = {
     "Explanation": "pipelines.explaining.explanation",
     "FuseMasks": "graph.fuse_masks",
     "HardwareExp2": "threads.hardware_exp2",
+    "Interleave": "threads.interleave",
     "KernelCounts": "simulator.counting.counts",
     "KernelFault": "host.errors",
     "LayoutError": "diagnostics",
@@ -82,6 +88,7 @@ _HOMES = {
     "OptionError": "pipelines.errors",
     "Overlap": "tiling.overlap",
     "PinScoreIndices": "graph.score_indices",
+    "PingPong": "tiling.ping_pong",
     "PlaceBarriers": "tiling.barriers",
     "PlanKernels": "tiling.plan_kernels",
     "PromoteToShared": "tiling.transfers",
@@ -94,6 +101,7 @@ _HOMES = {
     "VerifyConfigs": "guards.verify_configs",
     "VerifyLayouts": "guards.verify_layouts",
     "WarnStoredMasks": "graph.stored_masks",
+    "WavePriorities": "threads.interleave",
     "WideLoads": "tiling.transfers",
     "attention_support": "pipelines.attention.calls",
     "compile_file": "pipelines.compile",

@@ -30,6 +30,8 @@ from layout_passes.tiling.tiles import Tiles
 
 __all__ = ["delinearize", "workgroup_starts"]
 
+_MOST_SETS = 64  # Of chiplets, however many a target's settings claim.
+
 
 def workgroup_starts(
     tiles: Tiles, structure: Structure, hardware: Hardware, skippable: Sequence[Bound]
@@ -47,10 +49,7 @@ def workgroup_starts(
     number = Int(builder, builder.make(hal.InterfaceWorkgroupIDOp, 0).result)
 
     if hardware.chiplets > 1:
-        # Chiplets come in powers of two, so this is the most sets of them that divides the batch.
-        sets = (
-            (batch & (0 - batch)).at_least(1).at_most(hardware.chiplets) if skippable else hardware.chiplets
-        )
+        sets = _greatest_common_divisor(batch, hardware.chiplets) if skippable else hardware.chiplets
         number = _in_one_range_for_each(number, total, builder.integer(sets))
     together = _batch_run_together(structure, hardware) if skippable else 1
     counts = [batch // together, rows, builder.integer(together), columns]
@@ -69,9 +68,19 @@ def _in_one_range_for_each(number: Int, total: Int, sets: Int) -> Int:
     """Renumbers workgroups that are dealt to `sets` in turn, so that each set's are consecutive."""
     builder = number.builder
     number, total, sets = (builder.integer(each, "i32") for each in (number, total, sets))
-    turn, which = number // sets, number & (sets - 1)
+    turn, share = number // sets, total // sets
+    which, left_over = number - turn * sets, total - share * sets
     # The first sets get one more, where the total is no multiple.
-    return builder.integer(which * (total // sets) + which.at_most(total & (sets - 1)) + turn)
+    return builder.integer(which * share + which.at_most(left_over) + turn)
+
+
+def _greatest_common_divisor(value: Int, number: int) -> Int:
+    builder = value.builder
+    value, found = builder.integer(value, "i32"), builder.constant(1, "i32")
+    for divisor in (each for each in range(2, _MOST_SETS + 1) if number % each == 0):
+        divides = (value // divisor * divisor).compare("eq", value)
+        found = builder.select(divides, builder.constant(divisor, "i32"), found)
+    return Int(builder, found)
 
 
 def _batch_run_together(structure: Structure, hardware: Hardware) -> int:

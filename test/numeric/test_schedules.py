@@ -51,10 +51,12 @@ def test_a_matmul(target):
 
 
 @chosen_or("gfx942")
-@pytest.mark.parametrize("mask", [None, "causal"])
-def test_grids_that_are_no_multiple_of_the_chiplets(target, mask):
+@pytest.mark.parametrize(("mask", "chiplets"), [(None, 8), (None, 6), ("causal", 8), ("causal", 6)])
+def test_grids_that_are_no_multiple_of_the_chiplets(target, mask, chiplets):
+    """An MI300A has six."""
     problem = Attention(300, 20, 16, heads=None, mask=mask, dynamic="bm")
-    check_each([replace(problem, batch=batch) for batch in (1, 3, 6, 8, 12)], target)
+    batches = (1, 3, 4, 7, 12, 16)
+    check_each([replace(problem, batch=batch) for batch in batches], f"{target},chiplets={chiplets}")
 
 
 @chosen_or("gfx942")

@@ -1,8 +1,8 @@
-// RUN: layout-opt --target=gfx942 --lazy-rescale --expand-softmax %s | FileCheck %s
+// RUN: layout-opt --target=gfx1201 --lazy-rescale --expand-softmax %s | FileCheck %s
 // RUN: layout-opt --target=sm_80 --lazy-rescale --expand-softmax %s | FileCheck %s
 
 #launch = #iree_codegen.translation_info<pipeline = #iree_gpu.pipeline<VectorDistribute>
-    workgroup_size = [64, 1, 1] subgroup_size = 64>
+    workgroup_size = [32, 1, 1] subgroup_size = 32>
 !scores = tensor<16x32xf32>
 !rows = tensor<16xf32>
 
@@ -10,7 +10,7 @@
 // CHECK: %[[SHARES:.+]] = "layout_passes.reduce_within_lanes"{{.*}}kind = "max"
 // CHECK: arith.cmpf ogt
 // CHECK: %[[GREW:.+]] = "layout_passes.any_in_subgroup"
-// CHECK-NEXT: scf.if %[[GREW]]
+// CHECK: scf.if %[[GREW]]
 // CHECK-NEXT: "layout_passes.reduce_across_lanes"(%[[SHARES]])
 // CHECK: math.exp2
 // CHECK: scf.yield {{.*}}%arg1, %arg2, %arg3

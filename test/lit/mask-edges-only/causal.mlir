@@ -1,8 +1,8 @@
-// RUN: layout-opt --target=gfx942 --mask-edges-only --mask-edges-only %s | FileCheck %s --check-prefixes=CHECK,AMD
+// RUN: layout-opt --target=gfx1201 --mask-edges-only --mask-edges-only %s | FileCheck %s --check-prefixes=CHECK,AMD
 // RUN: layout-opt --target=sm_80 --mask-edges-only --mask-edges-only %s | FileCheck %s --check-prefixes=CHECK,NVIDIA
 
 #launch = #iree_codegen.translation_info<pipeline = #iree_gpu.pipeline<VectorDistribute>
-    workgroup_size = [64, 1, 1] subgroup_size = 64>
+    workgroup_size = [32, 1, 1] subgroup_size = 32>
 #config = #iree_gpu.lowering_config<{}>
 !tile = tensor<16x16xf32>
 

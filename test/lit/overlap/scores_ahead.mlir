@@ -5,10 +5,10 @@
 // CHECK: scf.for %[[I:.+]] = %c0 to %c15
 
 // A step takes the softmax of the scores that it was handed, and then multiplies the next step's.
-// CHECK: "layout_passes.softmax_step"
+// CHECK: math.exp2
 // CHECK: "layout_passes.read"(%[[KEYS]], %{{[0-9]+}})
 // CHECK: "layout_passes.read"(%[[VALUES:.+]], %[[I]])
 
 // The last step has no scores to multiply.
-// CHECK: "layout_passes.softmax_step"
+// CHECK: math.exp2
 // CHECK: "layout_passes.read"(%[[VALUES]], %c15)

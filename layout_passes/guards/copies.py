@@ -94,8 +94,11 @@ def _global_problems(access: GlobalOp, tracer: Tracer) -> Iterator[str]:
 
 
 def _is_multiple(amount: Expr, run: int) -> bool:
-    if amount.op == "arith.minsi":  # The size of a tile that may reach the end of its tensor.
-        return all(_is_multiple(each, run) for each in amount.args)
+    if amount.op in (
+        "arith.minsi",
+        "arith.select",
+    ):  # The size of a tile that may reach the end of its tensor.
+        return all(_is_multiple(each, run) for each in amount.args[-2:])
     return divisor_of(amount) % run == 0
 
 

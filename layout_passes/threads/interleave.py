@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, rocdl, vector
 
+from layout_passes.base import walk
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.guards.planned_kernel import PlannedKernel
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.dag import fold
-from layout_passes.ir.walking import body_of, children, element_bits, terminator
+from layout_passes.ir.walking import body_of, children, element_bits, element_type, terminator
 from layout_passes.isa import family_of
 from layout_passes.isa.amd import fence
 from layout_passes.threads.instruction_order import Instruction, Pace, in_order
@@ -33,6 +34,9 @@ _LOAD_LATENCY = 600
 _MATRIX_LATENCY = 16  # After the instruction's own cycles.
 
 _ANNOTATION = "llvm.loop_annotation"
+# IREE makes most other math ops calls of AMD's device library; see MLIR's `MathToROCDL.cpp`.
+_WITHOUT_LIBRARY = ("math.absf", "math.copysign", "math.fma", "math.sqrt")
+_WITHOUT_LIBRARY_IN_F32 = ("math.exp", "math.log")
 
 
 def _steps(kernel: PlannedKernel) -> Iterator[ir.Operation]:
@@ -46,6 +50,12 @@ def _steps(kernel: PlannedKernel) -> Iterator[ir.Operation]:
 def _is_staggered(kernel: PlannedKernel) -> bool:
     """Only a half barrier becomes a barrier without a fence."""
     return bool(kernel.ops("rocdl.s.barrier"))
+
+
+def _may_call_library(op: ir.Operation) -> bool:
+    if op.name in _WITHOUT_LIBRARY_IN_F32:
+        return element_type(op.result) != "f32"
+    return op.name.startswith(("math.", "arith.remf")) and op.name not in _WITHOUT_LIBRARY
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,9 @@ class Interleave(PlannedPass):
             # A packed instruction does the work of two, but cannot run beside a matrix instruction. It pays
             # only where some vector work is left over anyway. LLVM then unpacks those that stand behind one.
             vector_cycles = sum(each.cycles for each in instructions.values())
-            if 0 < vector_cycles <= pace.room * len(graph.of_kind("matrix")):
+            is_all_hidden = 0 < vector_cycles <= pace.room * len(graph.of_kind("matrix"))
+            # LLVM inlines no function that has a feature which its caller lacks.
+            if is_all_hidden and not any(map(_may_call_library, walk(kernel.function))):
                 launch = kernel.launch.with_llvm_attribute("target-features", "-packed-fp32-ops")
                 kernel.function.attributes["translation_info"] = launch.to_attr()
 

@@ -119,6 +119,15 @@ def test_transfers_and_the_schedule_are_shown_and_are_what_the_kernel_does():
         assert all(words in form for words in ("fills the buffer of V", "computes scores = Q·K"))
 
 
+def test_a_staggered_kernel_shows_its_schedule_and_its_folded_buffers():
+    (kernel,), text, _ = explained(Attention(4608, 4608, 128, heads=24).mlir(), "gfx950")
+    assert kernel["estimated"]["chosen"]["plan"]["schedule"]["staggered"]
+    for buffer in kernel["buffers"]:
+        layout = buffer["layout"]
+        assert layout["fold"] > 1 and f"after every {layout['fold']}, {buffer['copies']} copies" in text
+    assert len(kernel["buffers"]) == 2 and "ping-pong yes count" in text
+
+
 def test_a_runner_up_names_a_transfer_or_schedule_that_differs():
     tasks = Task("write", "B1"), Task("multiply", "1")
     staged = Transfer("A1"), Transfer("B1", "cp.async", width=8)

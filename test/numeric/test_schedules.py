@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from devices import DEVICE, chosen_or, judge, obtain
-from support.arrays import DTYPES
+from support.arrays import DTYPES, assert_close
 from support.attention import Attention
 from support.contractions import Matmul
 
@@ -43,6 +43,16 @@ def test_workgroups_whose_loops_differ_in_length(target):
 def test_a_mask_from_memory(target):
     masked = replace(LONG, head_size=64, mask="boolean", empty_rows=True)
     check_each([replace(masked, keys=keys) for keys in KEYS], target)
+
+
+@chosen_or("gfx942")
+@pytest.mark.parametrize(("op", "function"), [("tanh", np.tanh), ("exp", np.exp)])
+def test_a_score_region_leaves_no_call_in_the_loop(target, op, function):
+    """The simulator refuses one. Long heads leave so little vector work that packed instructions are off."""
+    problem = replace(BF16, keys=100, head_size=256, spread=1.0)
+    inputs = problem.inputs()
+    (result,) = obtain(problem.mlir(region=f"%x = math.{op} %score : f32"), target).run(inputs, DEVICE)
+    assert_close(result, problem.reference(inputs, function), 0.02)
 
 
 @chosen_or("gfx1100")

@@ -26,7 +26,7 @@ test: $(INSTALLED)
 	$(BIN)/lit -sv test/lit
 	$(PYTEST) -m "not shared and not torch and not browser and not rocm and not search"
 
-# A seeded slice of the search for wrong numbers over whole random programs.
+# A seeded slice of the search for wrong numbers, and the sweeps that would take `make test` past ten minutes.
 test-search: $(INSTALLED)
 	$(PYTEST) -m search
 

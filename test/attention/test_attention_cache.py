@@ -181,6 +181,7 @@ WORKER = """if True:
 """
 
 
+@pytest.mark.search
 def test_eight_processes_share_a_cache_while_some_are_killed(plan, tmp_path, monkeypatch):
     plan.save(tmp_path / "plan")
     np.savez(tmp_path / "inputs", *INPUTS)

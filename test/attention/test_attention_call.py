@@ -67,6 +67,7 @@ def test_lse_and_gradients_are_right(name, target):
         assert_close(got, exact, 2 * TOLERANCES[case.dtype])
 
 
+@pytest.mark.search
 def test_the_query_describes_the_kernels_that_the_planner_is_given(monkeypatch, tmp_path):
     found = []
 
@@ -243,6 +244,7 @@ def sabotage(monkeypatch, tmp_path):
     return install
 
 
+@pytest.mark.search
 def test_a_limit_of_the_planner_leads_to_the_plain_engine(sabotage):
     sabotage(leave_no_registers)
     with pytest.warns(CompileWarning, match="slower tile engine, because .* no tiling for the matrix cores"):

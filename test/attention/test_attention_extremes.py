@@ -44,6 +44,7 @@ def test_offsets_beyond_32_bits_are_followed(driver, case, target):
     assert_close(to_host(plan.execute(*arrays)), attend(*inputs, **case.settings).output)
 
 
+@pytest.mark.search
 def test_so_are_they_in_the_backward_pass_with_a_row_sum_on_fewer_workgroups_than_rows(driver, monkeypatch):
     monkeypatch.setitem(HARDWARE, "gfx950", replace(HARDWARE["gfx950"], most_grid_threads=157 * 64))
     inputs = TRAINED.arrays()
@@ -70,6 +71,7 @@ def test_a_very_long_query_fills_the_far_end_of_its_result(driver):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.search
 def test_a_chiplet_gets_whole_heads(driver, is_causal):
     """gfx942 deals its workgroups to eight chiplets in turn. Only those of the fourth are run."""
     inputs = [np.ones((4, 4, length, 32), np.float16) for length in (520, 8, 8)]

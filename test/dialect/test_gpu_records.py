@@ -204,6 +204,7 @@ def test_a_product_is_planned_for_its_own_size(tmp_path):
 @pytest.mark.parametrize(
     ("written_for", "used_on", "version"), [("gfx942", "mi308x", 1), ("mi308x", "mi300x", 2)]
 )
+@pytest.mark.search
 def test_a_decodes_plan_file_opens_on_every_product(tmp_path, written_for, used_on, version):
     """The count of units decides the split of the keys, and that is in the kernel's name."""
     source, flags = Attention(1, 4096, 64, heads=128).mlir(), ["--compile-to=executable-configurations"]

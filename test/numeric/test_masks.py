@@ -169,6 +169,7 @@ FORMS = [
 
 
 @pytest.mark.parametrize(("form", "target"), on_targets(FORMS))
+@pytest.mark.search
 def test_mask(form, target):
     arrays = random_arrays((ROWS, HEAD), (KEYS, HEAD), (KEYS, HEAD))
     expected = attend(*arrays, form.bias, scale=0.25)

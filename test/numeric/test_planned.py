@@ -25,6 +25,7 @@ DECODE = [
 
 
 @pytest.mark.parametrize(("problem", "target"), on_targets(DECODE))
+@pytest.mark.search
 def test_decode_splits_its_cache(problem, target):
     runnable = check(problem, target)
     if DEVICE == "sim":
@@ -35,6 +36,7 @@ def test_decode_splits_its_cache(problem, target):
 
 @pytest.mark.skipif(DEVICE != "sim", reason="it counts instructions")
 @pytest.mark.parametrize(("target", "head_size"), [("gfx1100", 512), ("gfx1201", 320)])
+@pytest.mark.search
 def test_few_rows_of_a_wide_head_stay_on_the_matrix_cores(target, head_size):
     problem = Attention(7, 70, head_size, batch=2, heads=1, mask="causal", dynamic="s")
     counts = check(problem, target).count(problem.inputs())[0]
@@ -46,6 +48,7 @@ def test_few_rows_of_a_wide_head_stay_on_the_matrix_cores(target, head_size):
     ("problem", "target"), on_targets([Matmul(m=70, n=90, k=100), Convolution(channels=24)])
 )
 @pytest.mark.parametrize("kernel", ["mma", "tile"])
+@pytest.mark.search
 def test_forced_contractions(problem, target, kernel):
     runnable = check(problem, target, kernel=kernel)
     if DEVICE == "sim":
@@ -57,6 +60,7 @@ LEFT_OUT = {"all": OPTIONAL} | {"+".join(OPTIONAL[i::4]): OPTIONAL[i::4] for i i
 
 
 @pytest.mark.parametrize(("passes", "target"), on_targets(LEFT_OUT))
+@pytest.mark.search
 def test_any_pass_can_be_left_out(passes, target):
     check(RAGGED, target, disabled_passes=LEFT_OUT[passes])
 

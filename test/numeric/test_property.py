@@ -20,6 +20,7 @@ RUNS = 30 if WANTED else 3
 @pytest.mark.filterwarnings("ignore:.*does not use the matrix cores. \\w+ has no matrix instruction for")
 @pytest.mark.filterwarnings("error::layout_passes.diagnostics.CompileWarning")
 @pytest.mark.parametrize(("seed", "target"), on_targets(SEEDS))
+@pytest.mark.search
 def test_random_program(seed, target, record_property):
     problems, options = random_program(seed, target, RUNS)
     runnable = obtain(problems[0].mlir(), target, **options)

@@ -40,6 +40,7 @@ def test_workgroups_whose_loops_differ_in_length(target):
 
 
 @chosen_or("gfx950")
+@pytest.mark.search
 def test_a_mask_from_memory(target):
     masked = replace(LONG, head_size=64, mask="boolean", empty_rows=True)
     check_each([replace(masked, keys=keys) for keys in KEYS], target)
@@ -62,6 +63,7 @@ def test_a_matmul(target):
 
 @chosen_or("gfx942")
 @pytest.mark.parametrize(("mask", "chiplets"), [(None, 8), (None, 6), ("causal", 8), ("causal", 6)])
+@pytest.mark.search
 def test_grids_that_are_no_multiple_of_the_chiplets(target, mask, chiplets):
     """An MI300A has six."""
     problem = Attention(300, 20, 16, heads=None, mask=mask, dynamic="bm")

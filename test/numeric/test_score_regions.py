@@ -78,6 +78,7 @@ REGIONS = [
 
 @pytest.mark.filterwarnings("error::layout_passes.diagnostics.CompileWarning")
 @pytest.mark.parametrize(("region", "target"), on_targets(REGIONS))
+@pytest.mark.search
 def test_score_region(region, target):
     sizes, inputs = region.sizes, region.sizes.inputs()
     runnable = obtain(region.mlir(), target)

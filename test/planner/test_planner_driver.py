@@ -161,6 +161,7 @@ def failing_after_code_generation(stages):
     return [*stages, Stage("sabotage", "hal", fail_on_later_tries)]
 
 
+@pytest.mark.search
 def test_a_failed_try_leaves_no_dumps_for_the_simulator(monkeypatch):
     monkeypatch.setattr(
         second_tries, "spilled_registers", lambda _: {"main_dispatch_0_attention_2x256x64x64x256": 64}
@@ -182,6 +183,7 @@ IREE_RATES = {"gfx942": (290, 328), "gfx950": (290, 328), "gfx1100": (1282, 1420
 @pytest.mark.parametrize(
     ("model", "shape"), [(0, (20, 4096, 64)), (1, (24, 4608, 128))], ids=["sdxl", "flux"]
 )
+@pytest.mark.search
 def test_shared_memory_traffic(target, model, shape):
     (counts,) = Runnable.from_string(attention(*shape), target=target).count()
     needed = 4 * shape[0] * shape[1] ** 2 * shape[2]

@@ -127,6 +127,7 @@ def test_a_branch_on_data_matters_only_if_it_changes_a_count(inside, limit, matt
 
 
 @pytest.mark.parametrize("target", ["gfx908", "gfx942", "gfx950", "gfx1100", "gfx1201"])
+@pytest.mark.search
 def test_full_size_attention(samples, target):
     options = CompileOptions(target=target, configs="iree")
     runnable, result = compile_runnable(read_source(samples / "sdxl_attention.mlir"), options)

@@ -43,6 +43,7 @@ def test_f16_gradients_stay_off_the_matrix_cores_of_cdna2(target, dtype, engine)
     ],
     ids=str,
 )
+@pytest.mark.search
 def test_right_and_on_the_matrix_cores(target, problem):
     runnable, inputs = Runnable.from_string(problem.mlir(), target=target), problem.inputs(0)
     (result,) = runnable.run(inputs)

@@ -9,7 +9,7 @@ from support.arrays import assert_close
 from support.paths import ROOT
 from support.reference import attend
 
-from layout_passes.pipelines import AttentionPlan, Explanation, RunError, Runnable
+from layout_passes.pipelines import AttentionPlan, Explanation, RunError, Runnable, compile_file
 
 pytestmark = pytest.mark.shared
 
@@ -106,12 +106,25 @@ def test_a_reports_keys_keep_their_meaning(released, tmp_path, monkeypatch):
     assert types_by_path(old) <= types_by_path(today)
     assert today["kernels"][0]["chosen_by"] == kernel["chosen_by"]
 
-    # The planner may come to choose otherwise. Held to the old plan, the layouts must be the same.
+    # The planner may choose otherwise. Held to the old plan and buffers, the layouts must be the same.
     entry = {"name": kernel["name"], "target": "gfx950", "plan": kernel["estimated"]["chosen"]["plan"]}
     plans = {"format": "layout-passes-plan", "version": 1, "kernels": [entry]}
-    (tmp_path / "plan.json").write_text(json.dumps(plans))
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(plans))
+    compile_file(old["subject"], target="gfx950", plan=path, emit_plan=path)
+    plans = json.loads(path.read_text())
+    transfers = {each["operand"]: each for each in plans["kernels"][0]["plan"]["transfers"]}
+    for buffer in kernel["buffers"]:
+        transfers[{"Q": "A1", "K": "B1", "V": "B2"}[buffer["name"]]]["shared"] = buffer["layout"]
+    path.write_text(json.dumps(plans))
+    held = report(plan=path)
+
     del kernel["why"], kernel["chosen_by"], kernel["estimated"]["runners_up"]
-    for path, was, now in differences(old, report(plan=tmp_path / "plan.json")):
+    for each in (kernel, held["kernels"][0]):
+        # LLVM may unroll the loop, which multiplies all its counts.
+        loop = each["measured"]["loop"]
+        each["measured"]["loop"] = {key: loop[key] / loop["matrix"] for key in loop if key != "is_loop"}
+    for key, was, now in differences(old, held):
         # Code and cost model may improve, but a figure does not change its unit.
-        assert path.startswith((".kernels.measured.", ".kernels.estimated.")), (path, was, now)
-        assert was / 1.9 < now < was * 1.9, path
+        assert key.startswith((".kernels.measured.", ".kernels.estimated.")), (key, was, now)
+        assert was / 1.9 < now < was * 1.9, key

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from layout_passes.ir.builder import Builder
     from layout_passes.threads.registers import Thread
 
-__all__ = ["Amd", "fence"]
+__all__ = ["SPACER", "Amd", "fence"]
+
+# To MLIR this intrinsic has effects, and LLVM deletes it.
+SPACER = "llvm.donothing"
 
 
 def fence(builder: Builder) -> None:

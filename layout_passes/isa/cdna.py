@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.dialect.shared_layout import SharedLayout
-from layout_passes.isa.amd import Amd
+from layout_passes.isa.amd import SPACER, Amd
 from layout_passes.isa.family import CopyPath, ReadInstruction
 from layout_passes.isa.traffic import VECTOR_BYTES, Access, Traffic, groups_of, run_dim
 
@@ -25,6 +25,13 @@ __all__ = ["Cdna", "DirectToLds", "TransposingRead"]
 class Cdna(Amd):
     hides_vector_work = True
     can_stagger = True
+
+    def counted_barrier(self, builder: Builder) -> None:
+        """`canonicalize` erases an `amdgpu.lds_barrier` that another follows directly."""
+        from iree.compiler.dialects import llvm
+
+        builder.make(llvm.CallIntrinsicOp, None, SPACER, [], [], [])
+        self.barrier(builder)
 
     def half_barrier(self, thread: Thread, half: int) -> None:
         from iree.compiler.dialects import rocdl

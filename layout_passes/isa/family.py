@@ -151,6 +151,10 @@ class Family(abc.ABC):
     def wait_for_copies(self, builder: Builder, spared: int) -> None:
         """For all but the `spared` copies that the thread started last."""
 
+    def counted_barrier(self, builder: Builder) -> None:
+        """One that is never merged with its neighbour. Where halves are staggered, two in a row are needed."""
+        raise NotImplementedError
+
     def half_barrier(self, thread: Thread, half: int) -> None:
         raise NotImplementedError
 

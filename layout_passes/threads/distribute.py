@@ -106,6 +106,7 @@ class _Distribution:
         steps = [step.op.block for step in kernel.all(StepOp) if step.loop is not None]
         on_matrix_cores = [block for block in steps if any(map(_intrinsic_of, children(block)))]
         self.interleaved = on_matrix_cores if family.hides_vector_work else []
+        barrier = family.counted_barrier if kernel.all(HalfBarrierOp) else family.barrier
         self.held: dict[ir.Value, Registers] = {}
         self.inference = Inference(self.held)
         self.handlers: dict[str, Callable[[ir.Operation], None]] = {
@@ -121,7 +122,7 @@ class _Distribution:
             StepOp.name: lambda op: self._step(StepOp(op)),
             WaitOp.name: lambda op: family.wait_for_copies(builder, WaitOp(op).spared),
             HalfBarrierOp.name: lambda op: family.half_barrier(self.thread, HalfBarrierOp(op).half),
-            BARRIER: lambda _: family.barrier(builder),
+            BARRIER: lambda _: barrier(builder),
             # The users of these take up their meaning.
             **dict.fromkeys(("tensor.empty", LoadOp.name, ReadOp.name, BufferOp.name), lambda _: None),
         }

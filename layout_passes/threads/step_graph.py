@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 from iree.compiler import ir
 
@@ -22,6 +23,7 @@ from layout_passes.ir.walking import (
     terminator,
     users,
 )
+from layout_passes.isa.amd import SPACER
 from layout_passes.threads.instruction_order import Instruction, Kind
 
 __all__ = ["LDS_BARRIER", "MATRIX_OPS", "StepGraph", "length_of"]
@@ -49,12 +51,19 @@ def _reads_shared(op: ir.Operation) -> bool:
     return op.name in _LOADS and str(op.operands[0].type.memory_space) == str(workgroup_memory())
 
 
+def _is_spacer(op: ir.Operation) -> bool:
+    return op.name == "llvm.call_intrinsic" and op.attributes["intrin"].value == SPACER
+
+
 class StepGraph:
     """An op that costs nothing, such as a shuffle, is no instruction. It goes where it is first needed."""
 
     def __init__(self, block: ir.Block, hardware: Hardware) -> None:
         self.block, self.hardware, self.ops = block, hardware, children(block)[:-1]
         self.inputs = {op: self._inputs(op) for op in self.ops}
+        for op, following in pairwise(self.ops):
+            if _is_spacer(op):  # It must stay before its barrier.
+                self.inputs[following].append(op)
         self.instructions: dict[ir.Operation, Instruction] = {}
         # The nearest instructions that each op's operands come from.
         self.sources: dict[ir.Operation, list[ir.Operation]] = {}
@@ -78,6 +87,8 @@ class StepGraph:
 
     def _kind(self, op: ir.Operation) -> Kind | None:
         name = op.name
+        if _is_spacer(op):
+            return None
         if name in MATRIX_OPS:
             return "matrix"
         if name in _LOADS:

@@ -3,6 +3,7 @@
 The planner takes a dynamic length to be long, so these small runs are of the kernels that large ones get.
 """
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from support.arrays import DTYPES, assert_close
 from support.attention import Attention
 from support.contractions import Matmul
 
-from layout_passes.pipelines import RunError
+from layout_passes.pipelines import RunError, Runnable, compile_string
 
 LONG = Attention(40, 700, 128, heads=1, dynamic="ms", spread=4.0)
 BF16 = replace(LONG, element="bf16")
@@ -54,6 +55,21 @@ def test_a_score_region_leaves_no_call_in_the_loop(target, op, function):
     inputs = problem.inputs()
     (result,) = obtain(problem.mlir(region=f"%x = math.{op} %score : f32"), target).run(inputs, DEVICE)
     assert_close(result, problem.reference(inputs, function), 0.02)
+
+
+@pytest.mark.parametrize("target", ["gfx942"])
+def test_two_barriers_in_a_row_stay_two(target, tmp_path):
+    """Staggered but not pipelined, a tile is read right after it is written."""
+    problem, path = Attention(128, 190, 64, heads=1), tmp_path / "plan.json"
+    compile_string(problem.mlir(), target=target, intrinsic="MFMA_F32_16x16x16_F16", emit_plan=path)
+    plans = json.loads(path.read_text())
+    plan = plans["kernels"][0]["plan"]
+    plan["tiles"].update(rows=128, stream=32)
+    plan.update(row_subgroups=8, column_subgroups=1, buffers=2, pipelined=False, ping_pong=True)
+    path.write_text(json.dumps(plans))
+    inputs = problem.inputs()
+    (result,) = Runnable.from_string(problem.mlir(), target=target, plan=path).run(inputs, "sim")
+    assert judge(problem, inputs, result).ok
 
 
 @chosen_or("gfx1100")

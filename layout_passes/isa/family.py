@@ -152,7 +152,7 @@ class Family(abc.ABC):
         """For all but the `spared` copies that the thread started last."""
 
     def counted_barrier(self, builder: Builder) -> None:
-        """One that is never merged with its neighbour. Where halves are staggered, two in a row are needed."""
+        """One that is never merged with its neighbour, as staggered halves may need two in a row."""
         raise NotImplementedError
 
     def half_barrier(self, thread: Thread, half: int) -> None:

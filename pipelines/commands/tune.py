@@ -113,9 +113,11 @@ def _main(argv: Sequence[str]) -> int:
     try:
         with ScratchFolder("layout-tune-") as scratch:
             _tune(arguments, options, source, Store(scratch))
-    except OutOfTime:
+    except OutOfTime as ended:
         goal = "the default was compiled" if arguments.save else "anything was timed"
         message = f"the budget of {arguments.budget:g} s ended before {goal}; give a larger --budget"
+        if ended.args:
+            message += f". It ran out while {ended}, which may have hung"
         raise LayoutError([Diagnostic("error", name, 0, 0, message)]) from None
     except RunError as error:
         raise LayoutError([Diagnostic("error", name, 0, 0, str(error))]) from None
@@ -141,8 +143,10 @@ def _check_usage(arguments: argparse.Namespace, options: CompileOptions) -> None
         raise OptionError(f"--device={arguments.device} cannot run code for --target={options.target}")
     path = arguments.output or arguments.save
     common.check_output(path)
-    if os.path.isfile(path) and os.path.isfile(arguments.file) and os.path.samefile(path, arguments.file):
-        raise OptionError(f"'{path}' is the input, and would be overwritten: name another output")
+    # With -o, a plan file may be tuned in place.
+    for read in filter(None, (arguments.file, arguments.save and options.plan)):
+        if os.path.isfile(path) and os.path.isfile(read) and os.path.samefile(path, read):
+            raise OptionError(f"'{path}' is the input, and would be overwritten: name another output")
 
 
 def _tune(
@@ -167,21 +171,23 @@ def _tune(
         return
     contest = Contest(bundle, store, find_target(bundle.target).device, budget, arguments.time_limit)
     gpu = gpu or _find_gpu(arguments, bundle.target, budget)
-    contest.run()
     text = sys.stderr if arguments.output == "-" else sys.stdout
+    device = f"{gpu['product']}, with kernels for {bundle.target}"
+    try:
+        contest.run()
+    except KeyboardInterrupt:
+        if contest.trials:
+            print(report.tables(contest, device), file=text, flush=True)
+        raise
     try:
         # The file goes first, so that a reader who closes the pipe does not cost the result.
         common.write_output(arguments.output, contest.plan_file())
     finally:
-        print(
-            report.tables(contest, f"{gpu['product']}, with kernels for {bundle.target}"),
-            file=text,
-            flush=True,
-        )
+        print(report.tables(contest, device), file=text, flush=True)
         _warn(bundle, list(report.warnings(contest)))
     if arguments.output != "-":
         words = ["layout-compile", bundle.source, *bundle.flags, f"--plan={arguments.output}"]
-        print(f"\nwrote {arguments.output}; compile with\n  {shlex.join(words)}")
+        print(f"\nwrote {arguments.output}; compile with\n  {shlex.join(words)} -o out.vmfb")
 
 
 def _find_gpu(arguments: argparse.Namespace, target: str | None, budget: Budget) -> dict[str, str]:

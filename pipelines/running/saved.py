@@ -78,6 +78,8 @@ def _unpacked(data: bytes, path: str | os.PathLike[str]) -> Saved:
                 f"'{path}' is a vmfb, which lacks what the simulator and the reference need; give "
                 "the MLIR, or a file from layout-run --save, or run it with iree-run-module"
             )
+        if "tuning.json" in archive.namelist():
+            raise RunError(f"'{path}' holds the candidates of layout-tune --save; give it to layout-tune")
         stored = json.loads(archive.read("program.json"))
         if stored["version"] != FORMAT_VERSION:
             raise RunError(

@@ -12,7 +12,7 @@ from layout_passes.pipelines.running.processes import StepResult, in_a_process
 
 
 class OutOfTime(Exception):
-    """The budget ended before a piece of work did."""
+    """The budget ended before a piece of work did. Its argument, if any, is the step that it cut short."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class Budget:
     def run(
         self, activity: str, step: Callable[..., None], arguments: Sequence[Any], time_limit: float
     ) -> StepResult:
-        """In a process of its own. A step that the budget cuts short has not hung, and raises OutOfTime."""
+        """In a process of its own. A step that the budget cuts short has not failed, and raises OutOfTime."""
         self.announce(activity)
         left = self.left
         result = in_a_process(step, arguments, min(time_limit, left))
         if result.timed_out and left < time_limit:
-            raise OutOfTime
+            raise OutOfTime(activity)
         return result

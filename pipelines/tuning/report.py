@@ -11,7 +11,7 @@ from layout_passes.pipelines.tuning.contest import DEFAULT, TUNED, WHOLE, Contes
 
 _ROW = "{:<2}{:<9}{:>10}{:>9}{:>8}{:>9}  {}"
 _LONGEST_REMARK = 400
-_NOT_TRIED = "not tried: the budget ended"
+_NOT_TRIED = "not tried: the run ended first"
 
 
 def tables(contest: Contest, device: str) -> str:

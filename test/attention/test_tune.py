@@ -100,7 +100,7 @@ def test_each_kernel_gets_its_winner_on_the_gpu_that_is_found(saved, card, run, 
     assert rows(done.stdout, MATMUL) == {"IREE": "100.0", "plan 1": "90.0", "* plan 2": "50.0"}
     assert rows(done.stdout, "the whole") == {"default": "300.0", "* tuned": "210.0", "IREE": "300.0"}
     assert "against the source, computed with NumPy" in done.stdout
-    assert f"layout-compile {saved.source} --target=gfx942 --plan={plan}" in done.stdout
+    assert f"layout-compile {saved.source} --target=gfx942 --plan={plan} -o out.vmfb" in done.stdout
     assert f"] trying plan 2 for {MATMUL}" in done.stderr
     # It is the file that those two were compiled with.
     assert plan.read_text() == saved.store.path(saved.bundle.kernels[0].others[0].plans).read_text()
@@ -156,6 +156,7 @@ def test_a_budget_that_times_nothing_leaves_the_earlier_file(saved, card, run, p
     card.seconds_a_step = 1000
     done = run(saved.file, "-o", plan, "--budget=500", "--time-limit=2000")
     assert (done.returncode, plan.read_text()) == (1, EARLIER) and "before anything was timed" in done.stderr
+    assert "which may have hung" in done.stderr
 
 
 def test_without_a_driver_the_remedy_is_another_machine(saved, run, plan, monkeypatch):
@@ -170,7 +171,13 @@ def test_an_interrupt_leaves_the_earlier_file(saved, card, run, plan, monkeypatc
         raise KeyboardInterrupt
 
     monkeypatch.setattr(contest.Contest, "_try", interrupt)
-    assert (run(saved.file, "-o", plan).returncode, plan.read_text()) == (130, EARLIER)
+    done = run(saved.file, "-o", plan)
+    assert (done.returncode, plan.read_text()) == (130, EARLIER)
+    assert rows(done.stdout, ATTENTION)["* plan 1"] == "200.0"
+
+
+def test_layout_run_names_the_command_for_a_saved_file(saved, command):
+    assert "give it to layout-tune" in command("layout-run", saved.file).stderr
 
 
 def test_without_the_reference_irees_kernels_stand_in(saved, card, run, plan, monkeypatch):
@@ -240,6 +247,7 @@ def test_a_machine_without_the_compiler_times_what_another_saved(saved, mock_lib
         ("{source} -o {plan} --device=hip --budget=nan", 2, "must be a number of seconds"),
         ("{source} -o {plan} --device=hip --candidates=0", 2, "must be from 1 to"),
         ("{source} -o {source} --device=hip", 2, "is the input, and would be overwritten"),
+        ("{source} --plan={plan} --save={plan} --target=gfx942", 2, "is the input, and would be overwritten"),
         ("{source} --save=- --target=gfx942", 2, "not for standard output"),
         ("{source}.zip -o {plan}", 1, "model.mlir.zip:1:1: error: cannot read the input"),
         ("{saved} -o {plan} --seed=3", 2, "is compiled already, so it takes no --seed"),

@@ -14,7 +14,7 @@ from layout_passes.isa.traffic import VECTOR_BYTES, Access, Traffic, groups_of, 
 if TYPE_CHECKING:
     from iree.compiler import ir
 
-    from layout_passes.ir.builder import Int
+    from layout_passes.ir.builder import Builder, Int
     from layout_passes.threads.global_memory import GlobalTile
     from layout_passes.threads.registers import Thread
     from layout_passes.threads.shared_memory import SharedBuffer

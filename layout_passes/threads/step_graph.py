@@ -52,7 +52,7 @@ def _reads_shared(op: ir.Operation) -> bool:
 
 
 def _is_spacer(op: ir.Operation) -> bool:
-    return op.name == "llvm.call_intrinsic" and op.attributes["intrin"].value == SPACER
+    return bool(op.name == "llvm.call_intrinsic" and op.attributes["intrin"].value == SPACER)
 
 
 class StepGraph:

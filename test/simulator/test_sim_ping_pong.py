@@ -91,7 +91,7 @@ def test_the_kernel_is_right(target):
 def test_only_the_barriers_count_differently_from_waves_in_step():
     (staggered,), (in_step,) = compiled("gfx950").count(), compiled("gfx950", "ping-pong").count()
     assert staggered == replace(in_step, barriers=staggered.barriers, resources=staggered.resources)
-    # The loop has seven steps. A wave passes one barrier more in each, three outside them, and a half barrier.
+    # A wave passes one barrier more in each of the seven steps, three outside them, and a half barrier.
     assert staggered.barriers - in_step.barriers == (7 + 3 + 1) * WAVES * staggered.workgroups
 
 

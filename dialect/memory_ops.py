@@ -116,7 +116,7 @@ class BufferOp(DeclaredOp):
     signature = "() -> (memref)"
     operand = Field[str](str)
     layout = Field[SharedLayout](SharedLayout)
-    copies = Field[int](Literal[1, 2, 3, 4])
+    copies = Field[int](Literal[1, 2, 3, 4, 5, 6, 7, 8])
     phase = Field[Phase](Phase)
 
     @classmethod

@@ -28,6 +28,7 @@ from layout_passes.repairs.slices import MendReversals, MendSlices
 from layout_passes.threads.distribute import DistributeTiles
 from layout_passes.threads.hardware_exp2 import HardwareExp2
 from layout_passes.threads.interleave import Interleave, WavePriorities
+from layout_passes.tiling.activations import CheapActivations
 from layout_passes.tiling.barriers import PlaceBarriers
 from layout_passes.tiling.masked_tiles import MaskEdgesOnly, SkipMaskedTiles
 from layout_passes.tiling.overlap import Overlap
@@ -46,6 +47,7 @@ ON_TILES: tuple[Pass, ...] = (
     LeanSoftmax(),
     LazyRescale(),
     CheapRounding(),
+    CheapActivations(),
     PromoteToShared(),
     WideLoads(),
     SharedLayouts(),

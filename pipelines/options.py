@@ -26,7 +26,7 @@ SWITCHABLE_PASSES = (
     *("fuse-attention", "warn-unfused-attention"),
     *("anchor-layouts", "fuse-masks", "split-cache", "skip-masked-tiles", "mask-edges-only"),
     *("lean-softmax", "lazy-rescale", "cheap-rounding", "wide-loads", "shared-layouts", "overlap"),
-    *("ping-pong", "hardware-exp2", "interleave", "wave-priorities"),
+    *("cheap-activations", "ping-pong", "hardware-exp2", "interleave", "wave-priorities"),
 )
 """The passes that `disabled_passes` may name. The guard rails are not among them."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from layout_passes.host.code import HostProgram
+from layout_passes.host.code import HostProgram, name_in_ptx
 from layout_passes.host.errors import RunError, UnsupportedError
 from layout_passes.simulator.assembly import PtxResources, Resources, read_resources, target_name
 from layout_passes.simulator.device.kernel import LoweredKernel
@@ -39,7 +38,7 @@ class DeviceModule:
         return read_resources(self.assembly, self.target)
 
     def defines(self, kernel: str) -> bool:
-        return _in_ptx(kernel) in self.parsed.kernels if self.target.is_nvidia else kernel in self.resources
+        return name_in_ptx(kernel) in self.parsed.kernels if self.target.is_nvidia else kernel in self.resources
 
     def resources_of(self, kernel: LoweredKernel) -> Resources | PtxResources:
         if self.target.is_nvidia:
@@ -51,13 +50,8 @@ class DeviceModule:
         if not self.target.is_nvidia:
             wave_size = self.resources[name].wave_size
             return LoweredKernel(self.parsed.function(name), variables, self.target, wave_size)
-        function = replace(prepared(self.parsed.function(_in_ptx(name))), name=name)
+        function = replace(prepared(self.parsed.function(name_in_ptx(name))), name=name)
         return LoweredKernel(function, variables, self.target, 32, self.shared_bytes.get(name, 0))
-
-
-def _in_ptx(kernel: str) -> str:
-    """IREE respells a name such as `main$async_dispatch_0`."""
-    return re.sub(r"\W", "_", kernel, flags=re.ASCII)
 
 
 class Program:

@@ -28,6 +28,8 @@ from layout_passes.ir.dag import reachable
 from layout_passes.planning.limits import LARGEST_HEAD, LONGEST_PLANE, TILE_REACH
 from layout_passes.planning.problem import ONE, ROWS, STREAM, Extent, Problem, Product, Tile
 
+_FUNCTION_WORK = 10  # Instructions, for one such as `tanh`.
+
 
 @dataclass(frozen=True)
 class Term:
@@ -95,8 +97,8 @@ def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
     return minor, math.gcd(16 // (bits_of(load.type) // 8), *sizes)
 
 
-def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
-    """Raises Unsupported."""
+def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = False) -> Structure:
+    """If a matmul is `swapped`, its rows are those of its second operand. Raises Unsupported."""
     stores = merge_dims(list(stores))
     outer = _outermost(store.value for store in stores)
     if not outer:
@@ -126,6 +128,7 @@ def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
     parallel = list(dict.fromkeys(each for store in stores for each in store.dims))
     if not inner:
         sides = [_dots_as_product(node, own, other) for node, (own, other) in zip(outer, sides, strict=True)]
+        sides = [pair[::-1] if swapped else pair for pair in sides]
     streamed = frozenset().union(*(other.dims for _, other in [*sides, *inner_sides]))
     owns = [own for own, _ in inner_sides or sides]
     dims = {
@@ -147,9 +150,20 @@ def structure_of(stores: Sequence[Store], hardware: Hardware) -> Structure:
         raise Unsupported("it has a contraction beside its chain of contractions")
     batch = tuple(each for each in parallel if each not in dims.values())
     structure = _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
+    structure = replace(structure, problem=replace(structure.problem, is_swapped=swapped and not inner))
     _check_results(structure)
     _check_reach(structure)
     return structure
+
+
+def swapped_structure(structure: Structure, hardware: Hardware) -> Structure | None:
+    """That of the transposed product, if this is a matmul that can be tiled so too."""
+    if structure.problem.is_chain or structure.problem.is_dots:
+        return None
+    try:
+        return structure_of(structure.stores, hardware, swapped=True)
+    except Unsupported:
+        return None
 
 
 def _dots_as_product(node: Expr, own: Expr, other: Expr) -> tuple[Expr, ...]:
@@ -202,6 +216,7 @@ def _with_problem(
     shapes = [(store, draft.stored_dims(store)) for store in stores]
     results = tuple(_tile(store.target, (ROWS, names[1]), dims) for store, names in shapes if len(names) == 2)
     (scores, softmax), plane = _scores(terms), [dims[ROWS], dims[STREAM]]
+    result_plane = [dims[ROWS], dims[terms[-1].product.produced]]
     bounds = separate_bounds(scores[0], -math.inf if softmax else 0, plane)[0] if scores else []
     problem = Problem(
         extents,
@@ -213,10 +228,18 @@ def _with_problem(
         mask_bytes=_mask_bytes(scores, plane),
         density=_density(bounds, plane, batch),
         batch_is_dynamic=any(each.size.number is None for each in batch),
+        result_work=0 if scores else _result_work(stores),
+        result_input_bytes=0 if scores else _mask_bytes([store.value for store in stores], result_plane),
         is_dots=len(terms) == 1 and terms[0].other.number == 1,
         score_inputs=tuple(_score_input(load, names, dims) for load, names in draft.score_inputs()),
     )
     return Structure(problem, dims, batch, repeats, terms, stores)
+
+
+def _result_work(stores: Sequence[Store]) -> int:
+    """About how many instructions it takes to get from a sum to what is stored."""
+    nodes = {n for store in stores for n in store.value.nodes(lambda n: _is_reduction(n) or n.op == "load")}
+    return sum(_FUNCTION_WORK if n.op.startswith("math.") else n.op.startswith("arith.") for n in nodes)
 
 
 def _with_twin(term: Term, terms: Sequence[Term], dims: dict[str, Expr]) -> Term:

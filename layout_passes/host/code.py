@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import base64
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from layout_passes.host.errors import InputError
 from layout_passes.host.signature import ValueType
+
+
+def name_in_ptx(kernel: str) -> str:
+    """IREE respells a name such as `main$async_dispatch_0`."""
+    return re.sub(r"\W", "_", kernel, flags=re.ASCII)
 
 
 @dataclass

@@ -3,6 +3,10 @@
 A map describes one plane, such as the keys of one head. Two more dimensions, with strides of 16 bytes and of
 4 GiB, take the plane's offset as coordinates. So one map serves every head, however the batch is laid out.
 Each workgroup builds its maps when it starts, in the launch's scratch memory.
+
+A row past the plane costs the engine about 10 cycles, which is four times as much as one inside. So a tile
+with 9 rows of 128 inside takes longer to fill than to multiply. Once a copy of a buffer holds those zeros, a
+second map moves the 9 rows alone.
 """
 
 from __future__ import annotations
@@ -76,7 +80,7 @@ class TensorMap:
 
     address: Int
     shared: SharedLayout
-    rows: int
+    rows: Int | int
 
     def build(self, binding: ir.Value, plane: Sequence[Int], draft: Int, lane: Int) -> None:
         """By one subgroup, in 128 bytes of shared memory at `draft`. `plane` is the sizes and the strides."""
@@ -147,7 +151,7 @@ class TensorMap:
         from iree.compiler.dialects import llvm, nvvm
 
         builder, shared = target.builder, self.shared
-        size = builder.constant(shared.size * shared.element_bytes, "i32")
+        size = builder.integer(self.rows * (shared.size // shared.lines * shared.element_bytes), "i32").value
         builder.make(nvvm.MBarrierArriveExpectTxOp, pointer(arrival, "shared"), size)
         for column in range(0, shared.shape[shared.minor], shared.pitch):
             panel = pointer(target + shared.in_panels(column) * shared.element_bytes, "shared")
@@ -159,6 +163,11 @@ class TensorMap:
                 pointer(arrival, "shared"),
                 [],
             )
+
+    def unless(self, condition: ir.Value, other: TensorMap) -> TensorMap:
+        rows = (self.address.builder.integer(each.rows, "i32") for each in (self, other))
+        address = self.address.unless(condition, other.address)
+        return TensorMap(address, self.shared, next(rows).unless(condition, next(rows)))
 
     def store(self, access: GlobalOp, source: Int, row: Int | int, columns: range) -> None:
         """Sends off `rows` rows of the buffer at `source`, which holds those `columns` of the tile."""

@@ -12,7 +12,7 @@ from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa import COPY_PATHS, PLAIN_COPY, PLAIN_READ, copy_paths_of, family_of, reads_of
 from layout_passes.isa.traffic import VECTOR_BYTES
 from layout_passes.planning.candidates import intrinsics_for, is_transposed, k_step, whole_size
-from layout_passes.planning.limits import MOST_COPIES
+from layout_passes.planning.limits import MOST_COPIES, MOST_STAGES
 from layout_passes.planning.needs import needs_of
 from layout_passes.planning.plan import DIRECT, Plan, Transfer, anchor_of, layouts_of, roles_of
 from layout_passes.planning.problem import ROWS, Problem, Role
@@ -40,6 +40,8 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
     names = [name for name, _ in problem.extents]
     if set(names) != set(dict(plan.tiles)):
         yield f"tiles names {', '.join(dict(plan.tiles))}, but the kernel's dimensions are {', '.join(names)}"
+    if plan.swapped != problem.is_swapped:
+        yield "only a matmul or a convolution whose results all have rows and columns can be swapped; clear that"
     if bool(plan.steps) == (plan.lanes is not None):
         yield "a plan needs either steps, for the matrix cores, or lanes; give one of them"
     elif plan.steps and len(plan.steps) != len(problem.products):
@@ -56,8 +58,11 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
         )
     if plan.lanes and plan.lanes.run & (plan.lanes.run - 1):
         yield f"the lanes' run is {plan.lanes.run}; use a power of two"
-    if plan.buffers > (MOST_COPIES if plan.pipelined or plan.producers else 2):
-        yield f"buffers is {plan.buffers}; use 0, 1 or 2, or up to {MOST_COPIES} with pipelined"
+    if plan.buffers > (MOST_STAGES if plan.producers else MOST_COPIES if plan.pipelined else 2):
+        yield (
+            f"buffers is {plan.buffers}; use 0, 1 or 2, or up to {MOST_COPIES} with pipelined, or "
+            f"{MOST_STAGES} with producers"
+        )
     if (
         plan.lanes
         and (count := plan.lanes.rows * plan.lanes.stream * plan.lanes.inner) != hardware.subgroup_size
@@ -152,7 +157,7 @@ def _transfer_mistake(
     block, widest = (transfer.width, transfer.depth), VECTOR_BYTES // copy.element_bytes
     if any(widest % size for size in block) or not copy.takes(*block):
         return f"width and depth must be powers of two up to {widest} that divide the tile {list(copy.shape)}"
-    most_copies = MOST_COPIES if role.kind == "streams" or plan.producers else 1
+    most_copies = MOST_STAGES if plan.producers else MOST_COPIES if role.kind == "streams" else 1
     if transfer.copies > most_copies or (transfer.reread and role.kind != "stays"):
         return (
             f"only an operand that streams may have more copies than one, up to {MOST_COPIES}, and only one "

@@ -6,6 +6,7 @@ __all__ = [
     "LONGEST_PLANE",
     "MOST_COPIES",
     "MOST_DECODE_ROWS",
+    "MOST_STAGES",
     "MOST_STEPS",
     "SHORT_WARPGROUP_STEP",
     "TILE_REACH",
@@ -22,6 +23,9 @@ LONGEST_PLANE = (1 << 31) - (1 << 16)
 
 MOST_COPIES = 4
 """Of one buffer in shared memory."""
+
+MOST_STAGES = 8
+"""Copies of a buffer that producers fill. A matmul's small tiles need that many in flight."""
 
 MOST_DECODE_ROWS = 64
 """Up to here attention is decoding, which may split its keys. With more rows it is a prefill."""

@@ -175,6 +175,7 @@ class Plan:
     producers: Natural = 0  # Further subgroups, which only copy. See `Schedule` for this and the next.
     persistent: bool = False
     stage_inputs: bool = False  # Whether producers bring masks and the like through shared memory.
+    swapped: bool = False  # Whether it is for the problem with a matmul's operands in each other's place.
 
     def tile(self, name: str) -> int:
         return 1 if name == ONE else dict(self.tiles)[name]
@@ -216,6 +217,7 @@ class Plan:
             f"{self.residence}, {self.buffers} buffered"
             f"{', pipelined' * self.pipelined}{', ping-pong' * self.ping_pong}"
             f"{f', {self.producers} producers' * bool(self.producers)}{', persistent' * self.persistent}"
+            f"{', swapped' * self.swapped}"
         )
 
 

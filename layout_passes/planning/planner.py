@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -22,7 +23,7 @@ from layout_passes.planning.candidates import (
     residences,
 )
 from layout_passes.planning.cost import Estimate, estimate
-from layout_passes.planning.limits import SHORT_WARPGROUP_STEP
+from layout_passes.planning.limits import MOST_DECODE_ROWS, SHORT_WARPGROUP_STEP
 from layout_passes.planning.needs import needs_of
 from layout_passes.planning.plan import Plan, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Problem
@@ -32,7 +33,7 @@ from layout_passes.planning.runners_up import Candidate, comparable_time, why_it
 from layout_passes.planning.transfers import buffered, completed, spelt_out, transfers_for
 from layout_passes.planning.warpgroups import warpgroup_forms, warpgroup_tilings
 
-__all__ = ["Decision", "NoPlan", "Preferences", "choose_plan", "estimate_of", "mma_obstacle", "wasted_work"]
+__all__ = ["Decision", "NoPlan", "Preferences", "choose_orientation", "choose_plan", "estimate_of", "may_gain_by_swap", "mma_obstacle", "wasted_work"]
 
 KernelKind = Literal["auto", "mma", "tile"]
 
@@ -229,9 +230,10 @@ class _Ranking:
 
     def finished(self, candidate: Candidate) -> Candidate:
         """Tells the register allocator the occupancy that the estimate counts on."""
-        plan, found, hardware = candidate.plan, candidate.estimate, self.hardware
+        found, hardware = candidate.estimate, self.hardware
+        plan = replace(candidate.plan, swapped=self.problem.is_swapped)
         if plan.producers:
-            return candidate
+            return replace(candidate, plan=plan)
         used = math.ceil(math.ceil(found.workgroups / hardware.units) * plan.subgroups / hardware.simds)
         asked = min(hardware.most_subgroups_asked, found.subgroups_per_simd, max(2, used))
         return replace(candidate, plan=replace(plan, subgroups_per_simd=asked))
@@ -290,3 +292,22 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
         + preferences.spare_registers
     )
     return Decision(best, runners_up, obstacle if preferences.kernel == "auto" else None, headroom)
+
+
+def may_gain_by_swap(problem: Problem) -> bool:
+    """An instruction has fewer columns than rows on NVIDIA, and stores are wide only along the columns."""
+    if problem.is_chain:
+        return False
+    rows, columns = (problem.extent(name).typical for name in (ROWS, problem.columns[0]))
+    return rows < min(columns, MOST_DECODE_ROWS) or any(tile.minor == 0 for tile in problem.results)
+
+
+def choose_orientation(
+    problem: Problem, swapped: Problem | None, hardware: Hardware, preferences: Preferences
+) -> Decision:
+    """The better of the decisions for a problem and for its `swapped` form. Raises NoPlan."""
+    decision = choose_plan(problem, hardware, preferences)
+    with suppress(NoPlan):
+        other = choose_plan(swapped, hardware, preferences) if swapped else decision
+        return min(decision, other, key=lambda each: comparable_time(each.chosen))
+    return decision

@@ -106,6 +106,9 @@ class Problem:
     batch_is_dynamic: bool = False  # `batch` is then a guess.
     is_dots: bool = False  # Whether it is a batch of dot products, written as a product with ones.
     score_inputs: tuple[Tile, ...] = ()  # What the scores load along the stream: masks, biases, statistics.
+    result_work: int = 0  # The instructions between a matmul's sum and what it stores.
+    result_input_bytes: int = 0  # What those load for each sum, such as a residual.
+    is_swapped: bool = False  # Whether a matmul's rows are those of its second operand.
 
     def extent(self, name: str) -> Extent:
         return dict(self.extents)[name]

@@ -27,6 +27,11 @@ class InFlight:
     layout: NestedLayout
     fragments: dict[Elements, list[ir.Value]]
 
+    @classmethod
+    def holding(cls, sums: Registers) -> InFlight:
+        """For sums that a loop has handed on before their product was done."""
+        return cls(sums.thread, sums.layout, {each: _floats(sums, [each]) for each in sums.fragments})
+
     def landed(self) -> Registers:
         """After the wait for it. That has no operands, so the uses must be kept from moving above it."""
         thread = self.thread

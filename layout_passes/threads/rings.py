@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from iree.compiler import ir
+
 from layout_passes.ir.builder import Int
 from layout_passes.isa.family import CopyPath
 from layout_passes.isa.hopper import MBARRIER_BYTES, Hopper
@@ -85,6 +87,11 @@ class Ring:
         if self.path.is_async and not self.path.is_bulk and self.is_read_in_place:
             # The producers could not do this: they went on before their copies had landed.
             Hopper.show_writes(self.count.builder)
+
+    def release_previous(self, unless: ir.Value) -> None:
+        """The copy before this one, of a buffer that only the matrix cores read."""
+        previous = (self.count - 1).unless(self.count.compare("eq", 0), 2 * self.buffer.copies - 1)
+        Hopper.arrive(replace(self, count=previous)._free, unless=self.buffer.thread.lane.unless(unless, 1))
 
     def release(self) -> None:
         if self._is_freed_by_all:

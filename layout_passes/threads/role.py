@@ -26,6 +26,7 @@ class Common:
     buffers: dict[ir.Value, SharedBuffer]
     rings: dict[ir.Value, Ring]
     maps: dict[ir.Value, TensorMap]
+    edge_maps: dict[ir.Value, TensorMap]  # For the rows of a plane's last tile alone.
 
     def with_own_addresses(self, zero: Int) -> Common:
         """ptxas spills an address that both roles hold, unless it cannot tell that they are the same."""
@@ -37,7 +38,7 @@ class Common:
         rings = {
             key: replace(each, mbarriers=own + (each.mbarriers - pool)) for key, each in self.rings.items()
         }
-        return Common(buffers, rings, self.maps)
+        return replace(self, buffers=buffers, rings=rings)
 
 
 class Role(Distribution):

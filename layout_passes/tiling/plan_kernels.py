@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 from iree.compiler import ir
@@ -18,14 +19,14 @@ from layout_passes.dialect.target import target_of
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.kernel_trace import Shapes, trace_kernel
 from layout_passes.formula.main_op import main_op
-from layout_passes.formula.structure import Structure, structure_of
+from layout_passes.formula.structure import Structure, structure_of, swapped_structure
 from layout_passes.ir.kernel import KernelContext
 from layout_passes.ir.names import SUBSPAN
 from layout_passes.ir.walking import ops_named
 from layout_passes.planning.legality import plan_mistakes
 from layout_passes.planning.plan import Plan
 from layout_passes.planning.plan_file import PlanFile, read_plans
-from layout_passes.planning.planner import Decision, KernelKind, NoPlan, Preferences, choose_plan, estimate_of
+from layout_passes.planning.planner import Decision, KernelKind, NoPlan, Preferences, choose_orientation, estimate_of, may_gain_by_swap
 from layout_passes.planning.runners_up import Candidate
 from layout_passes.planning.transfers import completed
 from layout_passes.tiling.launch_limits import Limit, check_at_launch, limits_of
@@ -68,13 +69,22 @@ class Tileable:
         except RecursionError:
             raise Unsupported("its fused ops form too long a chain") from None
 
+    def structure_for(self, plan: Plan) -> Structure:
+        return self._swapped if plan.swapped and self._swapped else self.structure
+
+    @cached_property
+    def _swapped(self) -> Structure | None:
+        return swapped_structure(self.structure, self.hardware)
+
     def decide(self, preferences: Preferences) -> Decision:
         """Raises NoPlan."""
-        return choose_plan(self.structure.problem, self.hardware, preferences)
+        problem = self.structure.problem
+        swapped = self._swapped.problem if may_gain_by_swap(problem) and self._swapped else None
+        return choose_orientation(problem, swapped, self.hardware, preferences)
 
     def accept(self, plan: Plan, origin: str) -> Decision:
         """A decision for a plan from the file `origin`. Raises LayoutError if the plan cannot work."""
-        problem = self.structure.problem
+        problem = self.structure_for(plan).problem
         if mistakes := plan_mistakes(problem, plan, self.hardware):
             note = Diagnostic("note", origin, 0, 0, "the plan is from this file")
             name = self.function.attributes["sym_name"].value
@@ -87,8 +97,9 @@ class Tileable:
     def tile(self, plan: Plan) -> list[Limit]:
         """Returns what the host must check, for `check_at_launch`. Raises Unsupported."""
         with self.function.context:
-            limits = limits_of(self.structure, self.shapes, plan, self.hardware)
-            tile_kernel(self.function, self.structure, plan, self.hardware, self.location)
+            structure = self.structure_for(plan)
+            limits = limits_of(structure, self.shapes, plan, self.hardware)
+            tile_kernel(self.function, structure, plan, self.hardware, self.location)
             provide_scratch(self.function)
         return limits
 

@@ -91,13 +91,15 @@ class _Tiler:
         builder = self.builder
         tiles = Tiles(builder, family_of(self.hardware), self.dims, dict(self.plan.tiles), {}, {}, {})
         tiles = replace(tiles, buffers=self._buffers(tiles))
-        grid = Grid(tiles, self.structure, self.hardware, self.skippable)
+        resident = self.plan.resident(self.hardware)
+        grid = Grid(tiles, self.structure, self.hardware, self.skippable, resident)
         if self.plan.schedule is None or not self.plan.schedule.persistent:
             self._rows(tiles.at(grid.one_workgroup_each()))
             return
-        most = self.hardware.units * self.plan.resident(self.hardware)
+        most = self.hardware.units * resident
         if maps := sum(transfer.is_bulk for transfer in self.plan.transfers):
-            add_scratch(builder, self.function, most, maps)
+            edges = 0 if self.structure.problem.is_chain else 2 * len(self.outer)  # One for each operand.
+            add_scratch(builder, self.function, most, maps + edges)
         grid.in_rounds(most, lambda starts: self._rows(tiles.at(starts)))
 
     def _rows(self, tiles: Tiles) -> None:

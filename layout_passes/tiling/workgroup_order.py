@@ -10,13 +10,22 @@ chiplet has a cache of its own. With 2 chiplets, and 2 heads of 4 tiles of rows:
 
 Under a causal mask some rows take far longer than others. The longest then go first, and every chiplet must
 get its share of them. So there chiplets are given whole heads, and share them where there are too few.
+
+A matmul's tiles share operands along their row and along their column. Those that run together therefore
+cover a square, and not a few whole rows. With 5 rows of 3 tiles, in stripes of 2 rows:
+
+    0  2  4
+    1  3  5
+    6  8 10
+    7  9 11
+   12 13 14
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import hal, iree_codegen
@@ -26,7 +35,7 @@ from layout_passes.formula.bands import Bound
 from layout_passes.formula.expr import Expr
 from layout_passes.formula.structure import Structure, extent_of
 from layout_passes.ir.builder import Int
-from layout_passes.planning.problem import ROWS
+from layout_passes.planning.problem import ROWS, Problem
 from layout_passes.tiling.rounds import Rounds
 from layout_passes.tiling.tiles import Tiles
 
@@ -39,7 +48,12 @@ class Grid:
     """The tiles of results, by number. `skippable` bounds shorten the loops of some."""
 
     def __init__(
-        self, tiles: Tiles, structure: Structure, hardware: Hardware, skippable: Sequence[Bound]
+        self,
+        tiles: Tiles,
+        structure: Structure,
+        hardware: Hardware,
+        skippable: Sequence[Bound],
+        resident: int,
     ) -> None:
         self.tiles, self.structure, self.hardware, self.skippable = tiles, structure, hardware, skippable
         self.builder = builder = tiles.builder
@@ -49,6 +63,7 @@ class Grid:
         self.sizes = [builder.integer(tiles.integer(each.size)) for each in structure.batch]
         self.batch = math.prod(self.sizes, start=builder.integer(1))
         self.total = self.batch * self.rows * self.columns
+        self.stripe = _stripe_height(structure.problem, tiles.sizes, hardware, resident)
 
     def _launch(self, workgroups: Int) -> Int:
         """Sets the size of the grid, and returns this workgroup's number."""
@@ -64,6 +79,8 @@ class Grid:
         if chiplets > 1:
             sets = _greatest_common_divisor(self.batch, chiplets) if self.skippable else chiplets
             number = _in_one_range_for_each(number, self.total, builder.integer(sets))
+        if self.stripe > 1:
+            return self._starts(*self._in_stripes(number))
         together = _batch_run_together(self.structure, self.hardware) if self.skippable else 1
         counts = [self.batch // together, self.rows, builder.integer(together), self.columns]
         group, row, member, part = delinearize(number, counts)
@@ -81,12 +98,22 @@ class Grid:
             number = rounds.tile_in(builder.integer(round_, "i32"))
             if self.skippable:
                 entry, part, row = delinearize(number, [self.batch, self.columns, self.rows])
+            elif self.stripe > 1:
+                entry, row, part = self._in_stripes(number)
             else:
                 entry, row, part = delinearize(number, [self.batch, self.rows, self.columns])
             work(self._starts(entry, self._longest_first(row), part))
             return []
 
         builder.loop(0, builder.integer(rounds.count), [], one_round)
+
+    def _in_stripes(self, number: Int) -> tuple[Int, Int, Int]:
+        """The batch entry, the row and the column of a tile."""
+        entry, within = delinearize(number, [self.batch, self.rows * self.columns])
+        stripe, place = delinearize(within, [self.rows, self.columns * self.stripe])
+        top = stripe * self.stripe
+        column, down = delinearize(place, [self.columns, (self.rows - top).at_most(self.stripe)])
+        return entry, top + down, column
 
     def _starts(self, entry: Int, row: Int, part: Int) -> dict[Expr, Int]:
         structure, sizes, dims = self.structure, self.tiles.sizes, self.structure.dims
@@ -99,6 +126,26 @@ class Grid:
     def _longest_first(self, row: Int) -> Int:
         """So that short tiles fill the gaps at the end."""
         return self.rows - 1 - row if any(bound.slopes[0] > 0 for bound in self.skippable) else row
+
+
+def _stripe_height(problem: Problem, tile: Mapping[str, int], hardware: Hardware, resident: int) -> int:
+    """In tiles. It is 1 where one row of tiles after another reads as little from memory."""
+    if problem.is_chain or problem.extent(ROWS).typical <= tile[ROWS]:
+        return 1
+    columns = problem.columns[0]
+    together = hardware.units // hardware.chiplets * resident
+    is_narrow = problem.extent(columns).typical ** 2 <= together * tile[ROWS] * tile[columns]
+    if is_narrow or _streamed_bytes(problem) <= hardware.cache_bytes // hardware.chiplets // 4:
+        return 1
+    return 1 << round(math.log2(max(1, together * tile[columns] / tile[ROWS])) / 2)
+
+
+def _streamed_bytes(problem: Problem) -> int:
+    """What every tile of rows reads alike, in one batch entry."""
+    return problem.repeats * sum(
+        math.prod(problem.extent(name).typical for name in p.other.dims) * p.other.element_bytes
+        for p in problem.products
+    )
 
 
 def _in_one_range_for_each(number: Int, total: Int, sets: Int) -> Int:
@@ -124,10 +171,7 @@ def _batch_run_together(structure: Structure, hardware: Hardware) -> int:
     """The most batch entries, counted from the innermost, whose streams fit in half a chiplet's cache."""
     streamed = [term.other for term in structure.terms]
     problem, together, room = structure.problem, 1, hardware.cache_bytes // hardware.chiplets // 2
-    size = problem.repeats * sum(
-        math.prod(problem.extent(name).typical for name in p.other.dims) * p.other.element_bytes
-        for p in problem.products
-    )
+    size = _streamed_bytes(problem)
     for each in reversed(structure.batch):
         count = extent_of(each.size).size
         if count is None:

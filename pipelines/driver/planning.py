@@ -231,10 +231,11 @@ def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str
             raise LayoutError([limit]) from None
     if decision.obstacle:
         _warn_off_matrix_cores(compilation, kernel, tileable, decision.obstacle)
+    plan = decision.chosen.plan
+    problem = tileable.structure_for(plan).problem
     try:
-        plan = decision.chosen.plan
         if WideLoads.name in options.disabled_passes:
-            plan = with_plain_loads(tileable.structure.problem, plan, tileable.hardware)
+            plan = with_plain_loads(problem, plan, tileable.hardware)
         limits = tileable.tile(plan)
     except Unsupported as reason:
         _check_is_not_fused(kernel, reason)
@@ -243,7 +244,7 @@ def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str
     compilation.describe(kernel)
     has_scratch = any(transfer.is_bulk for transfer in plan.transfers)
     planning = Planning(
-        tileable.hardware, tileable.structure.problem, decision, why, given is not None, has_scratch
+        tileable.hardware, problem, decision, why, given is not None, has_scratch
     )
     compilation.record(kernel, planning=planning)
     return limits

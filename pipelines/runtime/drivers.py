@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 
 from layout_passes.dialect.hardware import HARDWARE, Hardware
 from layout_passes.dialect.products import for_device
+from layout_passes.host.code import name_in_ptx
 from layout_passes.host.errors import RunError
 from layout_passes.pipelines.forks import claim_driver
 from layout_passes.pipelines.runtime.libraries import NEEDS, hip_library_names, load_library
@@ -99,7 +100,8 @@ class Gpu:
                 if image not in self._modules:
                     self._call("load", byref(module), image)
                     self._modules[image] = module
-                self._call("function", byref(function), self._modules[image], name.encode())
+                symbol = name_in_ptx(name) if self.kind == "cuda" else name
+                self._call("function", byref(function), self._modules[image], symbol.encode())
                 self._allow_shared_memory(function, shared_bytes)
             self._functions[image, name] = function
         return self._functions[image, name]

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from layout_passes.host.code import HostProgram
+from layout_passes.host.code import HostProgram, name_in_ptx
 from layout_passes.pipelines.runtime.launches import EntryPoint
 
 if TYPE_CHECKING:
@@ -83,7 +83,8 @@ def entry_points(result: CompileResult) -> dict[str, EntryPoint]:
     planned = {kernel.name for kernel in result.kernels if kernel.planning}
     found = {}
     for name, export in result.snapshots["executable-targets"].items():
-        whole_name = re.compile(re.escape(name.encode()) + rb"\b")  # `dispatch_1` is in `dispatch_10` too.
+        spellings = "|".join(map(re.escape, (name, name_in_ptx(name))))
+        whole_name = re.compile(rf"({spellings})\b".encode())  # `dispatch_1` is in `dispatch_10` too.
         image = next(each for each in images if whole_name.search(images[each]))
         # IREE reads the grid's size for one thing: the step of the loop that it puts around a kernel.
         loops = export.reads_grid_size and name not in planned

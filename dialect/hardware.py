@@ -93,6 +93,7 @@ class Hardware(Limits):
     shared_bytes_reserved: int = 0  # By the driver, per workgroup.
     most_subgroups_asked: int = 2  # Per SIMD, of the register allocator. It finds room for more by itself.
     simds: int = 4
+    is_timed: bool = False  # Whether its plans have been timed against IREE's kernels, and not only counted.
 
     def __hash__(self) -> int:
         """The planner's caches hash a record for each candidate, so this leaves the tables out."""
@@ -335,6 +336,7 @@ _SM_80 = Hardware(
     keeps_short_runs=True,
     most_grid_threads=1 << 41,
     repeated_writes_race=True,
+    is_timed=True,
     shared_bytes_reserved=1024,
     most_subgroups_asked=4,
 )

@@ -45,6 +45,8 @@ class KernelRecord:
     anchors: int = 0
     """How many `to_layout` ops our passes placed."""
     planning: Planning | None = None
+    why_irees: str | None = None
+    """What is worse about the planner's best, for a matmul that it left to IREE."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ class DeviceModule:
         return read_resources(self.assembly, self.target)
 
     def defines(self, kernel: str) -> bool:
-        return name_in_ptx(kernel) in self.parsed.kernels if self.target.is_nvidia else kernel in self.resources
+        return (
+            name_in_ptx(kernel) in self.parsed.kernels if self.target.is_nvidia else kernel in self.resources
+        )
 
     def resources_of(self, kernel: LoweredKernel) -> Resources | PtxResources:
         if self.target.is_nvidia:

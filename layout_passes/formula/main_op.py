@@ -23,7 +23,7 @@ def _is_sum_of_products(op: ir.Operation, with_dots: bool) -> bool:
     if not (is_structured(op) and len(op.results) == 1):
         return False
     try:
-        *inputs, result = map(_loops_used, indexing_maps(op))
+        *inputs, result = map(loops_used, indexing_maps(op))
     except Unsupported:
         return False
     summed = {frozenset(loops & result) for loops in inputs if loops - result}
@@ -32,7 +32,7 @@ def _is_sum_of_products(op: ir.Operation, with_dots: bool) -> bool:
     }
 
 
-def _loops_used(map: ir.AffineMap) -> set[int]:
+def loops_used(map: ir.AffineMap) -> set[int]:
     parts = reachable(
         list(map.results), lambda e: (e.lhs, e.rhs) if isinstance(e, ir.AffineBinaryExpr) else ()
     )

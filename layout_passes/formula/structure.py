@@ -145,6 +145,8 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
     fixed = frozenset().union(*(own.dims for own, _ in sides))
     for node, (own, other) in zip(outer, sides, strict=True):
         column = _pick("columns", parallel, lambda d: d in other.dims and d not in fixed)  # noqa: B023
+        if not inner:
+            own, other = _as_one_row(own, dims[ROWS]), _as_one_row(other, column)
         terms.append(_term(node, own, other, STREAM, _name(dims, "columns", column), dims, hardware))
     if any(term.product.own for term in terms[len(inner) :]) and inner:
         raise Unsupported("it has a contraction beside its chain of contractions")
@@ -164,6 +166,13 @@ def swapped_structure(structure: Structure, hardware: Hardware) -> Structure | N
         return structure_of(structure.stores, hardware, swapped=True)
     except Unsupported:
         return None
+
+
+def _as_one_row(operand: Expr, across: Expr) -> Expr:
+    """A matvec's vector as a matrix, so that it is copied like any tile. Any aligned stride will do."""
+    if operand.op != "load" or across.size.number != 1:
+        return operand
+    return Expr("load", operand.type, [operand.args[0] + across * 16, operand.args[1]], operand.detail)
 
 
 def _dots_as_product(node: Expr, own: Expr, other: Expr) -> tuple[Expr, ...]:

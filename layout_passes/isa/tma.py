@@ -4,9 +4,7 @@ A map describes one plane, such as the keys of one head. Two more dimensions, wi
 4 GiB, take the plane's offset as coordinates. So one map serves every head, however the batch is laid out.
 Each workgroup builds its maps when it starts, in the launch's scratch memory.
 
-A row past the plane costs the engine about 10 cycles, which is four times as much as one inside. So a tile
-with 9 rows of 128 inside takes longer to fill than to multiply. Once a copy of a buffer holds those zeros, a
-second map moves the 9 rows alone.
+A box that reaches past its plane is slow: on an H200, each row that lies outside takes about 10 cycles.
 """
 
 from __future__ import annotations

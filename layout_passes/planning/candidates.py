@@ -224,7 +224,9 @@ def pipelines(problem: Problem, plan: Plan, needs: Needs, hardware: Hardware) ->
         # Scores that run ahead cost registers, and are for nothing unless their softmax can then be hidden.
         can_gain = family.hides_vector_work and plan.residence != "shared"
     else:
-        # With two buffers, asynchronous copies are a step ahead already.
+        # With two buffers, asynchronous copies are a step ahead already. Only more of them get further.
+        if is_async and plan.steps and steps >= 2 * MOST_COPIES:
+            yield from ((replace(plan, pipelined=True), buffers) for buffers in (MOST_COPIES, 3))
         can_gain = family.read_ahead_registers > 0 and not is_async
     if not (can_gain and plan.steps and steps >= _FEWEST_PIPELINED_STEPS):
         return

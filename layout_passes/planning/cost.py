@@ -103,7 +103,8 @@ def _latency(problem: Problem, plan: Plan, needs: Needs, staged: list[Transfer],
         # Nothing is in flight while the workgroup waits, so the transfer itself counts too.
         return alone + _MEMORY_LATENCY + needs.streamed / _CACHE_BYTES_PER_CYCLE * bool(staged)
     waits = 2 if has_one_buffer and not any(needs.in_transit.values()) else 1
-    return max(alone, waits * _MEMORY_LATENCY)
+    in_flight = 1 if problem.is_chain else max(1, plan.buffers - 1)
+    return max(alone, waits * _MEMORY_LATENCY / in_flight)
 
 
 def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | None = None) -> Estimate:
@@ -162,6 +163,7 @@ def estimate(problem: Problem, plan: Plan, hardware: Hardware, needs: Needs | No
     total *= 1 + _CROWDING * max(0, registers / budget - _ROOMY)
     total *= 1 + _LOCKSTEP * (min(slots, per_unit) == 1 and per_simd > 1 and not plan.ping_pong)
     traffic = growth * problem.batch * steps * needs.streamed + workgroups * (once + kept)
+    traffic = traffic if problem.is_chain else problem.matmul_bytes
     memory = traffic / hardware.memory_gb_per_s * hardware.clock_ghz
     return Estimate(
         microseconds=blend(total, memory) / hardware.clock_ghz / 1000,

@@ -18,6 +18,7 @@ from layout_passes.dialect.hardware import HARDWARE, Hardware
 from layout_passes.dialect.products import architectures_run_by
 from layout_passes.dialect.records import MalformedRecord, from_plain, to_plain
 from layout_passes.planning.plan import Plan
+from layout_passes.planning.problem import PRODUCT_DIMS
 
 __all__ = ["PlanFile", "format_plans", "plan_to_json", "read_plans"]
 
@@ -28,7 +29,6 @@ _SINCE_CHECKSUMS |= {"producers": 0, "persistent": False, "panelled": False}
 _SINCE_CHECKSUMS |= {"producer_registers": 0, "stage_inputs": False, "swapped": False}
 _REFORMED_VERSION = 4
 _MOST_BYTES = 64 << 20
-_PRODUCT_DIMS = 3  # A single product has rows, a stream and columns. Attention has a head too.
 
 
 @dataclass(frozen=True)
@@ -172,6 +172,6 @@ def _plans_in(document: Any) -> PlanFile:
                 f"kernels[{number}] is a second plan for kernel '{entry.name}' on {entry.target}; keep one"
             )
         plans[entry.name, entry.target] = entry.as_meant()
-        if not units and len(entry.plan.tiles) > _PRODUCT_DIMS and entry.target in HARDWARE:
+        if not units and len(entry.plan.tiles) > PRODUCT_DIMS and entry.target in HARDWARE:
             units = entry.units or HARDWARE[entry.target].units
     return PlanFile(plans, units, bool(plans) and (parsed.old_kernels or parsed.version < _REFORMED_VERSION))

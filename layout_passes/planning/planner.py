@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -14,6 +14,7 @@ from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.products import portable
 from layout_passes.isa.hopper import RegisterSplit
+from layout_passes.planning.bar import Bar, shortfall
 from layout_passes.planning.candidates import (
     buffer_counts,
     intrinsics_for,
@@ -24,7 +25,8 @@ from layout_passes.planning.candidates import (
 )
 from layout_passes.planning.cost import Estimate, estimate
 from layout_passes.planning.limits import MOST_DECODE_ROWS, SHORT_WARPGROUP_STEP
-from layout_passes.planning.needs import needs_of
+from layout_passes.planning.matmul_cost import estimate_matmul
+from layout_passes.planning.needs import Needs, needs_of
 from layout_passes.planning.plan import Plan, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Problem
 from layout_passes.planning.role_cost import estimate_with_roles
@@ -33,7 +35,17 @@ from layout_passes.planning.runners_up import Candidate, comparable_time, why_it
 from layout_passes.planning.transfers import buffered, completed, spelt_out, transfers_for
 from layout_passes.planning.warpgroups import warpgroup_forms, warpgroup_tilings
 
-__all__ = ["Decision", "NoPlan", "Preferences", "choose_orientation", "choose_plan", "estimate_of", "may_gain_by_swap", "mma_obstacle", "wasted_work"]
+__all__ = [
+    "Decision",
+    "NoPlan",
+    "Preferences",
+    "choose_orientation",
+    "choose_plan",
+    "estimate_of",
+    "may_gain_by_swap",
+    "mma_obstacle",
+    "wasted_work",
+]
 
 KernelKind = Literal["auto", "mma", "tile"]
 
@@ -42,6 +54,7 @@ _FINALISTS = 16
 # Below this many rows a matrix instruction is mostly padding, and plain lanes keep up with memory.
 _FEWEST_MMA_ROWS = 4
 _SHORTEST_CACHE = 256
+_SHORTEST_MATVEC = 64
 # By a vector instruction. CDNA's others are reached by copies, which fill the room that pipelining makes.
 _NAMEABLE_REGISTERS = 256
 
@@ -58,6 +71,7 @@ class Preferences:
     intrinsic: Intrinsic | None = None
     spare_registers: int = 0
     typical_length: int | None = None  # Of dynamic sizes, for a plan with producers.
+    bar: Bar | None = None  # What a matmul's plan must be no worse than.
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,12 @@ def is_matrix_product(problem: Problem) -> bool:
     return all(extent.typical >= _FEWEST_MMA_ROWS for _, extent in problem.extents)
 
 
+def is_long_matvec(problem: Problem) -> bool:
+    """Whether it reads so large a matrix that only the speed of that counts."""
+    _, *others = sorted(extent.typical for _, extent in problem.extents)
+    return min(problem.extent(STREAM).typical, *others) >= _SHORTEST_MATVEC
+
+
 def wasted_work(problem: Problem, plan: Plan, unit: int = 16) -> float:
     """The MMA work of a plan over that of the problem with every size rounded up to `unit`."""
     tiles = dict(plan.tiles)
@@ -137,13 +157,18 @@ def _register_limit(plan: Plan, hardware: Hardware) -> int:
 
 def estimate_of(problem: Problem, plan: Plan, hardware: Hardware) -> Estimate:
     """Of a plan with its transfers and schedule."""
-    model = estimate_with_roles if plan.producers else estimate
-    return model(problem, plan, hardware, needs_of(problem, plan, hardware))
+    return _model_for(problem, plan)(problem, plan, hardware, needs_of(problem, plan, hardware))
+
+
+def _model_for(problem: Problem, plan: Plan) -> Callable[[Problem, Plan, Hardware, Needs], Estimate]:
+    if not plan.producers:
+        return estimate
+    return estimate_with_roles if problem.is_chain else estimate_matmul
 
 
 class _Ranking:
-    def __init__(self, problem: Problem, hardware: Hardware, spare: int) -> None:
-        self.problem, self.hardware, self.spare = problem, hardware, spare
+    def __init__(self, problem: Problem, hardware: Hardware, spare: int, bar: Bar | None) -> None:
+        self.problem, self.hardware, self.spare, self.bar = problem, hardware, spare, bar
         self.allowed = _allowed_waste(problem)
         # On Hopper it is that of sm_80, whose plans the model was fitted to. Longer steps spill.
         self.room_without_roles = portable(hardware).shared_bytes_per_workgroup
@@ -173,6 +198,8 @@ class _Ranking:
             in_sequence = ((plan, buffers) for buffers in buffer_counts(problem, tiling))
             for form, buffers in (*pipelines(problem, plan, needs, hardware), *in_sequence):
                 variant = buffered(problem, form, buffers)
+                if self.bar and shortfall(problem, variant, self.bar, hardware.units):
+                    continue
                 fits = needs.shared_bytes(variant) <= self.room_without_roles
                 if fits and needs.registers(variant) <= _register_limit(variant, hardware):
                     yield Candidate(variant, estimate(problem, variant, hardware, needs))
@@ -197,7 +224,7 @@ class _Ranking:
             )
             fits = needs.shared_bytes(plan) <= min(hardware.shared_bytes_per_workgroup, of_unit)
             if fits and needs.registers(plan) <= _register_limit(plan, hardware):
-                yield Candidate(plan, estimate_with_roles(problem, plan, hardware, needs))
+                yield Candidate(plan, _model_for(problem, plan)(problem, plan, hardware, needs))
 
     def screened(self, tiling: Plan) -> Candidate | None:
         """The first variant that hides its stalls, or else the best of those that fit."""
@@ -266,13 +293,18 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
         raise NoPlan(obstacle)
     rows, is_long = problem.extent(ROWS).typical, problem.extent(STREAM).typical >= _SHORTEST_CACHE
     few_rows = problem.is_chain and rows < _FEWEST_MMA_ROWS and is_long and not forced
-    ranking, ranked = _Ranking(problem, hardware, preferences.spare_registers), []
+    ranking, ranked = _Ranking(problem, hardware, preferences.spare_registers, preferences.bar), []
     if preferences.kernel != "tile" and not obstacle and not few_rows:
         ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic))
         if not ranked and problem.is_chain:
             ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic, overshoot=True))
         with_roles = ranking.with_roles(warpgroup_tilings(problem, hardware, preferences.intrinsic))
         ranked = _merged(ranked, with_roles)
+        if not ranked and preferences.bar:
+            best = choose_plan(problem, hardware, replace(preferences, bar=None)).chosen.plan
+            raise NoPlan(
+                f"its best plan {shortfall(problem, best, preferences.bar, hardware.units) or 'is a plain kernel'}"
+            )
         if not ranked:
             obstacle = (
                 f"no tiling for the matrix cores fits the registers and shared memory of {hardware.arch}"

@@ -6,16 +6,18 @@ gives a rows x stream tile (Q.K), or sums over the stream and gives rows x colum
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from layout_passes.dialect.hardware import bits_of
 
-__all__ = ["ONE", "ROWS", "STREAM", "Extent", "Problem", "Product", "Role", "Tile"]
+__all__ = ["ONE", "PRODUCT_DIMS", "ROWS", "STREAM", "Extent", "Problem", "Product", "Role", "Tile"]
 
 ROWS, STREAM = "rows", "stream"
 ONE = "one"  # In place of the rows, for a tile that is the same in all of them.
+PRODUCT_DIMS = 3  # A single product has rows, a stream and columns. Attention has a head too.
 
 # What the cost model assumes of a size that is known only at run time.
 _TYPICAL = 2048
@@ -143,6 +145,15 @@ class Problem:
     def input_roles(self) -> tuple[Role, ...]:
         """`M1` and so on. They are read in the layout of the first product's result."""
         return tuple(Role(f"M{n}", tile, 0, 2, "streams") for n, tile in enumerate(self.score_inputs, 1))
+
+    @cached_property
+    def matmul_bytes(self) -> int:
+        """Of all its operands and results, each once. A convolution's window is taken to stay in the cache."""
+        sizes = (
+            math.prod(self.extent(name).typical for name in role.tile.dims) * role.tile.element_bytes
+            for role in self.roles
+        )
+        return self.batch * sum(sizes)
 
     def __str__(self) -> str:
         sizes = ", ".join(f"{name} {'?' if e.size is None else e.size}" for name, e in self.extents)

@@ -1,4 +1,4 @@
-"""The cost model for a plan with producers and consumers. All of it is an estimate.
+"""The cost model for attention with producers and consumers. All of it is an estimate.
 
 A SIMD has one subgroup of each warpgroup of consumers, so a step takes as long as the busiest of: the matrix
 core for all of them, the vector unit for all of them, and one subgroup's own chain of waits. The constants
@@ -63,7 +63,7 @@ def estimate_with_roles(problem: Problem, plan: Plan, hardware: Hardware, needs:
         + _DIRECT_MASK * is_mask_direct * rows * stream / plan.subgroups / hardware.subgroup_size
     )
     shared_cycles = needs.shared_read / hardware.shared_bytes_per_cycle
-    in_step = _IN_STEP * vector * (problem.is_chain and not plan.pipelined)
+    in_step = _IN_STEP * vector * (not plan.pipelined)
     limits = {
         "matrix cores": groups * (matrix + in_step + _PRODUCT_LATENCY * len(problem.products)),
         "vector arithmetic": groups * vector,
@@ -97,7 +97,7 @@ def estimate_with_roles(problem: Problem, plan: Plan, hardware: Hardware, needs:
     traffic = problem.batch * streams * (needs.streamed - masks) + tiles * (sizes["stays"] + sizes["result"])
     memory = _MEMORY * traffic / hardware.memory_gb_per_s * hardware.clock_ghz
     total = _START_LATENCY + blend(rounds * tile, memory, overlap=_OVERLAP)
-    total *= 1 + _TIE * (abs(plan.buffers - (2 if problem.is_chain else 4)) + (not plan.padded))
+    total *= 1 + _TIE * (abs(plan.buffers - 2) + (not plan.padded))
     return Estimate(
         microseconds=total / growth / hardware.clock_ghz / 1000,
         mma_cycles=needs.mma,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from layout_passes.planning.cost import Estimate, steps_of
 from layout_passes.planning.limits import SHORT_WARPGROUP_STEP
 from layout_passes.planning.plan import Plan
-from layout_passes.planning.problem import ROWS, STREAM, Problem
+from layout_passes.planning.problem import PRODUCT_DIMS, ROWS, STREAM, Problem
 
 __all__ = ["Candidate", "Difference", "choices_of", "comparable_time", "differences", "why_it_lost"]
 
@@ -53,8 +53,10 @@ class Difference:
 
 def comparable_time(candidate: Candidate) -> float:
     """Between plans with and without producers. On an H200 the latter take this much over their estimates."""
-    estimated = candidate.estimate.microseconds
-    return estimated if candidate.plan.producers else estimated * 1.1 + 2.5
+    estimated, is_chain = candidate.estimate.microseconds, len(candidate.plan.tiles) > PRODUCT_DIMS
+    if candidate.plan.producers:
+        return estimated
+    return estimated * 1.1 + 2.5 if is_chain else estimated * 1.7
 
 
 def choices_of(plan: Plan) -> dict[str, str]:

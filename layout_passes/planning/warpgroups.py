@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
-from layout_passes.isa.hopper import WARPGROUP
+from layout_passes.isa.hopper import CONTROL_BYTES, MOST_RING_COPIES, WARPGROUP
 from layout_passes.isa.wgmma import MOST_COLUMNS
 from layout_passes.planning.candidates import intrinsics_for, whole_size, worth_trying
-from layout_passes.planning.limits import FEWEST_WARPGROUP_ROWS, MOST_COPIES
+from layout_passes.planning.limits import FEWEST_WARPGROUP_ROWS, MOST_COPIES, MOST_STAGES
 from layout_passes.planning.plan import Plan, Step, round_up
 from layout_passes.planning.problem import ROWS, STREAM, Problem
 
@@ -19,6 +20,9 @@ __all__ = ["warpgroup_forms", "warpgroup_tilings"]
 
 _MOST_GROUPS = 3  # A fourth would leave each lane 112 registers.
 _MATMUL_DEPTH = 64  # One panel.
+_STEP_ELEMENTS = 20 << 10  # Of both operands. A step is made deeper only up to this.
+_MATMUL_WIDTHS = (8, 16, 24, 32, *range(48, MOST_COLUMNS + 1, 16))
+_MOST_ROUNDS_OF_NARROW = 2
 
 
 def warpgroup_tilings(problem: Problem, hardware: Hardware, forced: Intrinsic | None) -> Iterator[Plan]:
@@ -35,34 +39,57 @@ def warpgroup_tilings(problem: Problem, hardware: Hardware, forced: Intrinsic | 
     unit = steps[0].intrinsic
     heads = {name: round_up(whole_size(problem.extent(name)), unit.k) for name in problem.heads}
     usual = (32, 48, 64, 80, 96, 128) if problem.is_chain else (_MATMUL_DEPTH,)
+    is_long = not problem.is_chain and problem.extent(STREAM).typical >= 8 * _MATMUL_DEPTH
     streams = worth_trying(problem.extent(STREAM), range(unit.k, max(usual) + 1, unit.k), usual)
     for groups, stream, columns in itertools.product(
-        range(1, _MOST_GROUPS + 1), streams, _columns(problem, unit)
+        range(1, _MOST_GROUPS + 1),
+        [*streams, *(2 * _MATMUL_DEPTH, 4 * _MATMUL_DEPTH) * is_long],
+        _columns(problem, unit),
     ):
         rows = groups * WARPGROUP * unit.m
-        if groups == 1 or rows - WARPGROUP * unit.m < problem.extent(ROWS).typical:
-            tiles = {ROWS: rows, STREAM: stream, **heads, **columns}
-            yield Plan(
-                tuple(tiles.items()),
-                groups * WARPGROUP,
-                steps=tuple(steps),
-                producers=WARPGROUP,
-                persistent=True,
-            )
+        tiles = {ROWS: rows, STREAM: stream, **heads, **columns}
+        plan = Plan(
+            tuple(tiles.items()), groups * WARPGROUP, steps=tuple(steps), producers=WARPGROUP, persistent=True
+        )
+        has_rows = groups == 1 or rows - WARPGROUP * unit.m < problem.extent(ROWS).typical
+        if has_rows and (problem.is_chain or _suits_matmul(problem, plan, hardware)):
+            yield plan
+
+
+def _suits_matmul(problem: Problem, plan: Plan, hardware: Hardware) -> bool:
+    """Small tiles are for a grid that larger ones would leave empty, and deep steps are for small tiles."""
+    rows, depth, width = (plan.tile(name) for name in (ROWS, STREAM, problem.columns[0]))
+    is_narrow = width < min(128, problem.extent(problem.columns[0]).typical)
+    if is_narrow and width != 64 and plan.workgroups(problem) > _MOST_ROUNDS_OF_NARROW * hardware.units:
+        return False
+    return depth <= _MATMUL_DEPTH or (rows + width) * depth <= _STEP_ELEMENTS
 
 
 def _columns(problem: Problem, unit: Intrinsic) -> Iterator[dict[str, int]]:
     if not problem.is_chain:
-        for width in worth_trying(
-            problem.extent(problem.columns[0]), (8, 16, 32, 64, 128, 256), (64, 128, 256)
-        ):
-            yield dict.fromkeys(problem.columns, width)
+        # Of the widths that give one number of tiles: the narrowest, and those of whole panels.
+        size = problem.extent(problem.columns[0]).typical
+        for _, alike in itertools.groupby(_MATMUL_WIDTHS, lambda width: -(-size // width)):
+            narrowest, *others = alike
+            for width in (narrowest, *(each for each in others if each == round_up(narrowest, 64))):
+                yield dict.fromkeys(problem.columns, width)
         return
     # Each further part of the columns computes the scores again, so it is only for sums that crowd a lane.
     widths = {name: problem.extent(name).typical for name in problem.columns}
     summed = sum(widths[product.produced] for product in problem.products if not product.gives_scores)
     parts = -(-summed // MOST_COLUMNS)
     yield {name: round_up(-(-width // parts), unit.n if parts == 1 else 32) for name, width in widths.items()}
+
+
+def _stage_counts(problem: Problem, tiling: Plan, hardware: Hardware) -> list[int]:
+    """As many as fit beside the whole of the results, and beside a panel of them."""
+    sizes = {"streams": 0, "result": 0}
+    for role in problem.roles:
+        sizes[role.kind] += math.prod(map(tiling.tile, role.tile.dims)) * role.tile.element_bytes
+    panels = len(problem.results) * tiling.tile(ROWS) * 128
+    rooms = (hardware.shared_bytes_per_workgroup - CONTROL_BYTES - each for each in (sizes["result"], panels))
+    most = min(MOST_STAGES, MOST_RING_COPIES // len(problem.roles))
+    return sorted({min(most, max(2, room // sizes["streams"])) for room in rooms})
 
 
 def warpgroup_forms(problem: Problem, tiling: Plan, hardware: Hardware) -> Iterator[Plan]:
@@ -72,8 +99,10 @@ def warpgroup_forms(problem: Problem, tiling: Plan, hardware: Hardware) -> Itera
     # Two sums, as for dK and dV, leave too few registers for running ahead or for a second workgroup to pay.
     has_one_sum = sum(not product.gives_scores for product in problem.products) == 1
     pipelines = (True, False) if problem.is_chain and has_one_sum and steps > 2 else (False,)
-    residents = (1, 2) if groups == 1 and has_one_sum else (1,)
-    choices = itertools.product(pipelines, residents, range(2, MOST_COPIES + 1), (True, False))
+    residents = (1, 2) if problem.is_chain and groups == 1 and has_one_sum else (1,)
+    counts = range(2, MOST_COPIES + 1) if problem.is_chain else _stage_counts(problem, tiling, hardware)
+    is_even = not problem.is_chain and all(size % 64 == 0 for _, size in tiling.tiles)
+    choices = itertools.product(pipelines, residents, counts, (True,) if is_even else (True, False))
     for pipelined, resident, buffers, padded in choices:
         yield replace(
             tiling,

@@ -12,27 +12,24 @@ from dataclasses import replace
 from functools import partial
 
 from iree.compiler import ir
-from iree.compiler.dialects import hal, llvm, nvvm, scf
+from iree.compiler.dialects import llvm, nvvm, scf
 
-from layout_passes.dialect.global_ops import BulkStoreOp, ScratchOp
 from layout_passes.dialect.memory_ops import BufferOp, CopyOp, ReadOp
 from layout_passes.guards.copies import buffer_starts
 from layout_passes.guards.planned_kernel import PlannedKernel
-from layout_passes.guards.roles import bulk_accesses, registers_of
-from layout_passes.ir.builder import Int
-from layout_passes.ir.rewriting import clone_ops, skeleton_of, with_producers
+from layout_passes.guards.roles import registers_of
+from layout_passes.ir.rewriting import skeleton_of
 from layout_passes.ir.walking import body_of, users
 from layout_passes.isa import COPY_PATHS, IN_PLACE
 from layout_passes.isa.family import CopyPath
 from layout_passes.isa.hopper import CONTROL_BYTES, MBARRIER_BYTES, Hopper
-from layout_passes.isa.ptx import address_of
-from layout_passes.isa.tma import MAP_BYTES, TensorMap
+from layout_passes.threads.bulk_set_up import TensorMaps, set_up_bulk_copies
 from layout_passes.threads.consumers import Consumer
-from layout_passes.threads.producers import Crew, Producer, crews_of, keeps_its_zeros
+from layout_passes.threads.producers import Crew, Producer, crews_of
 from layout_passes.threads.registers import Thread
 from layout_passes.threads.rings import Ring
 from layout_passes.threads.role import Common
-from layout_passes.threads.shared_memory import SharedBuffer, allocate
+from layout_passes.threads.shared_memory import allocate
 
 __all__ = ["distribute_by_role"]
 
@@ -77,7 +74,7 @@ def _set_up(kernel: PlannedKernel, thread: Thread, crews: Sequence[Crew]) -> Com
     builder, buffers = thread.builder, allocate(kernel, thread)
     paths: dict[ir.Value, CopyPath] = {copy.memref: COPY_PATHS[copy.path] for copy in kernel.all(CopyOp)}
     if not buffers:
-        return Common({}, {}, {}, {})
+        return Common({}, {}, TensorMaps())
     pool = next(iter(buffers.values())).pool
     control = pool + (buffer_starts(kernel)[1] - CONTROL_BYTES)
     rings, mbarriers = {}, control
@@ -99,35 +96,6 @@ def _set_up(kernel: PlannedKernel, thread: Thread, crews: Sequence[Crew]) -> Com
         builder.make(nvvm.FenceMbarrierInitOp)
 
     builder.only_if(builder.all_of([x.compare("eq", 0) for x in (thread.subgroup, thread.lane)]), prepare)
-    maps = _tensor_maps(kernel, thread, buffers, drafts=control + CONTROL_BYTES // 2)
+    maps = set_up_bulk_copies(kernel, thread, buffers, drafts=control + CONTROL_BYTES // 2)
     thread.family.barrier(builder)
-    return Common(buffers, rings, *maps)
-
-
-def _tensor_maps(
-    kernel: PlannedKernel, thread: Thread, buffers: dict[ir.Value, SharedBuffer], drafts: Int
-) -> tuple[dict[ir.Value, TensorMap], dict[ir.Value, TensorMap]]:
-    """Those for whole tiles, and those for edges. The producers' subgroups build them side by side."""
-    builder, accesses = thread.builder, bulk_accesses(kernel)
-    if not accesses:
-        return {}, {}
-    room = kernel.all(ScratchOp)[0].binding
-    wanted = [(memref, False) for memref in accesses]
-    wanted += [(memref, True) for memref in accesses if keeps_its_zeros(memref)]
-    maps: tuple[dict[ir.Value, TensorMap], dict[ir.Value, TensorMap]] = {}, {}
-    for place, (memref, is_edge) in enumerate(wanted[: room.type.shape[1]]):
-        access = accesses[memref][0]
-        needed = [room, access.binding, *access.sizes, *access.strides]
-        here = clone_ops(with_producers(kernel.function, needed), builder.point, {})
-        scratch, binding, *plane = (here[each] for each in needed)
-        workgroup = builder.integer(builder.make(hal.InterfaceWorkgroupIDOp, 0).result, "i64")
-        address = address_of(builder, scratch, "i64") + (workgroup * room.type.shape[1] + place) * MAP_BYTES
-        layout, whose = buffers[memref].layout, place % kernel.producers
-        numbers, draft = [builder.integer(each) for each in plane], drafts + whose * MAP_BYTES
-        rows: Int | int = layout.lines // (kernel.subgroups if isinstance(access, BulkStoreOp) else 1)
-        if is_edge:
-            rows = (builder.integer(numbers[1 - layout.minor], "i32") % layout.lines).at_least(1)
-        tensor_map = maps[is_edge][memref] = TensorMap(address, layout, rows)
-        build = partial(tensor_map.build, binding, numbers, draft, thread.lane)
-        builder.only_if(thread.subgroup.compare("eq", kernel.subgroups + whose), build)
-    return maps
+    return Common(buffers, rings, maps)

@@ -85,7 +85,9 @@ class Consumer(Role):
         for result in op.results:
             self.held[result] = InFlight.holding(self.held[result]).landed()
         for release in ReleaseOp.among(children(block)):
-            self._ring(release.memref).release_previous(unless=builder.integer(op.operands[1]).compare("le", 0))
+            self._ring(release.memref).release_previous(
+                unless=builder.integer(op.operands[1]).compare("le", 0)
+            )
 
     def _release(self, release: ReleaseOp) -> None:
         ring = self._ring(release.memref)
@@ -124,7 +126,7 @@ class Consumer(Role):
 
     def _store_in_bulk(self, store: BulkStoreOp) -> None:
         buffer = replace(self.buffers[store.memref], thread=self._thread_here())
-        store_in_bulk(store, self.registers(store.tile), buffer, self.common.maps[store.memref])
+        store_in_bulk(store, self.registers(store.tile), buffer, self.common.maps.whole[store.memref])
 
     def _store(self, store: StoreOp) -> None:
         GlobalTile(self._thread_here(), store).store(self.registers(store.tile))

@@ -15,21 +15,18 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
-from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.global_ops import LoadOp
 from layout_passes.dialect.memory_ops import CopyOp
 from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, layout_of, source_of
-from layout_passes.ir.walking import body_of, sources_of, users
 from layout_passes.isa import COPY_PATHS
 from layout_passes.isa.hopper import Hopper
 from layout_passes.isa.tma import TensorMap
 from layout_passes.threads.registers import Thread
 from layout_passes.threads.role import Common, Role
 
-__all__ = ["Crew", "Producer", "crews_of", "keeps_its_zeros"]
+__all__ = ["Crew", "Producer", "crews_of"]
 
 _MOST_PLANES = 3  # Whose run-time strides fit one producer's registers.
-_FEWEST_ROWS_PAST = 16  # That are worth a tensor map of their own.
 
 
 @dataclass(frozen=True)
@@ -58,21 +55,6 @@ def crews_of(kernel: PlannedKernel) -> list[Crew]:
     return [crew for crew in crews if crew.copies]
 
 
-def keeps_its_zeros(memref: ir.Value) -> bool:
-    """Whether many of a buffer's rows may lie past their plane, and then the same in each step of a loop."""
-    copies = CopyOp.among(users(memref))
-    if len(copies) != 1 or (source := source_of(copies[0])) is None:
-        return False
-    loop, layout = copies[0].op.parent, copies[0].buffer.layout
-    if loop.name != "scf.for" or constant_of(loop.operands[0]) != 0:
-        return False
-    counter, across = body_of(loop).arguments[0], 1 - layout.minor
-    if copies[0].step is None or copies[0].step != counter or counter in sources_of([source.starts[across]]):
-        return False
-    size = constant_of(source.sizes[across])
-    return size is None or -size % layout.lines >= _FEWEST_ROWS_PAST
-
-
 class Producer(Role):
     """A thread of a crew. Where all its copies are bulk ones, a single thread makes them."""
 
@@ -94,11 +76,17 @@ class Producer(Role):
         builder.only_if(is_first, lambda: builder.only_if(Hopper.is_elected(builder), effect))
 
     def _map_for(self, copy: CopyOp, source: LoadOp) -> TensorMap:
-        builder, whole, edge = self.builder, self.common.maps[copy.memref], self.common.edge_maps.get(copy.memref)
+        builder, whole, edge = (
+            self.builder,
+            self.common.maps.whole[copy.memref],
+            self.common.maps.edge.get(copy.memref),
+        )
         if edge is None:
             return whole
         across = 1 - whole.shared.minor
-        size, start, step = (builder.integer(x, "i32") for x in (source.sizes[across], source.starts[across], copy.step))
+        size, start, step = (
+            builder.integer(x, "i32") for x in (source.sizes[across], source.starts[across], copy.step)
+        )
         has_zeros = step.compare("ge", self.buffers[copy.memref].copies)
         return whole.unless(builder.all_of([(size - start).compare("eq", edge.rows), has_zeros]), edge)
 

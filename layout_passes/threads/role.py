@@ -10,7 +10,7 @@ from layout_passes.dialect.memory_ops import SharedOp
 from layout_passes.guards.planned_kernel import PlannedKernel
 from layout_passes.ir.builder import Int
 from layout_passes.isa.ptx import pinned
-from layout_passes.isa.tma import TensorMap
+from layout_passes.threads.bulk_set_up import TensorMaps
 from layout_passes.threads.distribution import Distribution
 from layout_passes.threads.registers import Thread
 from layout_passes.threads.rings import Ring
@@ -25,8 +25,7 @@ class Common:
 
     buffers: dict[ir.Value, SharedBuffer]
     rings: dict[ir.Value, Ring]
-    maps: dict[ir.Value, TensorMap]
-    edge_maps: dict[ir.Value, TensorMap]  # For the rows of a plane's last tile alone.
+    maps: TensorMaps
 
     def with_own_addresses(self, zero: Int) -> Common:
         """ptxas spills an address that both roles hold, unless it cannot tell that they are the same."""

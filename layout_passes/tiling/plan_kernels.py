@@ -26,7 +26,15 @@ from layout_passes.ir.walking import ops_named
 from layout_passes.planning.legality import plan_mistakes
 from layout_passes.planning.plan import Plan
 from layout_passes.planning.plan_file import PlanFile, read_plans
-from layout_passes.planning.planner import Decision, KernelKind, NoPlan, Preferences, choose_orientation, estimate_of, may_gain_by_swap
+from layout_passes.planning.planner import (
+    Decision,
+    KernelKind,
+    NoPlan,
+    Preferences,
+    choose_orientation,
+    estimate_of,
+    may_gain_by_swap,
+)
 from layout_passes.planning.runners_up import Candidate
 from layout_passes.planning.transfers import completed
 from layout_passes.tiling.launch_limits import Limit, check_at_launch, limits_of

@@ -43,6 +43,8 @@ class Compilation:
         """Keys of the kernels that have a config from the user. The kernels stage fills it."""
         self.unplannable: dict[tuple[str, str, str], str] = {}
         """Why the planner could not take a kernel that it looked at."""
+        self.left_to_iree: dict[tuple[str, str, str], str] = {}
+        """Why the planner found IREE's config for a kernel better than its own plans."""
         self.plans_row_sums = False
         """Whether a batch of dot products gets a plain kernel, whatever kind the options force."""
         self.typical_length: int | None = None
@@ -185,7 +187,9 @@ class Compilation:
         executable, _, name = kernel.key
         origin: ConfigOrigin = "user" if self._has_users_config(kernel) else "iree"
         info = kernel.translation_info
+        reasons = (why for key, why in self.left_to_iree.items() if is_version_of(name, key[2]))
         record = KernelRecord(
+            why_irees=next(reasons, None),
             name=name,
             executable=executable,
             pipeline=kernel.pipeline,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from iree.compiler.dialects import iree_gpu
-
 from layout_passes.anchoring.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
 from layout_passes.diagnostics import Diagnostic, LayoutError, Severity
@@ -22,11 +20,18 @@ from layout_passes.importing.torch_ops import operator_name
 from layout_passes.ir.names import ATTENTION, ATTENTIONS, ONLINE_ATTENTION, REGION
 from layout_passes.ir.walking import ops_named
 from layout_passes.pipelines.driver.compilation import Compilation
-from layout_passes.pipelines.driver.kernel_names import is_version_of
-from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
+from layout_passes.pipelines.driver.irees_configs import bars_of
+from layout_passes.pipelines.driver.kernels import Kernel
 from layout_passes.pipelines.driver.messages import FusionLimit, PlannerLimit
 from layout_passes.pipelines.result import Planning
-from layout_passes.planning.planner import NoPlan, Preferences, is_matrix_product, mma_obstacle
+from layout_passes.planning.bar import Bar
+from layout_passes.planning.planner import (
+    NoPlan,
+    Preferences,
+    is_long_matvec,
+    is_matrix_product,
+    mma_obstacle,
+)
 from layout_passes.planning.transfers import with_plain_loads
 from layout_passes.registry import ON_THREADS, ON_TILES
 from layout_passes.repairs.several_results import also_writes_broadcast
@@ -37,6 +42,7 @@ from layout_passes.tiling.transfers import WideLoads
 from layout_passes.tiling.workloads import note_ordinals, restore_ordinals
 
 _NO_MATRIX_INSTRUCTIONS = "IREE's config for it has no matrix instructions"
+_NO_WORSE = "its plan moves no more through global and shared memory than IREE's config does"
 
 
 def is_planning(compilation: Compilation) -> bool:
@@ -108,13 +114,17 @@ def plan_kernels(compilation: Compilation) -> None:
                 undecided.append((kernel, tileable))
     compilation.offer([kernel for kernel, _ in undecided])
     products = [pair for pair in undecided if is_matrix_product(pair[1].structure.problem)]
-    on_matrix_cores = _given_matrix_instructions(compilation, [kernel for kernel, _ in products])
-    for kernel, tileable in (pair for pair in products if pair[0].key not in on_matrix_cores):
+    bars = bars_of(compilation, [kernel for kernel, _ in products])
+    for kernel, tileable in products:
         with compilation.working_on(kernel, "planning"):
             problem = tileable.structure.problem
             # LLVM can take minutes over IREE's own kernel for integers that no matrix instruction takes.
             is_integer = problem.products[0].type.startswith("i")
-            if not is_integer and (obstacle := mma_obstacle(problem, tileable.hardware)):
+            obstacle = mma_obstacle(problem, tileable.hardware)
+            if kernel.key in bars:
+                if not obstacle and _clears_bar(compilation, kernel, tileable, bars[kernel.key]):
+                    limits[kernel.key] = _plan(compilation, kernel, tileable, _NO_WORSE, bars[kernel.key])
+            elif obstacle and not is_integer:
                 _warn_off_matrix_cores(compilation, kernel, tileable, obstacle)
             else:
                 limits[kernel.key] = _plan(compilation, kernel, tileable, _NO_MATRIX_INSTRUCTIONS)
@@ -176,49 +186,43 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
         return "IREE can drop the strides of its slices"
     if also_writes_broadcast(kernel.function):
         return "IREE can race on its results, of which one is a broadcast"
+    problem, hardware = tileable.structure.problem, tileable.hardware
+    is_worth_it = is_matrix_product(problem) or is_long_matvec(problem)
+    if hardware.is_timed and is_worth_it and not mma_obstacle(problem, hardware):
+        return "it is a matmul or a convolution, for which plans are faster than IREE's configs"
     return compilation.lessons.taken_over.get(kernel.name)
 
 
-def _given_matrix_instructions(compilation: Compilation, kernels: list[Kernel]) -> set[tuple[str, str, str]]:
-    """The kernels that IREE's own configs put on the matrix cores, at every size. It configures copies."""
-    found = set()
-    for batch in compilation.batches(kernels):
-        compilation.step("configuring", batch)
-        with copied(batch, public=True) as module:
-            compilation.compiler.run_phases(module, "executable-sources", "executable-configurations")
-            configured = find_kernels(module)
-            for kernel in batch:
-                versions = [
-                    each
-                    for each in configured
-                    if each.key[:2] == kernel.key[:2] and is_version_of(each.name, kernel.name)
-                ]
-                if all(map(_has_intrinsic, versions)):
-                    found.add(kernel.key)
-    return found
+def _clears_bar(compilation: Compilation, kernel: Kernel, tileable: Tileable, bar: Bar) -> bool:
+    """Notes the reason if no plan does."""
+    try:
+        tileable.decide(_preferences(compilation, kernel, tileable, bar))
+    except NoPlan as reason:
+        compilation.left_to_iree[kernel.key] = str(reason)
+        return False
+    return True
 
 
-def _has_intrinsic(kernel: Kernel) -> bool:
-    configs = (
-        op.attributes["lowering_config"] for op in walk(kernel.function) if "lowering_config" in op.attributes
-    )
-    ours = map(iree_gpu.LoweringConfigAttr, filter(iree_gpu.LoweringConfigAttr.isinstance, configs))
-    return any("mma_kind" in config.attributes for config in ours)
+def _preferences(
+    compilation: Compilation, kernel: Kernel, tileable: Tileable, bar: Bar | None
+) -> Preferences:
+    options, spare = compilation.options, compilation.lessons.spare_registers.get(kernel.name, 0)
+    if compilation.plans_row_sums and not tileable.structure.problem.is_chain:
+        return Preferences("tile", None, spare)
+    intrinsic = Intrinsic.named(options.intrinsic) if options.intrinsic else None
+    return Preferences(options.forced_kernel, intrinsic, spare, compilation.typical_length, bar)
 
 
-def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str) -> list[Limit]:
+def _plan(
+    compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str, bar: Bar | None = None
+) -> list[Limit]:
     """Returns what the host must check before it launches the kernel."""
     options, arch = compilation.options, tileable.hardware.arch
     if (given := compilation.plan_file.plan_for(kernel.name, arch)) is not None:
         decision = tileable.accept(given, str(options.plan))
     else:
-        intrinsic = Intrinsic.named(options.intrinsic) if options.intrinsic else None
-        spare = compilation.lessons.spare_registers.get(kernel.name, 0)
-        preferences = Preferences(options.forced_kernel, intrinsic, spare, compilation.typical_length)
-        if compilation.plans_row_sums and not tileable.structure.problem.is_chain:
-            preferences = Preferences("tile", None, spare)
         try:
-            decision = tileable.decide(preferences)
+            decision = tileable.decide(_preferences(compilation, kernel, tileable, bar))
         except NoPlan as reason:
             _check_is_not_fused(kernel, reason)
             remedy = (
@@ -243,9 +247,7 @@ def _plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, why: str
         raise LayoutError([Diagnostic.at(tileable.location, message)]) from None
     compilation.describe(kernel)
     has_scratch = any(transfer.is_bulk for transfer in plan.transfers)
-    planning = Planning(
-        tileable.hardware, problem, decision, why, given is not None, has_scratch
-    )
+    planning = Planning(tileable.hardware, problem, decision, why, given is not None, has_scratch)
     compilation.record(kernel, planning=planning)
     return limits
 

@@ -100,6 +100,8 @@ def _configured(kernel: KernelReport, record: ReadRecord, options: CompileOption
         why = (
             f"IREE's heuristics chose the config. The planner cannot take the kernel: {dispatch.unplannable}."
         )
+    elif record.why_irees:
+        why = f"IREE's heuristics chose the config. The planner left it alone, as {record.why_irees}."
     elif on_cores:
         why = "IREE's heuristics chose the config. It uses the matrix cores, so the planner left it alone."
     else:

@@ -5,8 +5,10 @@ from layout_passes.anchoring.print_contraction_info import PrintContractionInfo
 from layout_passes.base import Pass
 from layout_passes.graph.dissolve_regions import DissolveRegions
 from layout_passes.graph.fuse_masks import FuseMasks
+from layout_passes.graph.merge_dispatches import MergeDispatches
 from layout_passes.graph.score_indices import PinScoreIndices
 from layout_passes.graph.split_cache import SplitCache
+from layout_passes.graph.split_sums import SplitSums
 from layout_passes.graph.stored_masks import WarnStoredMasks
 from layout_passes.guards.synchronisation import VerifyBarriers
 from layout_passes.guards.verify_configs import VerifyConfigs
@@ -16,6 +18,7 @@ from layout_passes.importing.fuse_attention import FuseAttention
 from layout_passes.importing.narrow_arithmetic import WidenNarrowArithmetic
 from layout_passes.importing.onnx_attention import ConvertOnnxAttention
 from layout_passes.importing.reductions import LegalizeReductions
+from layout_passes.importing.shared_weights import ShareWeights
 from layout_passes.importing.size_checks import KeepSizeChecks, RestoreSizeChecks
 from layout_passes.importing.torch_attention import ConvertTorchAttention
 from layout_passes.importing.torch_masks import LegalizeTorchMasks
@@ -34,6 +37,7 @@ from layout_passes.tiling.masked_tiles import MaskEdgesOnly, SkipMaskedTiles
 from layout_passes.tiling.overlap import Overlap
 from layout_passes.tiling.ping_pong import PingPong
 from layout_passes.tiling.plan_kernels import PlanKernels
+from layout_passes.tiling.row_kernel import TileRows
 from layout_passes.tiling.softmax_steps import CheapRounding, ExpandSoftmax, LazyRescale, LeanSoftmax
 from layout_passes.tiling.transfers import AnchorGlobalReads, PromoteToShared, SharedLayouts, WideLoads
 
@@ -76,13 +80,17 @@ PASSES: tuple[type[Pass], ...] = (
     KeepSizeChecks,
     RestoreSizeChecks,
     FuseAttention,
+    ShareWeights,
     DissolveRegions,
     PinScoreIndices,
     KeepBroadcasts,
     FuseMasks,
     WarnStoredMasks,
     SplitCache,
+    MergeDispatches,
+    SplitSums,
     PlanKernels,
+    TileRows,
     MendSlices,
     MendReversals,
     MendRemainders,

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     import torch
     from iree.compiler import ir
 
+_V_TRANSPOSE = "iree-global-opt-enable-attention-v-transpose"
+
 
 def compile_file(path: str | os.PathLike[str], options: CompileOptions | None = None, **fields: Any) -> bytes:
     """Compiles a file of MLIR text or bytecode. Keywords set fields of CompileOptions, as `target="gfx942"`.
@@ -117,6 +119,9 @@ def compile_source(
         if spec := flags.value(TUNING_SPEC):  # People save it in as many ways as the input.
             request.tuning_spec.write_bytes(read_source(spec).data)
             request = replace(request, flags=request.flags.with_value(TUNING_SPEC, request.tuning_spec))
+        if request.may_reform and flags.value(_V_TRANSPOSE) is None:
+            # Our attention reads V as it lies, and a matmul that must write it transposed is slower.
+            request = replace(request, flags=request.flags.with_value(_V_TRANSPOSE, "false"))
         try:
             finished, warnings = run_until_settled(request, listener or Listener())
         finally:  # Dumps matter most when the compile fails.

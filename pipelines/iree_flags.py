@@ -31,6 +31,11 @@ PHASES = (
 )
 
 TUNING_SPEC = "iree-codegen-tuning-spec-path"
+SPEC_FLAGS = (
+    TUNING_SPEC,
+    "iree-codegen-transform-dialect-library",
+    "iree-codegen-enable-default-tuning-specs",
+)
 
 _IREE_PREFIXES = ("iree-", "mlir-", "compile-", "dump-", "emit-mlir-", "log-", "output-format", "remarks-")
 _BOOLEANS = dict.fromkeys(("", "true", "True", "TRUE", "1"), True) | dict.fromkeys(

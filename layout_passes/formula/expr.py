@@ -22,7 +22,9 @@ _T = TypeVar("_T")
 CONTRACT, ROW_MAX, ROW_SUM = "contract", "row_max", "row_sum"
 # exp(scores - row_max), which still depends on the dimensions that it takes the maximum over.
 WEIGHTS = "weights"
-REDUCTIONS = frozenset({CONTRACT, ROW_MAX, ROW_SUM, WEIGHTS})
+# Any other, in a kernel without a contraction. Its detail names the op that combines two terms.
+REDUCE = "reduce"
+REDUCTIONS = frozenset({CONTRACT, REDUCE, ROW_MAX, ROW_SUM, WEIGHTS})
 # Its first argument's value, in the layout of its second, which is a contraction that the value ignores.
 FIRST = "first"
 INTEGER_CASTS = frozenset(

@@ -19,8 +19,10 @@ from iree.compiler import ir
 
 from layout_passes.dialect.fused_attention import masked_score_type
 from layout_passes.dialect.hardware import bits_of
+from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.expr import (
     CONTRACT,
+    REDUCE,
     ROW_MAX,
     ROW_SUM,
     WEIGHTS,
@@ -34,12 +36,22 @@ from layout_passes.formula.expr import (
     laid_out_like,
     select,
 )
-from layout_passes.formula.polynomial import Polynomial, divisor_of, linearize, normalized
+from layout_passes.formula.polynomial import Polynomial, delinearize, divisor_of, linearize, normalized
 from layout_passes.formula.trace import Indices, Tracer, indexing_maps, is_structured, loops_of
-from layout_passes.ir.names import ASSUME, ATTENTION, ATTENTIONS, DISPATCH_STORE, SCORE_INDEX, SUBSPAN
+from layout_passes.ir.names import (
+    ASSUME,
+    ATTENTION,
+    ATTENTIONS,
+    DISPATCH_LOAD,
+    DISPATCH_STORE,
+    SCORE_INDEX,
+    SUBSPAN,
+    WORKGROUPS,
+)
 from layout_passes.ir.walking import (
     body_of,
     children,
+    defined_by,
     defining_op,
     element_type,
     first_init,
@@ -51,6 +63,8 @@ from layout_passes.ir.walking import (
 )
 
 _LOWEST = -3.4e38
+# `maxnumf` would need to start from NaN, for a row that has nothing else.
+_COMBINERS = ("arith.addf", "arith.maximumf", "arith.minimumf")
 _OPERAND_TYPES = frozenset(
     {"i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}
     | {"f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ"}
@@ -85,14 +99,22 @@ class Shapes:
     """Each lies inside its tensor."""
 
 
-def trace_kernel(function: ir.Operation) -> tuple[list[Store], Shapes]:
-    """Raises Unsupported. A `load` has two arguments: an offset, and the end of its buffer, in elements."""
-    tracer = _KernelTracer()
+def trace_kernel(function: ir.Operation, as_rows: bool = False) -> tuple[list[Store], Shapes]:
+    """Raises Unsupported. A `load` has two arguments: an offset, and the end of its buffer, in elements.
+
+    It takes a dispatch of the host program too. `as_rows` makes every reduction a `REDUCE`.
+    """
+    tracer = _KernelTracer(as_rows)
     stores = []
     for op in children(body_of(function)):
         if op.name == DISPATCH_STORE:
-            stores.append(tracer.store(op))
-        elif (not len(op.results) and op.name != "func.return") or op.name.startswith(("scf.", "func.call")):
+            try:
+                stores.append(tracer.store(op))
+            except RecursionError:
+                raise Unsupported("its fused ops form too long a chain") from None
+        elif (not len(op.results) and op != terminator(op.block)) or op.name.startswith(
+            ("scf.", "func.call")
+        ):
             raise Unsupported(f"it contains {op.name}")
     return stores, Shapes(tuple(tracer.equal_sizes), tuple(tracer.cuts))
 
@@ -105,8 +127,9 @@ class _Reordered(Exception):
 
 
 class _KernelTracer(Tracer):
-    def __init__(self) -> None:
+    def __init__(self, as_rows: bool) -> None:
         super().__init__()
+        self._as_rows = as_rows
         self.equal_sizes: dict[tuple[Expr, Expr], None] = {}
         self.cuts: dict[Cut, None] = {}
         self._depth = 0
@@ -142,6 +165,8 @@ class _KernelTracer(Tracer):
             assumed = self.scalar(op.operands[value.result_number])
             if any(node.op == "load" for node in assumed.nodes()):
                 return assumed
+        elif op is None and value.owner.owner.operation.name == WORKGROUPS:
+            pass
         elif op is None or any(isinstance(operand.type, ir.ShapedType) for operand in op.operands):
             raise Unsupported(f"it contains {op.name if op else 'an argument'}")
         return Expr("scalar", str(value.type), (), self.source(value))
@@ -149,28 +174,50 @@ class _KernelTracer(Tracer):
     def outside_element(self, value: ir.Value, indices: Indices) -> Expr:
         op = defining_op(value)
         if op is not None and op.name == SUBSPAN:
-            return self._load(op, indices)
-        if op is not None and op.name in ATTENTIONS:
+            byte_offset, dynamic = segments(op)
+            return self._load(value, byte_offset, dynamic, indices)
+        if op is None and value.owner.owner.operation.name == WORKGROUPS:
+            return self._argument_of_dispatch(value, indices)
+        if op is not None and op.name == FLOW_RESHAPE:
+            (source,), before, _ = segments(op)
+            flat = linearize(indices, self.shape(value))
+            return self.element(source, delinearize(flat, self.sizes(source.type.shape, before)))
+        if op is not None and op.name in ATTENTIONS and not self._as_rows:
             return self._attention(op, value.result_number, indices)
         if op is not None and is_structured(op) and len(op.results) == 1:
-            return self._contraction(op, indices)
+            return self._reduction(op, indices) if self._as_rows else self._contraction(op, indices)
         return super().outside_element(value, indices)
 
-    def _load(self, subspan: ir.Operation, indices: Indices) -> Expr:
-        tensor = tensor_of_binding(subspan.result)
+    def _argument_of_dispatch(self, binding: ir.Value, indices: Indices) -> Expr:
+        access = users(binding)[0]
+        if access.name not in (DISPATCH_LOAD, DISPATCH_STORE):
+            raise Unsupported(f"it contains {access.name}")
+        # Booleans become bytes only later.
+        is_flag = str(tensor_of_binding(binding).element_type) == "i1"
+        load = self._load(binding, [], segments(access)[-4], indices, "i8" if is_flag else None)
+        return as_flag(load) if is_flag else load
+
+    def _load(
+        self,
+        binding: ir.Value,
+        byte_offset: list[ir.Value],
+        dynamic: list[ir.Value],
+        indices: Indices,
+        element: str | None = None,
+    ) -> Expr:
+        tensor = tensor_of_binding(binding)
         if not isinstance(tensor, ir.RankedTensorType) or tensor.encoding is not None:
             raise Unsupported(f"it reads or writes a {tensor}")
-        element = str(tensor.element_type)
+        element = element or str(tensor.element_type)
         if element.startswith("complex") or element == "index" or bits_of(element) % 8:
             raise Unsupported(f"it reads or writes elements of type {element}")
-        byte_offset, dynamic = segments(subspan)
         sizes = self.sizes(tensor.shape, dynamic)
         start = _in_elements(
             self.scalar(byte_offset[0]) if byte_offset else constant(0), bits_of(element) // 8
         )
         end = start + math.prod(sizes, start=constant(1))
         offset = normalized(start + linearize(indices, sizes))
-        return Expr("load", element, [offset, end], self.source(subspan.result))
+        return Expr("load", element, [offset, end], self.source(binding))
 
     def _loops(self, op: ir.Operation, result: int, indices: Indices) -> dict[int, Expr]:
         map = indexing_maps(op)[first_init(op) + result]
@@ -192,21 +239,32 @@ class _KernelTracer(Tracer):
         dims = tuple(index for index in added.values() if index.op == "dim")
         return dims or (dim(f"{name}{self._depth}", constant(1)),)
 
-    def _contraction(self, op: ir.Operation, indices: Indices) -> Expr:
+    def _terms(self, op: ir.Operation, indices: Indices, *combiners: str) -> tuple[Expr, Indices, Expr]:
+        """What a reduction combines, the dims that it runs over, and what it starts from."""
         loops = self._loops(op, 0, indices)
-        init = len(op.operands) - 1
         rest = [loop for loop in range(indexing_maps(op)[0].n_dims) if loop not in loops]
         reduced = self._reduce(op, loops, rest, "sum")
-        element = str(op.result.type.element_type)
         self._depth += 1
         try:
-            term = self.summand(op, loops, "arith.addf", "arith.addi")
+            term = self.summand(op, loops, *combiners)
         finally:
             self._depth -= 1
+        return term, reduced, self.operand_of(op, len(op.operands) - 1, loops)
+
+    def _reduction(self, op: ir.Operation, indices: Indices) -> Expr:
+        combiner = defined_by(terminator(body_of(op)).operands[0], *_COMBINERS)
+        if combiner is None or element_type(op.result) not in ("f16", "bf16", "f32"):
+            raise Unsupported("it has a reduction that is no sum, maximum or minimum of floats")
+        term, reduced, start = self._terms(op, indices, combiner.name)
+        whole = Expr(REDUCE, "f32", [term.to("f32"), *reduced], combiner.name)
+        return apply(combiner.name, "f32", whole, start.to("f32")).to(start.type)
+
+    def _contraction(self, op: ir.Operation, indices: Indices) -> Expr:
+        term, reduced, start = self._terms(op, indices, "arith.addf", "arith.addi")
         if term.op not in ("arith.mulf", "arith.muli"):
             raise Unsupported("it has a reduction that is not a sum of products")
         product = _contract(term.args[0], term.args[1], reduced)
-        return (product + self.operand_of(op, init, loops).to(product.type)).to(element)
+        return (product + start.to(product.type)).to(start.type)
 
     def _attention(self, op: ir.Operation, result: int, indices: Indices) -> Expr:
         loops = self._loops(op, result, indices)

@@ -2,6 +2,9 @@
 
 Four query heads `g` of 7 rows `m` share their keys. Queries and results lie at `448 * g + 64 * m + ...`,
 which is `64 * (7 * g + m) + ...`, and nothing else reads `g` or `m`. So they become one dimension of 28 rows.
+
+Where dispatches were merged, the opposite may come first. An elementwise op over `i` reads a matmul's result
+at `(i / 384, i % 384)`, so `i` is split into the two.
 """
 
 from __future__ import annotations
@@ -10,7 +13,8 @@ import itertools
 
 from layout_passes.formula.expr import CONTRACT, REDUCTIONS, Expr, apply, constant, dim
 from layout_passes.formula.kernel_trace import Store
-from layout_passes.formula.polynomial import Polynomial
+from layout_passes.formula.polynomial import DIVISIONS, Polynomial, divide, divide_as_written
+from layout_passes.ir.dag import fold
 
 
 def merge_dims(stores: list[Store]) -> list[Store]:
@@ -19,6 +23,45 @@ def merge_dims(stores: list[Store]) -> list[Store]:
     while pair := _parts_of_a_head(stores):
         stores = [_merged(store, *pair, is_adjacent=False) for store in stores]
     return stores
+
+
+def split_dims(stores: list[Store]) -> list[Store]:
+    """Splits each dimension of the stores that a formula divides, where the division then goes."""
+    while found := _divided_dim(stores):
+        whole, inner = found
+        outer = divide(whole.size, constant(inner))
+        assert outer is not None
+        parts = dim(f"{whole.detail}/{inner}", outer[0]), dim(f"{whole.detail}%{inner}", constant(inner))
+        stores = [_split(store, whole, parts) for store in stores]
+    return stores
+
+
+def _divided_dim(stores: list[Store]) -> tuple[Expr, int] | None:
+    """A dimension, and after how many of its steps some quotient changes."""
+    stored = {each for store in stores for each in store.dims}
+    for node in (node for node in _nodes(stores) if node.op in DIVISIONS and node.type == "index"):
+        divisor = node.args[1].number or 0
+        for monomial, step in Polynomial.of(node.args[0]).terms.items():
+            if len(monomial) == 1 and monomial[0] in stored and 0 < step < divisor and divisor % step == 0:
+                size, inner = monomial[0].size, divisor // step
+                quotient = divide(size, constant(inner))
+                if size.number not in (0, inner) and quotient is not None and quotient[1].number == 0:
+                    return monomial[0], inner
+    return None
+
+
+def _split(store: Store, whole: Expr, parts: tuple[Expr, Expr]) -> Store:
+    def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+        if node == whole:
+            return parts[0] * parts[1].size + parts[1]
+        if node.op in DIVISIONS and node.type == "index" and (found := divide_as_written(*args)):
+            return found[DIVISIONS[node.op]]
+        return Expr(node.op, node.type, args, node.detail) if args else node
+
+    target, value = (fold(root, lambda node: node.operands, rebuilt) for root in (store.target, store.value))
+    return Store(
+        target, value, tuple(x for each in store.dims for x in (parts if each == whole else (each,)))
+    )
 
 
 def _nodes(stores: list[Store]) -> list[Expr]:
@@ -72,7 +115,7 @@ def _merged(store: Store, slow: Expr, fast: Expr, is_adjacent: bool) -> Store:
     def replace(node: Expr) -> Expr | None:
         if node.op in REDUCTIONS:
             operands = (arg.rewrite(replace) for arg in node.args[: -len(node.reduced)])
-            return Expr(node.op, node.type, (*operands, *with_joined(node.reduced)))
+            return Expr(node.op, node.type, (*operands, *with_joined(node.reduced)), node.detail)
         return indices.get(node)
 
     def with_joined(dims: tuple[Expr, ...]) -> tuple[Expr, ...]:

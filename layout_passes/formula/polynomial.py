@@ -17,6 +17,8 @@ from layout_passes.dialect.hardware import bits_of
 from layout_passes.formula.expr import INTEGER_CASTS, INTEGER_OPS, Expr, apply, constant, wrapped
 from layout_passes.formula.ranges import keeps_value, range_of, range_of_type
 
+# Whether each gives the quotient or the remainder.
+DIVISIONS = {"arith.divsi": 0, "arith.divui": 0, "arith.floordivsi": 0, "arith.remsi": 1, "arith.remui": 1}
 _Monomial = tuple[Expr, ...]
 # Multiplying out can double the size at every step. A formula that would pass these stays closed, as an atom.
 _MOST_TERMS, _HIGHEST_DEGREE = 64, 12
@@ -176,6 +178,11 @@ def divide_as_written(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr] | None
 
 def _lies_below(value: Polynomial, end: Polynomial, dims: Collection[Expr]) -> bool:
     """Whether it is evident that `0 <= value < end` at every point of `dims`."""
+    # A term may be negative, as where a rotation reads the other half at `32 - 32 * half + i`.
+    if any(coefficient < 0 for coefficient in value.terms.values()):
+        span = range_of(value.expr())
+        if span.low >= 0 and span.high < range_of(end.expr()).low:
+            return True
     one, sizes = Polynomial.of(1), {normalized(each.size) for each in dims}
     highest = value.replaced({each: Polynomial.of(each.size) - one for each in dims})
     return value.is_nonnegative(sizes) and (end - one - highest).is_nonnegative(sizes)

@@ -153,9 +153,14 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
     batch = tuple(each for each in parallel if each not in dims.values())
     structure = _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
     structure = replace(structure, problem=replace(structure.problem, is_swapped=swapped and not inner))
+    check_accesses(structure)
+    return structure
+
+
+def check_accesses(structure: Structure) -> None:
+    """Raises Unsupported."""
     _check_results(structure)
     _check_reach(structure)
-    return structure
 
 
 def swapped_structure(structure: Structure, hardware: Hardware) -> Structure | None:
@@ -237,7 +242,7 @@ def _with_problem(
         mask_bytes=_mask_bytes(scores, plane),
         density=_density(bounds, plane, batch),
         batch_is_dynamic=any(each.size.number is None for each in batch),
-        result_work=0 if scores else _result_work(stores),
+        result_work=0 if scores else work_of(stores),
         result_input_bytes=0 if scores else _mask_bytes([store.value for store in stores], result_plane),
         is_dots=len(terms) == 1 and terms[0].other.number == 1,
         score_inputs=tuple(_score_input(load, names, dims) for load, names in draft.score_inputs()),
@@ -245,9 +250,9 @@ def _with_problem(
     return Structure(problem, dims, batch, repeats, terms, stores)
 
 
-def _result_work(stores: Sequence[Store]) -> int:
-    """About how many instructions it takes to get from a sum to what is stored."""
-    nodes = {n for store in stores for n in store.value.nodes(lambda n: _is_reduction(n) or n.op == "load")}
+def work_of(stores: Sequence[Store]) -> int:
+    """About how many instructions it takes to get from loads and sums to what is stored."""
+    nodes = {n for store in stores for n in store.value.nodes(lambda n: n.op in (CONTRACT, "load"))}
     return sum(_FUNCTION_WORK if n.op.startswith("math.") else n.op.startswith("arith.") for n in nodes)
 
 

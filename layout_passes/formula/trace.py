@@ -15,9 +15,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg
 
 from layout_passes.dialect.hardware import bits_of
+from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.assumptions import known_facts
 from layout_passes.formula.expr import Expr, Source, Unsupported, apply, constant
-from layout_passes.formula.polynomial import delinearize, divide, divide_as_written, linearize
+from layout_passes.formula.polynomial import DIVISIONS, delinearize, divide, divide_as_written, linearize
 from layout_passes.ir.dag import fold
 from layout_passes.ir.names import ARITHMETIC, GATHER, RESHAPES, SCORE_INDEX, SLICES
 from layout_passes.ir.walking import (
@@ -36,7 +37,6 @@ from layout_passes.ir.walking import (
 Indices = tuple[Expr, ...]
 
 _PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}
-_DIVISIONS = {"arith.divsi": 0, "arith.divui": 0, "arith.floordivsi": 0, "arith.remsi": 1, "arith.remui": 1}
 # Slices of slices can double the places at which a tensor is read with every op.
 _MOST_READS = 64
 
@@ -223,8 +223,8 @@ class Tracer:
     def _arithmetic(op: ir.Operation, type: str, args: Sequence[Expr]) -> Expr:
         if type.startswith("i") and bits_of(type) > 64:
             raise Unsupported(f"it computes in {type}")
-        if op.name in _DIVISIONS and type == "index" and (parts := divide_as_written(*args)):
-            return parts[_DIVISIONS[op.name]]
+        if op.name in DIVISIONS and type == "index" and (parts := divide_as_written(*args)):
+            return parts[DIVISIONS[op.name]]
         enums = {"predicate": _PREDICATES.get(op.name, int), "roundingmode": arith.RoundingMode}
         attributes = {
             key: enum(op.attributes[key].value) for key, enum in enums.items() if key in op.attributes
@@ -250,6 +250,8 @@ class Tracer:
                 return self.sizes(static, segments(op)[-2])
             if name in ("tensor.expand_shape", "flow.tensor.tie_shape"):
                 return self.sizes(static, list(op.operands)[1:])
+            if name == FLOW_RESHAPE:
+                return self.sizes(static, segments(op)[2])
             if name == "tensor.collapse_shape":
                 source = self.shape(op.operands[0])
                 groups = op.attributes["reassociation"]

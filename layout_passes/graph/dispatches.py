@@ -13,7 +13,15 @@ from layout_passes.dialect.target import device_targets, target_of
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr
 from layout_passes.ir.builder import Builder
-from layout_passes.ir.names import ATTENTIONS, DISPATCH_LOAD, DISPATCH_STORE, DISPATCHES, ORDINAL, WORKGROUPS
+from layout_passes.ir.names import (
+    ATTENTIONS,
+    DISPATCH_LOAD,
+    DISPATCH_STORE,
+    DISPATCHES,
+    ORDINAL,
+    TIE_SHAPE,
+    WORKGROUPS,
+)
 from layout_passes.ir.rewriting import clone_ops, replace_op
 from layout_passes.ir.tensors import elementwise, loop_index, same_slice, tensor_type
 from layout_passes.ir.walking import body_of, children, ops_named, producers_in, segments, shape, terminator
@@ -116,7 +124,7 @@ def open_region(dispatch: ir.Operation) -> ir.Operation:
         if op.name == DISPATCH_LOAD:
             cut = same_slice(Builder.before(end), op, outside[op.operands[0]], op.result.type)
             op.result.replace_all_uses_with(cut)
-        elif op.name in (ORDINAL, "flow.dispatch.tie_shape"):
+        elif op.name in (ORDINAL, TIE_SHAPE):
             op.result.replace_all_uses_with(op.operands[0])
         elif op.name != DISPATCH_STORE:
             op.move_before(end)

@@ -41,7 +41,7 @@ def _form(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[str]:
     if set(names) != set(dict(plan.tiles)):
         yield f"tiles names {', '.join(dict(plan.tiles))}, but the kernel's dimensions are {', '.join(names)}"
     if plan.swapped != problem.is_swapped:
-        yield "only a matmul or a convolution whose results all have rows and columns can be swapped; clear that"
+        yield "only the operands of a single matmul or convolution can be swapped; clear that"
     if bool(plan.steps) == (plan.lanes is not None):
         yield "a plan needs either steps, for the matrix cores, or lanes; give one of them"
     elif plan.steps and len(plan.steps) != len(problem.products):

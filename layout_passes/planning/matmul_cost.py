@@ -1,8 +1,8 @@
 """The cost model for a matmul or a convolution with producers and consumers. All of it is an estimate.
 
 A step takes as long as the slowest of the matrix cores, the unit's share of the cache, and the wait for
-memory that its stages do not cover. The constants were fitted to H200 times of the headline shapes, and of the
-layers of the sample models.
+memory that its stages do not cover. The constants were fitted to H200 times of the headline shapes, and of
+the layers of the sample models.
 """
 
 from __future__ import annotations
@@ -19,19 +19,21 @@ from layout_passes.planning.role_transfers import lane_accesses
 
 __all__ = ["estimate_matmul"]
 
-_MATRIX = 1.13  # Over the rate at the record's clock, which the card does not hold under this load.
-_CACHE_BYTES_PER_CYCLE = 72.0  # Per unit.
-_MEMORY_LATENCY = 1280.0
-_OVERLAP = 4.0
+_MATRIX = 0.96  # Over the time at the record's clock.
+_POWER = 0.0038  # Further cycles for each byte from the cache, which takes power and so lowers the clock.
+_CACHE_BYTES_PER_CYCLE = 76.0  # Per unit.
+_MEMORY_LATENCY = 1400.0
+_OVERLAP = 5.0
 _START_LATENCY = 5900.0
-_TILE_LATENCY = 350.0
-_RESULT_CYCLES = 0.02  # For each byte that goes by the copy engine.
+_TILE_LATENCY = 250.0
+_RESULT_CYCLES = 0.022  # For each byte that goes by the copy engine.
 _DIRECT_CYCLES = 0.85  # For each store by a lane.
-_INPUT_CYCLES = 0.067  # For each byte that the results load.
-_WORK_CYCLES = 0.0096  # For each instruction on each result.
-_MEMORY = 1.09
+_INPUT_CYCLES = 0.07  # For each byte that the results load.
+_WORK_CYCLES = 0.0094  # For each instruction on each result.
+_MEMORY = 1.1
 _LANE_COPY_CYCLES = 40.0  # For each load by all the producers' lanes, and again if they store it too.
 _NARROW_PANELS = 0.025  # The slowdown for each halving of a panel's width.
+_LAST_ROUND = 0.25  # What a grid of unknown size is taken to leave idle.
 _TIE = 0.005  # Breaks ties for short steps, which start sooner.
 
 
@@ -57,7 +59,8 @@ def estimate_matmul(problem: Problem, plan: Plan, hardware: Hardware, needs: Nee
     results += sums * (problem.result_work * _WORK_CYCLES + problem.result_input_bytes * _INPUT_CYCLES)
 
     limits = {
-        "matrix cores": resident * plan.subgroups // hardware.simds * needs.mma * _MATRIX,
+        "matrix cores": resident * plan.subgroups // hardware.simds * needs.mma * _MATRIX
+        + needs.streamed * _POWER * min(1, per_unit),
         "shared memory": resident * plan.subgroups * shared_cycles,
         "vector arithmetic": resident * plan.subgroups // hardware.simds * needs.alu,
         "cache bandwidth": resident
@@ -68,7 +71,7 @@ def estimate_matmul(problem: Problem, plan: Plan, hardware: Hardware, needs: Nee
     matrix, shared, *others = limits.values()
     step = blend(max(matrix, shared), *others, overlap=_OVERLAP)
     is_guessed = problem.batch_is_dynamic or any(extent.size is None for _, extent in problem.extents)
-    rounds = max(1, per_unit / resident + 0.5) if is_guessed else math.ceil(per_unit / resident)
+    rounds = max(1, per_unit / resident + _LAST_ROUND) if is_guessed else math.ceil(per_unit / resident)
     busy = rounds * (steps * step + results * resident) * (1 + _NARROW_PANELS * halvings)
     memory = _MEMORY * problem.matmul_bytes / hardware.memory_gb_per_s * hardware.clock_ghz
     total = (_START_LATENCY + blend(busy, memory, overlap=_OVERLAP)) * (1 + _TIE * plan.tile(STREAM) / 64)

@@ -301,10 +301,9 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
         with_roles = ranking.with_roles(warpgroup_tilings(problem, hardware, preferences.intrinsic))
         ranked = _merged(ranked, with_roles)
         if not ranked and preferences.bar:
-            best = choose_plan(problem, hardware, replace(preferences, bar=None)).chosen.plan
-            raise NoPlan(
-                f"its best plan {shortfall(problem, best, preferences.bar, hardware.units) or 'is a plain kernel'}"
-            )
+            free = choose_plan(problem, hardware, replace(preferences, bar=None)).chosen.plan
+            worse = shortfall(problem, free, preferences.bar, hardware.units)
+            raise NoPlan(f"its best plan {worse or 'is a plain kernel'}")
         if not ranked:
             obstacle = (
                 f"no tiling for the matrix cores fits the registers and shared memory of {hardware.arch}"

@@ -13,9 +13,9 @@ from typing import Literal
 
 from layout_passes.dialect.hardware import bits_of
 
-__all__ = ["ONE", "PRODUCT_DIMS", "ROWS", "STREAM", "Extent", "Problem", "Product", "Role", "Tile"]
+__all__ = ["COLUMNS", "ONE", "PRODUCT_DIMS", "ROWS", "STREAM", "Extent", "Problem", "Product", "Role", "Tile"]
 
-ROWS, STREAM = "rows", "stream"
+ROWS, STREAM, COLUMNS = "rows", "stream", "columns"
 ONE = "one"  # In place of the rows, for a tile that is the same in all of them.
 PRODUCT_DIMS = 3  # A single product has rows, a stream and columns. Attention has a head too.
 
@@ -95,7 +95,10 @@ class Role:
 
 @dataclass(frozen=True)
 class Problem:
-    """`products` are in running order. Attention has two, a matmul one, a backward pass three or four."""
+    """`products` are in running order. Attention has two, a matmul one, a backward pass three or four.
+
+    A copy, an elementwise kernel or a norm has none, and is not for the planner to rank.
+    """
 
     extents: tuple[tuple[str, Extent], ...]
     products: tuple[Product, ...]
@@ -126,7 +129,7 @@ class Problem:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(p.produced for p in self.products if not p.gives_scores))
+        return tuple(dict.fromkeys(p.produced for p in self.products if not p.gives_scores)) or (COLUMNS,)
 
     @cached_property
     def roles(self) -> tuple[Role, ...]:
@@ -148,7 +151,7 @@ class Problem:
 
     @cached_property
     def matmul_bytes(self) -> int:
-        """Of all its operands and results, each once. A convolution's window is taken to stay in the cache."""
+        """Of its operands and results, each once. A convolution's window is taken to stay in the cache."""
         sizes = (
             math.prod(self.extent(name).typical for name in role.tile.dims) * role.tile.element_bytes
             for role in self.roles

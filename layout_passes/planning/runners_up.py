@@ -56,7 +56,7 @@ def comparable_time(candidate: Candidate) -> float:
     estimated, is_chain = candidate.estimate.microseconds, len(candidate.plan.tiles) > PRODUCT_DIMS
     if candidate.plan.producers:
         return estimated
-    return estimated * 1.1 + 2.5 if is_chain else estimated * 1.7
+    return estimated * 1.1 + 2.5 if is_chain else estimated * 1.9 + 0.5
 
 
 def choices_of(plan: Plan) -> dict[str, str]:

@@ -20,7 +20,7 @@ __all__ = ["warpgroup_forms", "warpgroup_tilings"]
 
 _MOST_GROUPS = 3  # A fourth would leave each lane 112 registers.
 _MATMUL_DEPTH = 64  # One panel.
-_STEP_ELEMENTS = 20 << 10  # Of both operands. A step is made deeper only up to this.
+_STEP_ELEMENTS = range(10 << 10, (20 << 10) + 1)  # Of both operands. A step is made deeper to lie in this.
 _MATMUL_WIDTHS = (8, 16, 24, 32, *range(48, MOST_COLUMNS + 1, 16))
 _MOST_ROUNDS_OF_NARROW = 2
 
@@ -39,11 +39,10 @@ def warpgroup_tilings(problem: Problem, hardware: Hardware, forced: Intrinsic | 
     unit = steps[0].intrinsic
     heads = {name: round_up(whole_size(problem.extent(name)), unit.k) for name in problem.heads}
     usual = (32, 48, 64, 80, 96, 128) if problem.is_chain else (_MATMUL_DEPTH,)
-    is_long = not problem.is_chain and problem.extent(STREAM).typical >= 8 * _MATMUL_DEPTH
     streams = worth_trying(problem.extent(STREAM), range(unit.k, max(usual) + 1, unit.k), usual)
     for groups, stream, columns in itertools.product(
         range(1, _MOST_GROUPS + 1),
-        [*streams, *(2 * _MATMUL_DEPTH, 4 * _MATMUL_DEPTH) * is_long],
+        [*streams, *(2 * _MATMUL_DEPTH, 4 * _MATMUL_DEPTH) * _is_long(problem)],
         _columns(problem, unit),
     ):
         rows = groups * WARPGROUP * unit.m
@@ -62,7 +61,14 @@ def _suits_matmul(problem: Problem, plan: Plan, hardware: Hardware) -> bool:
     is_narrow = width < min(128, problem.extent(problem.columns[0]).typical)
     if is_narrow and width != 64 and plan.workgroups(problem) > _MOST_ROUNDS_OF_NARROW * hardware.units:
         return False
-    return depth <= _MATMUL_DEPTH or (rows + width) * depth <= _STEP_ELEMENTS
+    elements = (rows + width) * depth
+    return elements in _STEP_ELEMENTS or (
+        depth <= _MATMUL_DEPTH and (elements > _STEP_ELEMENTS[0] or not _is_long(problem))
+    )
+
+
+def _is_long(problem: Problem) -> bool:
+    return not problem.is_chain and problem.extent(STREAM).typical >= 8 * _MATMUL_DEPTH
 
 
 def _columns(problem: Problem, unit: Intrinsic) -> Iterator[dict[str, int]]:

@@ -30,7 +30,7 @@ from layout_passes.planning.limits import LONGEST_PLANE, MOST_STEPS, TILE_REACH
 from layout_passes.planning.plan import Plan, roles_of
 from layout_passes.planning.problem import ROWS, STREAM
 
-__all__ = ["Limit", "check_at_launch", "limits_of"]
+__all__ = ["Limit", "check_at_launch", "check_launches_of", "limits_of"]
 
 _ARGUMENT = "launch argument"
 _LARGEST_I32 = (1 << 31) - 1
@@ -176,6 +176,13 @@ def check_at_launch(module: ir.Operation, limits: Mapping[tuple[str, str, str], 
             if of_kernel := limits.get(key := tuple(entry_point.value)):
                 with launch.location:
                     _check(launch, key[-1], of_kernel)
+
+
+def check_launches_of(function: ir.Operation, limits: Sequence[Limit]) -> None:
+    """`check_at_launch` for one kernel, which need not be in an executable."""
+    if (variant := function.parent.parent) is not None and variant.name == "hal.executable.variant":
+        key = tuple(each.attributes["sym_name"].value for each in (variant.parent, variant, function))
+        check_at_launch(variant.parent.parent, {key: limits})
 
 
 def _check(launch: ir.Operation, kernel: str, limits: Sequence[Limit]) -> None:

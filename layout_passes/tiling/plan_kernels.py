@@ -9,17 +9,20 @@ from typing import cast
 
 from iree.compiler import ir
 
-from layout_passes.base import FunctionPass, functions
+from layout_passes.base import FunctionPass, functions, walk
 from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.dialect.hardware import HARDWARE, Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.launch import PLANNED
+from layout_passes.dialect.merged import has_merged
 from layout_passes.dialect.products import architectures_run_by
 from layout_passes.dialect.target import target_of
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.kernel_trace import Shapes, trace_kernel
 from layout_passes.formula.main_op import main_op
+from layout_passes.formula.merging import split_dims
 from layout_passes.formula.structure import Structure, structure_of, swapped_structure
+from layout_passes.guards.planned_kernel import is_product
 from layout_passes.ir.kernel import KernelContext
 from layout_passes.ir.names import SUBSPAN
 from layout_passes.ir.walking import ops_named
@@ -37,7 +40,7 @@ from layout_passes.planning.planner import (
 )
 from layout_passes.planning.runners_up import Candidate
 from layout_passes.planning.transfers import completed
-from layout_passes.tiling.launch_limits import Limit, check_at_launch, limits_of
+from layout_passes.tiling.launch_limits import Limit, check_launches_of, limits_of
 from layout_passes.tiling.scratch import provide_scratch
 from layout_passes.tiling.tile_kernel import tile_kernel
 from layout_passes.tiling.workloads import has_lost_ordinals
@@ -73,6 +76,7 @@ class Tileable:
             raise Unsupported("IREE has numbered its sizes anew; compile from the flow phase or before")
         try:
             stores, shapes = trace_kernel(function)
+            stores = split_dims(stores) if has_merged(walk(function)) else stores
             return cls(function, op.location, hardware, structure_of(stores, hardware), shapes)
         except RecursionError:
             raise Unsupported("its fused ops form too long a chain") from None
@@ -118,7 +122,8 @@ def unused_plans(names: Iterable[tuple[str, str]], program: ir.Operation, file: 
         (function.attributes["sym_name"].value, target.arch)
         for function in functions(program)
         if (target := target_of(function)) and target.arch in HARDWARE
-        if PLANNED in function.attributes or main_op(function) is not None
+        if (PLANNED in function.attributes and any(map(is_product, walk(function))))
+        or main_op(function) is not None
     }
     listed = ", ".join(f"'{name}' on {arch}" for name, arch in sorted(present)[:8]) or "none"
     served = {(name, each) for name, arch in present for each in architectures_run_by(arch)}
@@ -162,10 +167,7 @@ class PlanKernels(FunctionPass):
             return
         try:
             tileable = Tileable.of(function)
-            limits = tileable.tile(self._decide(tileable).chosen.plan)
-            if (variant := function.parent.parent) is not None and variant.name == "hal.executable.variant":
-                key = tuple(each.attributes["sym_name"].value for each in (variant.parent, variant, function))
-                check_at_launch(variant.parent.parent, {key: limits})
+            check_launches_of(function, tileable.tile(self._decide(tileable).chosen.plan))
         except (Unsupported, NoPlan) as reason:
             yield Diagnostic.at(op.location, f"this kernel cannot be planned: {reason}")
 

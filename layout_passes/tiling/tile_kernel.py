@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from iree.compiler import ir
@@ -31,7 +32,7 @@ from layout_passes.tiling.softmax import LOWEST, SoftmaxForm
 from layout_passes.tiling.tiles import Tiles
 from layout_passes.tiling.workgroup_order import Grid, delinearize
 
-__all__ = ["tile_kernel"]
+__all__ = ["replacing_body", "tile_kernel"]
 
 _PLANE = (ROWS, STREAM)
 _FLOAT_OPS = arith.ExtFOp, arith.MulFOp, arith.AddFOp
@@ -42,9 +43,19 @@ def tile_kernel(
     function: ir.Operation, structure: Structure, plan: Plan, hardware: Hardware, at: ir.Location
 ) -> None:
     """`at` is where the kernel's main op is in the user's file."""
-    old = children(body_of(function))[:-1]
+    with replacing_body(function, structure, plan, hardware, at) as tiles:
+        _Tiler(function, structure, plan, hardware, tiles.builder).run(tiles)
+
+
+@contextmanager
+def replacing_body(
+    function: ir.Operation, structure: Structure, plan: Plan, hardware: Hardware, at: ir.Location
+) -> Iterator[Tiles]:
+    """The block writes the new body. The function is then a planned kernel."""
+    old, builder = children(body_of(function))[:-1], Builder.before(terminator(body_of(function)))
     with at:
-        _Tiler(function, structure, plan, hardware).run()
+        tiles = Tiles(builder, family_of(hardware), structure.dims, dict(plan.tiles), {}, {}, {})
+        yield replace(tiles, buffers=_buffers(structure, tiles))
     erase_unused(old)
     size, workgroups = hardware.subgroup_size, plan.resident(hardware)
     configuration = family_of(hardware).ask_for_occupancy(function, plan.subgroups_per_simd, workgroups)
@@ -55,10 +66,25 @@ def tile_kernel(
     function.attributes[MOVEMENT] = records.to_attr(Movement(staged, plan.schedule))
 
 
+def _buffers(structure: Structure, tiles: Tiles) -> dict[object, ir.Value]:
+    """Each binding as a flat buffer. Formulas already count its offset."""
+    buffers: dict[object, ir.Value] = {}
+    for load in structure.loads():
+        if load.detail not in buffers:
+            old = load.detail.value.owner.operation
+            kept = {name: old.attributes[name] for name in old.attributes}
+            flat = f"memref<?x{load.type}, #hal.descriptor_type<storage_buffer>>"
+            groups = [[tiles.builder.constant(0, "index")], [tiles.uniform(load.args[1])]]
+            buffers[load.detail] = tiles.builder.grouped(old.name, [flat], groups, kept).result
+    return buffers
+
+
 class _Tiler:
-    def __init__(self, function: ir.Operation, structure: Structure, plan: Plan, hardware: Hardware) -> None:
+    def __init__(
+        self, function: ir.Operation, structure: Structure, plan: Plan, hardware: Hardware, builder: Builder
+    ) -> None:
         self.function, self.structure, self.plan, self.hardware = function, structure, plan, hardware
-        self.builder = Builder.before(terminator(body_of(function)))
+        self.builder = builder
         self.dims = structure.dims
         self.operands: dict[str, ir.Value] = {}  # This step's tiles, by their transfers' names.
         self.outer = [term for term in structure.terms if not term.product.gives_scores]
@@ -87,10 +113,8 @@ class _Tiler:
                 hardware.mma_flushes_subnormals,
             )
 
-    def run(self) -> None:
+    def run(self, tiles: Tiles) -> None:
         builder = self.builder
-        tiles = Tiles(builder, family_of(self.hardware), self.dims, dict(self.plan.tiles), {}, {}, {})
-        tiles = replace(tiles, buffers=self._buffers(tiles))
         resident = self.plan.resident(self.hardware)
         grid = Grid(tiles, self.structure, self.hardware, self.skippable, resident)
         if self.plan.schedule is None or not self.plan.schedule.persistent:
@@ -119,18 +143,6 @@ class _Tiler:
         else:
             state = self._stream(tiles, state)
         self._store(tiles, state)
-
-    def _buffers(self, tiles: Tiles) -> dict[object, ir.Value]:
-        """Each binding as a flat buffer. Formulas already count its offset."""
-        buffers: dict[object, ir.Value] = {}
-        for load in self.structure.loads():
-            if load.detail not in buffers:
-                old = load.detail.value.owner.operation
-                kept = {name: old.attributes[name] for name in old.attributes}
-                flat = f"memref<?x{load.type}, #hal.descriptor_type<storage_buffer>>"
-                groups = [[self.builder.constant(0, "index")], [tiles.uniform(load.args[1])]]
-                buffers[load.detail] = self.builder.grouped(old.name, [flat], groups, kept).result
-        return buffers
 
     def _stream(self, tiles: Tiles, state: Sequence[ir.Value]) -> list[ir.Value]:
         def step(counter: Int, carried: list[ir.Value]) -> list[ir.Value]:

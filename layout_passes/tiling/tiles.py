@@ -15,7 +15,7 @@ from layout_passes.dialect.global_ops import LoadOp, StoreOp
 from layout_passes.dialect.memory_ops import TransferOp
 from layout_passes.formula.bands import Bound
 from layout_passes.formula.emit import emit
-from layout_passes.formula.expr import Expr, both, constant, select
+from layout_passes.formula.expr import REDUCTIONS, Expr, both, compare, constant, select
 from layout_passes.formula.polynomial import divisor_of, normalized, strides_of
 from layout_passes.formula.ranges import range_of
 from layout_passes.formula.structure import run_of
@@ -141,6 +141,7 @@ class Tiles:
         ).result
 
     def _computed(self, formula: Expr, names: Names) -> ir.Value:
+        formula = _without_division_by_padding(formula)
         spans = {node: spanned for node, (_, spanned) in self.known.items()}
 
         def spanned(root: Expr) -> Names:
@@ -218,3 +219,15 @@ class Tiles:
         if transfer is not None and transfer.is_staged:
             tile = TransferOp.create(self.builder.point, tile, transfer.operand).result
         StoreOp.create(self.builder.point, tile, view, **fields)
+
+
+def _without_division_by_padding(formula: Expr) -> Expr:
+    """Past a tensor's end a load gives zero. To LLVM, a division by it would prove that none is past."""
+
+    def guarded(node: Expr, args: list[Expr]) -> Expr:
+        divides = node.is_integer and ("div" in node.op or "rem" in node.op)
+        if divides and args[1].dims:
+            args = [args[0], select(compare(args[1], "eq", 0), constant(1, node.type), args[1])]
+        return Expr(node.op, node.type, args, node.detail) if args else node
+
+    return fold(formula, lambda node: () if node.op in REDUCTIONS else node.operands, guarded)

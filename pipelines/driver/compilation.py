@@ -51,6 +51,7 @@ class Compilation:
         """What the planner is to take a dynamic size for, in place of its own guess."""
         self.lessons = request.lessons
         self.plan_file = request.plan_file
+        self.may_reform = request.may_reform
         self._one_by_one = request.one_by_one
         self._reporter = reporter
         self._refused: set[tuple[str, str, str]] = set()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from layout_passes.diagnostics import Diagnostic
-from layout_passes.pipelines.iree_flags import TUNING_SPEC, IreeFlags, flag_value
+from layout_passes.pipelines.iree_flags import SPEC_FLAGS, TUNING_SPEC, IreeFlags, flag_value
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import KernelRecord
 from layout_passes.planning.plan_file import PlanFile
@@ -34,6 +34,8 @@ class Lessons:
     """How far below the limit the estimate for a kernel's plan must stay."""
     fusion_limit: FusionLimit | None = None
     """Why attention that is spelt out has to stay so."""
+    merge_limit: MergeLimit | None = None
+    """Why dispatches have to stay as IREE formed them."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class Request:
     lessons: Lessons = Lessons()
     one_by_one: bool = False
     """Work on one kernel at a time, to find the one that IREE dies on."""
+
+    @property
+    def may_reform(self) -> bool:
+        """Whether kernels may differ from IREE's. A tuning spec or an old plan file is written for those."""
+        has_spec = any(self.flags.value(flag) is not None for flag in SPEC_FLAGS)
+        return self.options.configs == "auto" and not (has_spec or self.plan_file.has_old_kernels)
 
     def user_file(self, name: str | None) -> str:
         """What the user calls a file that a diagnostic names. No name at all means the input."""
@@ -116,6 +124,11 @@ class PlannerLimit(Diagnostic):
 @dataclass(frozen=True)
 class FusionLimit(Diagnostic):
     """The error for an attention that `fuse-attention` made, and that the planner then cannot take."""
+
+
+@dataclass(frozen=True)
+class MergeLimit(Diagnostic):
+    """The error for a kernel that `merge-dispatches` or `split-sums` made, and that we cannot write."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from layout_passes.base import walk
 from layout_passes.diagnostics import Diagnostic, LayoutError, Severity
 from layout_passes.dialect.fused_attention import was_fused
 from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.dialect.merged import has_merged
 from layout_passes.dialect.target import target_of
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.main_op import main_op
@@ -22,7 +23,7 @@ from layout_passes.ir.walking import ops_named
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.irees_configs import bars_of
 from layout_passes.pipelines.driver.kernels import Kernel
-from layout_passes.pipelines.driver.messages import FusionLimit, PlannerLimit
+from layout_passes.pipelines.driver.messages import FusionLimit, MergeLimit, PlannerLimit
 from layout_passes.pipelines.result import Planning
 from layout_passes.planning.bar import Bar
 from layout_passes.planning.planner import (
@@ -145,14 +146,14 @@ def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
 
     has_plan = compilation.plan_file.plan_for(kernel.name, target.arch) is not None
     if kernel.key in compilation.user_configured:
-        _check_is_not_fused(kernel, "the tuning spec then matches it")
+        check_is_not_fused(kernel, "the tuning spec then matches it")
         if has_plan or _is_forced(compilation):
             say("warning", "has a config of its own, which wins over --plan, --kernel and --intrinsic")
         return None
     try:
         return Tileable.of(kernel.function, compilation.plans_row_sums)
     except Unsupported as reason:
-        _check_is_not_fused(kernel, reason)
+        check_is_not_fused(kernel, reason)
         compilation.unplannable[kernel.key] = str(reason)
         if has_plan or _is_forced(compilation):
             say(
@@ -164,8 +165,11 @@ def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
         return None
 
 
-def _check_is_not_fused(kernel: Kernel, obstacle: Exception | str) -> None:
-    """For a kernel that cannot be planned. The error makes the driver try again without `fuse-attention`."""
+def check_is_not_fused(kernel: Kernel, obstacle: Exception | str) -> None:
+    """For a kernel that cannot be planned. The error makes the driver try again without what formed it."""
+    if has_merged(walk(kernel.function)):
+        message = f"kernel '{kernel.name}' was merged from others, and cannot be planned, because {obstacle}"
+        raise LayoutError([MergeLimit(**vars(Diagnostic.at(kernel.function.location, message)))]) from None
     for op in filter(was_fused, ops_named(kernel.function, *ATTENTIONS)):
         message = f"this attention is spelt out, and cannot be planned as one kernel, because {obstacle}"
         raise LayoutError([FusionLimit(**vars(Diagnostic.at(op.location, message)))]) from None
@@ -182,6 +186,8 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
         return "it is attention"
     if _is_forced(compilation):
         return "--kernel or --intrinsic asks for it"
+    if has_merged(walk(kernel.function)):
+        return "it was merged from several dispatches, or split from one"
     if strided_slices(kernel.function):
         return "IREE can drop the strides of its slices"
     if also_writes_broadcast(kernel.function):
@@ -224,7 +230,7 @@ def _plan(
         try:
             decision = tileable.decide(_preferences(compilation, kernel, tileable, bar))
         except NoPlan as reason:
-            _check_is_not_fused(kernel, reason)
+            check_is_not_fused(kernel, reason)
             remedy = (
                 "use --kernel=auto or --kernel=tile, without --intrinsic"
                 if _is_forced(compilation)
@@ -242,7 +248,7 @@ def _plan(
             plan = with_plain_loads(problem, plan, tileable.hardware)
         limits = tileable.tile(plan)
     except Unsupported as reason:
-        _check_is_not_fused(kernel, reason)
+        check_is_not_fused(kernel, reason)
         message = f"kernel '{kernel.name}' cannot run: {reason}"
         raise LayoutError([Diagnostic.at(tileable.location, message)]) from None
     compilation.describe(kernel)

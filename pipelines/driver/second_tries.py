@@ -13,7 +13,7 @@ import msgpack
 from layout_passes.diagnostics import Diagnostic, LayoutError
 from layout_passes.pipelines.driver.failures import KernelFailure
 from layout_passes.pipelines.driver.kernel_names import is_version_of
-from layout_passes.pipelines.driver.messages import Finished, FusionLimit, Lessons, Request
+from layout_passes.pipelines.driver.messages import Finished, FusionLimit, Lessons, MergeLimit, Request
 from layout_passes.pipelines.driver.supervisor import Listener, run_worker
 
 _MOST_TRIES = 4
@@ -69,7 +69,7 @@ def run_until_settled(request: Request, listener: Listener) -> tuple[Finished, t
 def _run_past_failures(
     request: Request, listener: Listener
 ) -> tuple[Request, Finished, tuple[Diagnostic, ...]]:
-    """This ends, as a kernel that was taken over is not offered again, and fusing is given up only once."""
+    """This ends: a kernel is taken over once, and fusing and merging are each given up once."""
     while True:
         try:
             return request, *run_worker(request, listener)
@@ -77,10 +77,17 @@ def _run_past_failures(
             taken = {**request.lessons.taken_over, **dict.fromkeys(failure.kernels, "IREE fails on it")}
             request = replace(request, lessons=replace(request.lessons, taken_over=taken))
         except LayoutError as failure:
-            limit = next((each for each in failure.diagnostics if isinstance(each, FusionLimit)), None)
-            if limit is None or request.lessons.fusion_limit is not None:
+            known = request.lessons
+            merge = next((each for each in failure.diagnostics if isinstance(each, MergeLimit)), None)
+            fusion = next((each for each in failure.diagnostics if isinstance(each, FusionLimit)), None)
+            # The kernels will have other names, so all else that was learnt goes.
+            if merge is not None and known.merge_limit is None:
+                lessons = Lessons(fusion_limit=known.fusion_limit, merge_limit=merge)
+            elif fusion is not None and known.fusion_limit is None:
+                lessons = Lessons(fusion_limit=fusion, merge_limit=known.merge_limit)
+            else:
                 raise
-            request = replace(request, lessons=Lessons(fusion_limit=limit))
+            request = replace(request, lessons=lessons)
 
 
 def _learn_from_spills(lessons: Lessons, finished: Finished, spills: dict[str, int]) -> Lessons:

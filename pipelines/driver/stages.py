@@ -16,7 +16,7 @@ from layout_passes.guards.config_doubts import config_doubts, promotion_doubts
 from layout_passes.guards.other_pipelines import dropped_op_errors
 from layout_passes.guards.verify_configs import VerifyConfigs
 from layout_passes.guards.verify_layouts import VerifyLayouts
-from layout_passes.pipelines.driver import importing, iree_passes, left_to_iree, planning
+from layout_passes.pipelines.driver import importing, iree_passes, left_to_iree, merging, planning
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels, on_every_kernel
 from layout_passes.pipelines.driver.user_configs import check_stray_configs, find_user_configured
@@ -101,6 +101,7 @@ STAGES = (
     Stage("size-checks", "input", importing.keep_size_checks, importing.has_size_checks),
     Stage("remainders", "input", left_to_iree.mend_remainders, left_to_iree.may_have_remainders),
     Stage("attention", "preprocessing", importing.fuse_attention, importing.may_have_softmax),
+    Stage("weights", "preprocessing", merging.share_weights, merging.may_have_batch_matmul),
     Stage("regions", "preprocessing", planning.dissolve_regions, planning.has_regions),
     Stage("indices", "preprocessing", planning.pin_score_indices, planning.may_read_score_indices),
     Stage("scores", "preprocessing", left_to_iree.screen_score_indices, left_to_iree.has_score_indices),
@@ -108,10 +109,12 @@ STAGES = (
     # It always runs: besides attention and slices, it guards any sum in place that is also broadcast.
     Stage("fusions", "global-optimization", left_to_iree.prepare_for_fusion),
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
+    Stage("merges", "dispatch-creation", merging.merge_and_split, merging.may_reform),
     Stage("ordinals", "flow", planning.note_workloads, planning.is_planning),
     Stage("workloads", "executable-sources", planning.restore_workloads, planning.is_planning),
     Stage("kernels", "executable-sources", note_user_configs),
     Stage("plans", "executable-sources", planning.plan_kernels, planning.is_planning),
+    Stage("rows", "executable-sources", merging.tile_rows, planning.is_planning),
     Stage("slices", "executable-sources", left_to_iree.mend_slices),
     Stage("integers", "executable-sources", left_to_iree.mend_integers),
     Stage("planned-tiles", "executable-sources", planning.anchor_planned, planning.has_planned),

@@ -13,21 +13,16 @@ from layout_passes.guards.verify_configs import VerifyConfigs
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.iree_passes import BEFORE_USER_CONFIGS
 from layout_passes.pipelines.driver.kernels import Kernel, copied, find_kernels
-from layout_passes.pipelines.iree_flags import TUNING_SPEC, IreeFlags
+from layout_passes.pipelines.iree_flags import SPEC_FLAGS, TUNING_SPEC, IreeFlags
 
 _WITH_PIPELINE = ("translation_info", "compilation_info")
 _CONFIG_ATTRIBUTES = (*_WITH_PIPELINE, "lowering_config")
-_SPEC_FLAGS = (
-    TUNING_SPEC,
-    "iree-codegen-transform-dialect-library",
-    "iree-codegen-enable-default-tuning-specs",
-)
 
 
 def find_user_configured(compilation: Compilation, kernels: Sequence[Kernel]) -> set[tuple[str, str, str]]:
     """The keys of those `kernels`, at executable-sources, with a config in the program or a tuning spec."""
     found = {kernel.key for kernel in kernels if _has_config(kernel)}
-    if all(compilation.flags.value(flag) is None for flag in _SPEC_FLAGS):
+    if all(compilation.flags.value(flag) is None for flag in SPEC_FLAGS):
         return found
     # Only running a spec says what it matches, so run it on copies.
     manager = PassManager.parse(_applying_specs(compilation.flags))

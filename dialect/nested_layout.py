@@ -101,6 +101,24 @@ class NestedLayout:
             *(tuple(1 if dim is None else getattr(self, name)[dim] for dim in chosen) for name in _FIELDS)
         )
 
+    def coarsened(self, factors: Sequence[int]) -> NestedLayout:
+        """The layout that has index `i / factor` in every lane where this one has `i`.
+
+        With 4 lanes that hold 2 each, a factor of 4 leaves 2 pairs of lanes that hold 1 each. Raises
+        ValueError if a group of `factor` indices would straddle two values of a digit unevenly.
+        """
+        fields = {name: list(getattr(self, name)) for name in _FIELDS}
+        for dim, factor in enumerate(factors):
+            for level in ("element", "thread", "outer", "batch", "subgroup"):
+                count = fields[f"{level}_tile"][dim]
+                if count % factor and factor % count:
+                    raise ValueError(f"groups of {factors[dim]} do not fit its {level}_tile of {count}")
+                taken = min(count, factor)
+                fields[f"{level}_tile"][dim], factor = count // taken, factor // taken
+                if f"{level}_strides" in fields:
+                    fields[f"{level}_strides"][dim] *= taken
+        return NestedLayout(*(tuple(fields[name]) for name in _FIELDS))
+
     @property
     def as_row(self) -> NestedLayout:
         """A vector's layout as that of a tile of one row. Any other is left as it is."""

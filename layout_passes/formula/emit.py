@@ -7,8 +7,9 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
 
-from layout_passes.formula.expr import FIRST, Expr
-from layout_passes.ir.builder import Builder
+from layout_passes.dialect.hardware import bits_of
+from layout_passes.formula.expr import FIELD, FIRST, Expr
+from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.dag import fold
 
 _COMPARISONS = {"arith.cmpi": arith.CmpIOp, "arith.cmpf": arith.CmpFOp}
@@ -26,6 +27,10 @@ def emit(
             return node.detail.value
         if node.op == FIRST:
             return operands[0]
+        if node.op == FIELD:
+            shift = builder.integer(operands[1], node.args[0].type) * bits_of(node.type)
+            lowest = Int(builder, operands[0]).apply(arith.ShRUIOp, shift)
+            return builder.value(arith.TruncIOp, builder.type(node.type), lowest.value)
         if node.op == "extract":
             return builder.value(tensor.ExtractOp, node.detail.value, operands)
         if node.op == "size":

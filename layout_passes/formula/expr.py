@@ -27,6 +27,8 @@ REDUCE = "reduce"
 REDUCTIONS = frozenset({CONTRACT, REDUCE, ROW_MAX, ROW_SUM, WEIGHTS})
 # Its first argument's value, in the layout of its second, which is a contraction that the value ignores.
 FIRST = "first"
+# One of the narrow integers that its first argument is made of. The second counts them from the lowest bits.
+FIELD = "field"
 INTEGER_CASTS = frozenset(
     f"arith.{name}" for name in ("index_cast", "index_castui", "extsi", "extui", "trunci")
 )

@@ -36,12 +36,20 @@ from layout_passes.formula.expr import (
     laid_out_like,
     select,
 )
-from layout_passes.formula.polynomial import Polynomial, delinearize, divisor_of, linearize, normalized
+from layout_passes.formula.polynomial import (
+    Polynomial,
+    delinearize,
+    divisor_of,
+    linearize,
+    normalized,
+    strides_of,
+)
 from layout_passes.formula.trace import Indices, Tracer, indexing_maps, is_structured, loops_of
 from layout_passes.ir.names import (
     ASSUME,
     ATTENTION,
     ATTENTIONS,
+    BITCAST,
     DISPATCH_LOAD,
     DISPATCH_STORE,
     SCORE_INDEX,
@@ -65,6 +73,7 @@ from layout_passes.ir.walking import (
 _LOWEST = -3.4e38
 # `maxnumf` would need to start from NaN, for a row that has nothing else.
 _COMBINERS = ("arith.addf", "arith.maximumf", "arith.minimumf")
+_PACKED_TYPES = ("i2", "i4", "f4E2M1FN")  # IREE gives other narrow types a byte each.
 _OPERAND_TYPES = frozenset(
     {"i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}
     | {"f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ"}
@@ -147,6 +156,8 @@ class _KernelTracer(Tracer):
             except _Reordered:
                 raise Unsupported("it reads one contraction's result in two different orders") from None
         target = self.element(op.operands[1], self.through_slice(op, value.type, indices))
+        if target.op == "load" and target.type in _PACKED_TYPES:
+            raise Unsupported(f"it writes elements of type {target.type}")
         return Store(target, element, tuple(index for index in indices if index.op == "dim"))
 
     def through_slice(self, op: ir.Operation, slice_type: ir.Type, indices: Indices) -> Indices:
@@ -182,11 +193,29 @@ class _KernelTracer(Tracer):
             (source,), before, _ = segments(op)
             flat = linearize(indices, self.shape(value))
             return self.element(source, delinearize(flat, self.sizes(source.type.shape, before)))
+        if op is not None and op.name == BITCAST:
+            return self._bitcast(op, indices)
         if op is not None and op.name in ATTENTIONS and not self._as_rows:
             return self._attention(op, value.result_number, indices)
         if op is not None and is_structured(op) and len(op.results) == 1:
             return self._reduction(op, indices) if self._as_rows else self._contraction(op, indices)
         return super().outside_element(value, indices)
+
+    def _bitcast(self, op: ir.Operation, indices: Indices) -> Expr:
+        """Of rows that are loaded as they lie, to narrower elements. That is a load of those."""
+        source, element = op.operands[0], element_type(op.result)
+        count = bits_of(element_type(source)) // bits_of(element)
+        sizes, shape = self.shape(source), self.shape(op.result)
+        is_by_row = len(sizes) == len(shape) > 0 and list(map(normalized, shape)) == list(
+            map(normalized, (*sizes[:-1], sizes[-1] * count))
+        )
+        if is_by_row and (bits_of(element) % 8 == 0 or element in _PACKED_TYPES):
+            along = dim("along", sizes[-1])
+            load = self.element(source, (*indices[:-1], along))
+            if load.op == "load" and strides_of(load.args[0], [along]) == [constant(1)]:
+                offset = load.args[0].substitute({along: constant(0)}) * count + indices[-1]
+                return Expr("load", element, [normalized(offset), load.args[1] * count], load.detail)
+        raise Unsupported(f"it contains a {op.name} that does not just cut loaded elements up")
 
     def _argument_of_dispatch(self, binding: ir.Value, indices: Indices) -> Expr:
         access = users(binding)[0]
@@ -209,12 +238,15 @@ class _KernelTracer(Tracer):
         if not isinstance(tensor, ir.RankedTensorType) or tensor.encoding is not None:
             raise Unsupported(f"it reads or writes a {tensor}")
         element = element or str(tensor.element_type)
-        if element.startswith("complex") or element == "index" or bits_of(element) % 8:
+        if (
+            element.startswith("complex")
+            or element == "index"
+            or (bits_of(element) % 8 and element not in _PACKED_TYPES)
+        ):
             raise Unsupported(f"it reads or writes elements of type {element}")
         sizes = self.sizes(tensor.shape, dynamic)
-        start = _in_elements(
-            self.scalar(byte_offset[0]) if byte_offset else constant(0), bits_of(element) // 8
-        )
+        start = self.scalar(byte_offset[0]) if byte_offset else constant(0)
+        start = _in_elements(start, max(1, bits_of(element) // 8)) * max(1, 8 // bits_of(element))
         end = start + math.prod(sizes, start=constant(1))
         offset = normalized(start + linearize(indices, sizes))
         return Expr("load", element, [offset, end], self.source(binding))
@@ -362,6 +394,14 @@ def _narrowest(operand: Expr) -> Expr:
     if operand.op == "arith.select" and operand.args[2].number == 0:
         kept = _narrowest(operand.args[1])
         return select(operand.args[0], kept, constant(0, kept.type))
+    # An fp4 times a power of two is a bf16, unless it is below that type's normal numbers.
+    if (
+        operand.op == "arith.mulf"
+        and [each.args[0].type for each in operand.args if each.op == "arith.extf"]
+        == ["f4E2M1FN", "f8E8M0FNU"]
+        and operand.type == "f32"
+    ):
+        return operand.to("bf16")
     while operand.op in ("arith.extf", "arith.extsi") and operand.args[0].type in _OPERAND_TYPES:
         operand = operand.args[0]
     return operand

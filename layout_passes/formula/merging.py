@@ -10,9 +10,11 @@ at `(i / 384, i % 384)`, so `i` is split into the two.
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from layout_passes.formula.expr import CONTRACT, REDUCTIONS, Expr, apply, constant, dim
 from layout_passes.formula.kernel_trace import Store
+from layout_passes.formula.packing import with_plain_quotients
 from layout_passes.formula.polynomial import DIVISIONS, Polynomial, divide, divide_as_written
 from layout_passes.ir.dag import fold
 
@@ -23,6 +25,27 @@ def merge_dims(stores: list[Store]) -> list[Store]:
     while pair := _parts_of_a_head(stores):
         stores = [_merged(store, *pair, is_adjacent=False) for store in stores]
     return stores
+
+
+def merge_groups(stores: list[Store]) -> list[Store]:
+    """Joins the sum over a matmul's groups with that within each. A group's scale is then read at `k / size`."""
+    while pair := _group_and_member(stores):
+        stores = [_merged(store, *pair, is_adjacent=False) for store in stores]
+        stores = [replace(store, value=with_plain_quotients(store.value)) for store in stores]
+    return stores
+
+
+def _group_and_member(stores: list[Store]) -> tuple[Expr, Expr] | None:
+    """Every load that has the member walks the two as one. The longest members go first."""
+    nodes, groups = _nodes(stores), _groups(stores)
+    loads = [node for node in nodes if node.op == "load"]
+    pairs = (pair for n in nodes if n.op == CONTRACT for pair in itertools.permutations(n.reduced, 2))
+    for slow, fast in sorted(pairs, key=lambda pair: -(pair[1].size.number or 0)):
+        offsets = [Polynomial.of(load.args[0]) for load in loads if {slow, fast} <= load.dims]
+        is_walked = offsets and all(_walks_as_one(offset, slow, fast) for offset in offsets)
+        if fast.size.number and is_walked and _are_together(slow, fast, groups):
+            return slow, fast
+    return None
 
 
 def split_dims(stores: list[Store]) -> list[Store]:
@@ -112,13 +135,13 @@ def _merged(store: Store, slow: Expr, fast: Expr, is_adjacent: bool) -> Store:
     quotient = constant(0) if is_adjacent else apply("arith.divui", "index", joined, fast.size)
     indices = {slow: quotient, fast: joined - quotient * fast.size}
 
-    def replace(node: Expr) -> Expr | None:
+    def renamed(node: Expr) -> Expr | None:
         if node.op in REDUCTIONS:
-            operands = (arg.rewrite(replace) for arg in node.args[: -len(node.reduced)])
+            operands = (arg.rewrite(renamed) for arg in node.args[: -len(node.reduced)])
             return Expr(node.op, node.type, (*operands, *with_joined(node.reduced)), node.detail)
         return indices.get(node)
 
     def with_joined(dims: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(joined if each == fast else each for each in dims if each != slow)
 
-    return Store(store.target.rewrite(replace), store.value.rewrite(replace), with_joined(store.dims))
+    return Store(store.target.rewrite(renamed), store.value.rewrite(renamed), with_joined(store.dims))

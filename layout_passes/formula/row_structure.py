@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from layout_passes.formula.expr import REDUCE, Expr, Unsupported, constant, dim
 from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.merging import merge_dims, split_dims
+from layout_passes.formula.packing import in_whole_bytes
 from layout_passes.formula.polynomial import strides_of
 from layout_passes.formula.structure import Structure, check_accesses, extent_of, run_of
 from layout_passes.planning.problem import COLUMNS, ROWS, STREAM, Problem
@@ -24,6 +26,7 @@ __all__ = ["row_problem_of", "row_structure_of"]
 def row_structure_of(stores: Sequence[Store]) -> Structure:
     """Of stores that were traced `as_rows`. Raises Unsupported."""
     stores = merge_dims(split_dims(list(stores)))
+    stores = [replace(each, value=in_whole_bytes(each.value)) for each in stores]
     if not stores or any(store.target.op != "load" for store in stores):
         raise Unsupported("it stores no tensor of whole bytes")
     reductions = [node for store in stores for node in store.value.nodes() if node.op == REDUCE]

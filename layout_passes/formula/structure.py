@@ -21,12 +21,31 @@ from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.formula.bands import Bound, separate_bounds
 from layout_passes.formula.expr import CONTRACT, REDUCTIONS, WEIGHTS, Expr, Unsupported, constant, dim
 from layout_passes.formula.kernel_trace import Store
-from layout_passes.formula.merging import merge_dims
+from layout_passes.formula.merging import merge_dims, merge_groups
+from layout_passes.formula.packing import (
+    Packed,
+    coarse,
+    coarsened,
+    in_whole_bytes,
+    packed_of,
+    with_plain_quotients,
+)
 from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of, strides_of
 from layout_passes.formula.ranges import range_of
 from layout_passes.ir.dag import reachable
 from layout_passes.planning.limits import LARGEST_HEAD, LONGEST_PLANE, TILE_REACH
-from layout_passes.planning.problem import ONE, ROWS, STREAM, Extent, Problem, Product, Tile
+from layout_passes.planning.problem import (
+    COLUMNS,
+    ONE,
+    ROWS,
+    STREAM,
+    Extent,
+    Packing,
+    Problem,
+    Product,
+    Tile,
+    coarse_name,
+)
 
 _FUNCTION_WORK = 10  # Instructions, for one such as `tanh`.
 
@@ -39,6 +58,7 @@ class Term:
     own: Expr
     other: Expr
     product: Product
+    packed: tuple[Packed | None, Packed | None] = (None, None)  # `own` and `other`, if they travel so.
 
 
 @dataclass(frozen=True)
@@ -52,9 +72,17 @@ class Structure:
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
 
+    def widened(self) -> Structure:
+        """With operands that are unpacked as they are loaded."""
+        terms = tuple(
+            replace(term, product=term.product.widened(), packed=(None, None)) for term in self.terms
+        )
+        return replace(self, problem=self.problem.widened(), terms=terms)
+
     def loads(self) -> list[Expr]:
         """Every place in memory that is read or written."""
         roots = [root for store in self.stores for root in (store.value, store.target)]
+        roots += [each.load for term in self.terms for each in term.packed if each]
         return [node for node in reachable(roots, lambda node: node.operands) if node.op == "load"]
 
     def score_inputs(self) -> list[tuple[Expr, tuple[str, str]]]:
@@ -100,6 +128,9 @@ def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
 def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = False) -> Structure:
     """If a matmul is `swapped`, its rows are those of its second operand. Raises Unsupported."""
     stores = merge_dims(list(stores))
+    if _is_quantised(stores):
+        stores = merge_groups([replace(each, value=with_plain_quotients(each.value)) for each in stores])
+    stores = [replace(each, value=in_whole_bytes(each.value)) for each in stores]
     outer = _outermost(store.value for store in stores)
     if not outer:
         raise Unsupported("it has no contraction")
@@ -147,7 +178,8 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
         column = _pick("columns", parallel, lambda d: d in other.dims and d not in fixed)  # noqa: B023
         if not inner:
             own, other = _as_one_row(own, dims[ROWS]), _as_one_row(other, column)
-        terms.append(_term(node, own, other, STREAM, _name(dims, "columns", column), dims, hardware))
+        term = _term(node, own, other, STREAM, _name(dims, COLUMNS, column), dims, hardware)
+        terms.append(term if inner else _with_packing(term, dims, hardware))
     if any(term.product.own for term in terms[len(inner) :]) and inner:
         raise Unsupported("it has a contraction beside its chain of contractions")
     batch = tuple(each for each in parallel if each not in dims.values())
@@ -161,6 +193,17 @@ def check_accesses(structure: Structure) -> None:
     """Raises Unsupported."""
     _check_results(structure)
     _check_reach(structure)
+
+
+def _is_quantised(stores: Sequence[Store]) -> bool:
+    """Whether it is a matmul with an operand that is computed from narrower elements."""
+    operands = [each for node in _outermost(store.value for store in stores) for each in node.args[:2]]
+    if any(each.has_reduction for each in operands):
+        return False
+    loads = ((node, each) for each in operands for node in each.nodes() if node.op == "load")
+    return any(
+        load.is_integer > each.is_integer or bits_of(load.type) < bits_of(each.type) for load, each in loads
+    )
 
 
 def swapped_structure(structure: Structure, hardware: Hardware) -> Structure | None:
@@ -191,7 +234,7 @@ def _check_results(structure: Structure) -> None:
     """One grid of workgroups must write every element of every result, and read none that another wrote."""
     dims, stores = structure.dims, structure.stores
     for term in structure.terms:
-        unspanned = (dims[name] for name in dims if name not in term.product.other.dims)
+        unspanned = (dims[name] for name in dims if name not in (term.product.reduced, term.product.produced))
         if not term.other.dims.isdisjoint(unspanned):
             raise Unsupported("one of its products varies along the columns of another")
     for store in stores:
@@ -348,6 +391,38 @@ def _term(
     own_tile = None if chained else _tile(own, (ROWS, reduced), dims)
     other_tile = _tile(other, (reduced, produced), dims)
     return Term(node, own, other, Product(reduced, produced, own_tile, other_tile, node.type))
+
+
+def _with_packing(term: Term, dims: dict[str, Expr], hardware: Hardware) -> Term:
+    """A wgmma takes its rhs from shared memory as it is, so there only the lhs can travel packed."""
+
+    def packed(formula: Expr, wide: Tile) -> tuple[Packed | None, Tile]:
+        plane = [dims[name] for name in wide.dims]
+        if (found := packed_of(formula, plane, dims[STREAM])) is None:
+            return None, wide
+        first, second = map(coarse_name, wide.dims, found.factors)
+        stored = dict(zip((first, second), map(coarse, plane, found.factors), strict=True))
+        tile = _tile(coarsened(found.load, plane, found.factors), (first, second), stored)
+        return found, replace(tile, packing=Packing(wide, found.factors, _unpacking_work(found)))
+
+    product = term.product
+    if product.own is None or not any(each.lhs_type == product.type for each in hardware.intrinsics):
+        return term
+    own, own_tile = packed(term.own, product.own)
+    other, other_tile = (
+        (None, product.other) if hardware.async_flops_per_cycle else packed(term.other, product.other)
+    )
+    return replace(term, product=replace(product, own=own_tile, other=other_tile), packed=(own, other))
+
+
+def _unpacking_work(packed: Packed) -> int:
+    """Instructions for each element, if two go through most of them at once."""
+    nodes = packed.formula.nodes(lambda node: node.op == "load" or node.type == "index")
+    return (
+        1
+        + sum(node.op != "load" and node.type != "index" and packed.load in node.nodes() for node in nodes)
+        // 2
+    )
 
 
 def _tile(formula: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:

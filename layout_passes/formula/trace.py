@@ -20,7 +20,7 @@ from layout_passes.formula.assumptions import known_facts
 from layout_passes.formula.expr import Expr, Source, Unsupported, apply, constant
 from layout_passes.formula.polynomial import DIVISIONS, delinearize, divide, divide_as_written, linearize
 from layout_passes.ir.dag import fold
-from layout_passes.ir.names import ARITHMETIC, GATHER, RESHAPES, SCORE_INDEX, SLICES
+from layout_passes.ir.names import ARITHMETIC, BITCAST, GATHER, RESHAPES, SCORE_INDEX, SLICES
 from layout_passes.ir.walking import (
     body_of,
     defining_op,
@@ -225,6 +225,8 @@ class Tracer:
             raise Unsupported(f"it computes in {type}")
         if op.name in DIVISIONS and type == "index" and (parts := divide_as_written(*args)):
             return parts[DIVISIONS[op.name]]
+        if op.name == "arith.scaling_extf" and args[1].type == "f8E8M0FNU":
+            return (args[0].to("f32") * args[1].to("f32")).to(type)
         enums = {"predicate": _PREDICATES.get(op.name, int), "roundingmode": arith.RoundingMode}
         attributes = {
             key: enum(op.attributes[key].value) for key, enum in enums.items() if key in op.attributes
@@ -250,7 +252,7 @@ class Tracer:
                 return self.sizes(static, segments(op)[-2])
             if name in ("tensor.expand_shape", "flow.tensor.tie_shape"):
                 return self.sizes(static, list(op.operands)[1:])
-            if name == FLOW_RESHAPE:
+            if name in (FLOW_RESHAPE, BITCAST):
                 return self.sizes(static, segments(op)[2])
             if name == "tensor.collapse_shape":
                 source = self.shape(op.operands[0])

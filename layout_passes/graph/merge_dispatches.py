@@ -6,6 +6,7 @@ its consumer in these cases:
 
     producer                  consumer                  the merged kernel
     a copy or transposition   a contraction             reads the copy's source, with other strides
+    a dequantisation          a matmul                  unpacks the weights as it multiplies
     a contraction             elementwise               computes that from its tile of sums
     elementwise, or a norm    elementwise, or a norm    keeps the row in registers
 
@@ -22,9 +23,10 @@ from iree.compiler import ir
 
 from layout_passes.base import FunctionPass
 from layout_passes.diagnostics import Diagnostic
-from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.expr import Unsupported
+from layout_passes.formula.packing import packed_of
 from layout_passes.formula.polynomial import strides_of
 from layout_passes.formula.structure import Structure, work_of
 from layout_passes.formula.trace import indexing_maps, loops_of
@@ -36,7 +38,7 @@ from layout_passes.ir.rewriting import replace_op
 from layout_passes.ir.tensors import elementwise
 from layout_passes.ir.walking import defined_by, element_type, mixed, ops_named, segments, users
 from layout_passes.isa.traffic import VECTOR_BYTES
-from layout_passes.planning.problem import STREAM, Problem, Tile
+from layout_passes.planning.problem import ROWS, STREAM, Problem, Tile
 
 __all__ = ["MergeDispatches"]
 
@@ -201,6 +203,16 @@ def _is_copy(structure: Structure) -> bool:
     return all(store.value.op == "load" for store in structure.stores)
 
 
+def _widens(structure: Structure) -> bool:
+    """Whether it makes floats of narrower elements, as a dequantisation does."""
+    if len(structure.stores) != 1 or not _is_elementwise(structure) or structure.stores[0].value.is_integer:
+        return False
+    (store,) = structure.stores
+    return any(
+        each.op == "load" and (each.is_integer or bits_of(each.type) == 8) for each in store.value.nodes()
+    )
+
+
 def _is_elementwise(structure: Structure) -> bool:
     return not any(store.value.has_reduction for store in structure.stores)
 
@@ -208,7 +220,7 @@ def _is_elementwise(structure: Structure) -> bool:
 def _is_promising(producer: Structure, consumer: Structure, is_shared: bool) -> bool:
     """A producer that `is_shared` with other readers stays, and so is computed twice."""
     if consumer.terms:
-        return _is_copy(producer)
+        return _is_copy(producer) or (_widens(producer) and not consumer.problem.is_chain)
     if producer.terms:
         return _is_elementwise(consumer) and not is_shared
     is_repeated = is_shared or _elements(consumer) > _elements(producer)
@@ -226,6 +238,9 @@ def _is_as_good(producer: Structure, consumer: Structure, merged: Structure) -> 
         is_small = _elements(merged) <= _FEW_ELEMENTS
         return not merged.terms and (is_small or _gathers(merged) <= _gathers(producer) + _gathers(consumer))
     old, new = before.problem, merged.problem
+    if before is consumer and not _is_copy(producer):
+        # Groups join the stream, so only the results show that the tiles are as they were.
+        return old.results == new.results and old.batch == new.batch and _packed(merged) > _packed(before)
     if _sizes(old) != _sizes(new) or len(old.roles) - len(old.results) != len(new.roles) - len(new.results):
         return False
     inputs = (role.tile for problem in (old, new) for role in problem.roles if role.kind != "result")
@@ -237,6 +252,15 @@ def _is_as_good(producer: Structure, consumer: Structure, merged: Structure) -> 
         and all(not widest or (tile.minor == 1 and _width(tile) >= widest) for tile in new.results)
         and _gathers(merged) <= _gathers(before)
     )
+
+
+def _packed(structure: Structure) -> int:
+    """How many of its operands can travel packed, in one orientation or the other."""
+    stream, count = structure.dims[STREAM], 0
+    for term in structure.terms:
+        for operand, name in ((term.own, ROWS), (term.other, term.product.produced)):
+            count += packed_of(operand, (structure.dims[name], stream), stream) is not None
+    return count
 
 
 def _sizes(problem: Problem) -> tuple[object, ...]:

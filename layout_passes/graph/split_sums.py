@@ -111,7 +111,9 @@ def _part_counts(problem: Problem, hardware: Hardware, length: int) -> list[int]
 
 def _microseconds(structure: Structure | None, hardware: Hardware) -> float:
     if structure is not None:
-        swapped = swapped_structure(structure, hardware) if may_gain_by_swap(structure.problem) else None
+        swapped = (
+            swapped_structure(structure, hardware) if may_gain_by_swap(structure.problem, hardware) else None
+        )
         with suppress(NoPlan):
             problems = structure.problem, swapped.problem if swapped else None
             return comparable_time(choose_orientation(*problems, hardware, Preferences()).chosen)

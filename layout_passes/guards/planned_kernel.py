@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -29,6 +30,7 @@ __all__ = [
     "PlannedKernel",
     "anchors_of",
     "anchors_on",
+    "coarsened_layout",
     "intrinsic_of",
     "is_async_product",
     "is_product",
@@ -163,6 +165,14 @@ def layout_of(anchor: ir.Operation) -> NestedLayout:
         return Anchor.from_op(anchor).layout
     except ValueError as problem:
         raise refusal(anchor, f"this layout has no meaning: {problem}; correct it") from None
+
+
+def coarsened_layout(op: ir.Operation, layout: NestedLayout, factors: Sequence[int]) -> NestedLayout:
+    """Raises LayoutError, at `op`."""
+    try:
+        return layout.coarsened(factors)
+    except ValueError as problem:
+        raise refusal(op, f"a tile cannot be spread into {layout}, as {problem}; change the anchor") from None
 
 
 def anchors_of(tile: ir.Value) -> list[ir.Operation]:

@@ -176,10 +176,16 @@ def _bulk(kernel: PlannedKernel, tracer: Tracer) -> Iterator[_Problem]:
                 yield access.op, Mistake("one buffer is filled from two planes", "use another path")
     for store in kernel.all(BulkStoreOp):
         anchors, shared = anchors_of(store.tile), store.buffer.layout
-        if not anchors or layout_of(anchors[0]).shape != tuple(store.tile.type.shape) or store.minor != 1:
+        if (
+            not anchors
+            or layout_of(anchors[0]).shape != tuple(store.tile.type.shape)
+            or store.minor != shared.minor
+        ):
             yield (
                 store.op,
-                Mistake("a bulk store needs contiguous rows, and an anchor that fits", _PLAN_AGAIN),
+                Mistake(
+                    "a bulk store needs a buffer in the order of memory, and an anchor that fits", _PLAN_AGAIN
+                ),
             )
         elif obstacle := store_obstacle(
             layout_of(anchors[0]), kernel.subgroups, shared, store.run, constant_of(store.sizes[1])

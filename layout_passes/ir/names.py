@@ -6,6 +6,7 @@ DISPATCHES = REGION, WORKGROUPS = "flow.dispatch.region", "flow.dispatch.workgro
 SUBSPAN, ASSUME = "hal.interface.binding.subspan", "util.assume.int"
 DISPATCH_LOAD = "iree_tensor_ext.dispatch.tensor.load"
 DISPATCH_STORE = "iree_tensor_ext.dispatch.tensor.store"
+BITCAST = "iree_tensor_ext.bitcast"
 TIE_SHAPE = "flow.dispatch.tie_shape"
 ORDINAL = "iree_tensor_ext.dispatch.workload.ordinal"
 BUFFER_LOAD, BUFFER_STORE = "iree_codegen.load_from_buffer", "iree_codegen.store_to_buffer"

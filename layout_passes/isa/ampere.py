@@ -16,7 +16,7 @@ from layout_passes.isa.traffic import VECTOR_BYTES, Access, Traffic, global_widt
 if TYPE_CHECKING:
     from iree.compiler import ir
 
-    from layout_passes.ir.builder import Builder
+    from layout_passes.ir.builder import Builder, Int
     from layout_passes.threads.global_memory import GlobalTile
     from layout_passes.threads.registers import Thread
     from layout_passes.threads.shared_memory import SharedBuffer
@@ -35,6 +35,17 @@ class Ampere(Family):
         shape = {"mmaShape": str([intrinsic.m, intrinsic.n, intrinsic.k])}
         result = builder.op("nvgpu.mma.sync", [pairs[2].type], pairs, shape).result
         return builder.value(vector.ShapeCastOp, operands[2].type, result)
+
+    def two_bytes(self, low: tuple[Int, Int | int], high: tuple[Int, Int | int]) -> Int:
+        from iree.compiler.dialects import nvvm
+
+        # Each nibble of the selector names a byte: 0 to 3 of the first operand, and 4 to 7 of the second.
+        builder = low[0].builder
+        selector = builder.integer(low[1] + (high[1] + 4) * 0x100, "i32").value
+        permuted = builder.value(
+            nvvm.PermuteOp, low[0].value, selector, nvvm.PermuteMode.DEFAULT, hi=high[0].value
+        )
+        return builder.integer(permuted, "i32")
 
     def in_any_lane(self, thread: Thread, condition: ir.Value) -> ir.Value:
         from iree.compiler.dialects import nvvm

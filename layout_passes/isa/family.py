@@ -16,7 +16,7 @@ from layout_passes.isa.traffic import VECTOR_BYTES, Access, Traffic, groups_of, 
 if TYPE_CHECKING:
     from iree.compiler import ir
 
-    from layout_passes.ir.builder import Builder
+    from layout_passes.ir.builder import Builder, Int
     from layout_passes.threads.global_memory import GlobalTile
     from layout_passes.threads.registers import Thread
     from layout_passes.threads.shared_memory import SharedBuffer
@@ -138,6 +138,17 @@ class Family(abc.ABC):
         self, thread: Thread, first: tuple[ir.Value, int], second: tuple[ir.Value, int]
     ) -> ir.Value | None:
         """An i32 of two halves, each given as an i32 and 0 or 1. None leaves that to the back end."""
+        return None
+
+    def two_bytes(self, low: tuple[Int, Int | int], high: tuple[Int, Int | int]) -> Int:
+        """An i32 whose halves start with these bytes, each given as an i32 and 0 to 3. The rest is anything."""
+        from iree.compiler.dialects import arith
+
+        first, second = (word.apply(arith.ShRUIOp, byte * 8) for word, byte in (low, high))
+        return (first & 0xFFFF).apply(arith.OrIOp, second.apply(arith.ShLIOp, 16))
+
+    def widened_fp8(self, thread: Thread, values: ir.Value) -> ir.Value | None:
+        """An even number of fp8 as f16. None leaves that to the back end."""
         return None
 
     @abc.abstractmethod

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from iree.compiler import ir
 
     from layout_passes.ir.builder import Builder, Int
+    from layout_passes.threads.registers import Thread
 
 __all__ = [
     "CONTROL_BYTES",
@@ -60,6 +61,24 @@ class Hopper(Ampere):
     """An mbarrier is named by its address. Its phase flips when all the arrivals that it expects are in."""
 
     has_roles = True
+
+    def widened_fp8(self, thread: Thread, values: ir.Value) -> ir.Value | None:
+        from iree.compiler import ir
+        from iree.compiler.dialects import nvvm, vector
+
+        builder, (count,), element = thread.builder, values.type.shape, values.type.element_type
+        if str(element) not in ("f8E4M3FN", "f8E5M2"):
+            return None
+        raw, two, halves = (
+            builder.value(vector.BitCastOp, thread.vector_type(count, "i8"), values),
+            thread.vector_type(2, "f16"),
+            [],
+        )
+        for first in range(0, count, 2):
+            pair = builder.value(vector.ShuffleOp, raw, raw, [first, first + 1])
+            wide = builder.make(nvvm.ConvertF8x2ToF16x2Op, two, pair, ir.TypeAttr.get(element)).result
+            halves += [thread.extract(wide, place) for place in (0, 1)]
+        return thread.vector_of(halves)
 
     @staticmethod
     def uniform(value: Int) -> Int:

@@ -10,13 +10,13 @@ from __future__ import annotations
 from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa.traffic import VECTOR_BYTES
 
-__all__ = ["panel_obstacle", "panelled", "row_bytes"]
+__all__ = ["panel_obstacle", "panelled", "row_bytes", "with_rows_of"]
 
 _ROW_BYTES = (128, 64, 32)
 _PATTERN_ROWS = 8
 
 
-def _with_rows_of(size: int, shape: tuple[int, ...], element_bytes: int, minor: int) -> SharedLayout:
+def with_rows_of(size: int, shape: tuple[int, ...], element_bytes: int, minor: int) -> SharedLayout:
     chunk = VECTOR_BYTES // element_bytes
     masks = tuple((size << bit) // 128 * chunk for bit in range(3))
     return SharedLayout(shape, element_bytes, minor, size // element_bytes, masks, panelled=True)
@@ -26,7 +26,7 @@ def panelled(shape: tuple[int, ...], element_bytes: int, minor: int, padded: boo
     """Wide panels take fewer copies. Unless it may be `padded`, they divide the tile where any do."""
     length = shape[minor] * element_bytes
     fitting = (size for size in _ROW_BYTES if (size < 2 * length if padded else length % size == 0))
-    return _with_rows_of(next(fitting, _ROW_BYTES[-1]), shape, element_bytes, minor)
+    return with_rows_of(next(fitting, _ROW_BYTES[-1]), shape, element_bytes, minor)
 
 
 def row_bytes(shared: SharedLayout) -> int:
@@ -37,7 +37,7 @@ def panel_obstacle(shared: SharedLayout) -> str | None:
     """Why the hardware would not find the elements where the layout puts them."""
     if not shared.panelled or row_bytes(shared) not in _ROW_BYTES:
         return "the buffer must be panelled, with a pitch of 32, 64 or 128 bytes"
-    wanted = _with_rows_of(row_bytes(shared), shared.shape, shared.element_bytes, shared.minor)
+    wanted = with_rows_of(row_bytes(shared), shared.shape, shared.element_bytes, shared.minor)
     if shared != wanted:
         return (
             f"panels of {row_bytes(shared)} bytes must have the swizzle {list(wanted.swizzle)}, and no "

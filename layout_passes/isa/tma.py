@@ -59,10 +59,18 @@ def store_obstacle(
 ) -> str | None:
     """Why each subgroup cannot send its own rows of a tile off. `columns` are the plane's, if known."""
     (rows, width), staged = held.shape, shared.shape[1]
-    if run * shared.element_bytes != VECTOR_BYTES or shared.minor != 1:
-        return f"its rows must be contiguous, and start and end at multiples of {VECTOR_BYTES} bytes"
+    if run * shared.element_bytes != VECTOR_BYTES:
+        return (
+            f"its rows or columns must be contiguous, and start and end at multiples of {VECTOR_BYTES} bytes"
+        )
     if held.subgroup_tile != (subgroups, 1) or rows // subgroups % 8 or rows // subgroups > _MOST_BOX_ROWS:
         return f"each subgroup must hold whole rows of its own: a multiple of 8, up to {_MOST_BOX_ROWS}"
+    if shared.minor == 0:
+        if shared.pitch != rows // subgroups:
+            return "where columns are contiguous, a panel must have the rows of one subgroup"
+        if width % staged or staged > _MOST_BOX_ROWS:
+            return f"the buffer's columns must divide the tile's, and be at most {_MOST_BOX_ROWS}"
+        return panel_obstacle(shared)
     if staged > width or (
         staged < width and (staged % shared.pitch or staged % (width // held.batch_tile[1]))
     ):
@@ -133,7 +141,7 @@ class TensorMap:
         choose("elemtype", _ELEMENT_TYPES[shared.element_bytes])
         choose("swizzle_mode", f"b{row_bytes(shared)}")
 
-    def _coordinates(self, access: GlobalOp, column: int, row: Int | int) -> list[ir.Value]:
+    def _coordinates(self, access: GlobalOp, column: Int | int, row: Int | int) -> list[ir.Value]:
         builder, minor = self.address.builder, self.shared.minor
         starts = [builder.integer(each, "i32") for each in access.starts]
         chunks = builder.integer(access.offset) // (VECTOR_BYTES // self.shared.element_bytes)
@@ -168,16 +176,20 @@ class TensorMap:
         return TensorMap(address, self.shared, next(rows).unless(condition, next(rows)))
 
     def store(self, access: GlobalOp, source: Int, row: Int | int, columns: range) -> None:
-        """Sends off `rows` rows of the buffer at `source`, which holds those `columns` of the tile."""
+        """Sends off a subgroup's rows, from `row` on, of the buffer at `source`, which holds those `columns`."""
         from iree.compiler.dialects import nvvm
 
         builder, shared = source.builder, self.shared
-        for column in columns[:: shared.pitch]:
-            place = shared.row_start(row) + shared.in_panels(column - columns.start)
+        if shared.minor == 0:
+            boxes: list[tuple[Int, Int | int, Int | int]] = [(shared.in_panels(row), row, columns.start)]
+        else:
+            starts = columns[:: shared.pitch]
+            boxes = [(shared.row_start(row) + shared.in_panels(x - columns.start), x, row) for x in starts]
+        for place, along, across in boxes:
             builder.make(
                 nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp,
                 pointer(self.address, "generic"),
                 pointer(source + place * shared.element_bytes, "shared"),
-                self._coordinates(access, column, row),
+                self._coordinates(access, along, across),
             )
         builder.make(nvvm.CpAsyncBulkCommitGroupOp)

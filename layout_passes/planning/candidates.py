@@ -57,7 +57,7 @@ def _step(product: Product, intrinsic: Intrinsic, depth: int | None, hardware: H
         along = 0 if transposed else 1
         run = result.element_tile[along] if result.thread_tile[along] == lanes else run
     elif not hardware.keeps_short_runs:
-        while run * product.other.element_bytes < VECTOR_BYTES and (depth or 0) % (2 * run * lanes) == 0:
+        while run * product.other.wide.element_bytes < VECTOR_BYTES and (depth or 0) % (2 * run * lanes) == 0:
             run *= 2
     return Step(intrinsic, transposed, run)
 

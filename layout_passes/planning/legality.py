@@ -145,6 +145,8 @@ def _transfer_mistake(
     if plan.producers and transfer.shared is None:
         return "a plan with producers must give the shared layout"
     if plan.producers and transfer.shared is not None and role.kind == "result":
+        if transfer.shared.minor != copy.minor:
+            return f"the shared layout's minor must be {copy.minor}, along which the tile is contiguous"
         return result_mistake(problem, plan, role, transfer, transfer.shared)
     if role.kind == "result":
         paths, reads = {PLAIN_COPY.name: PLAIN_COPY}, {PLAIN_READ.name: PLAIN_READ}

@@ -20,6 +20,7 @@ from layout_passes.planning.role_transfers import lane_accesses
 __all__ = ["estimate_matmul"]
 
 _MATRIX = 0.96  # Over the time at the record's clock.
+_VECTOR = 1.3  # Cycles for each vector instruction that `Needs` counts.
 _POWER = 0.0038  # Further cycles for each byte from the cache, which takes power and so lowers the clock.
 _CACHE_BYTES_PER_CYCLE = 76.0  # Per unit.
 _MEMORY_LATENCY = 1400.0
@@ -58,15 +59,17 @@ def estimate_matmul(problem: Problem, plan: Plan, hardware: Hardware, needs: Nee
     sums = plan.tile(ROWS) * plan.tile(problem.columns[0])
     results += sums * (problem.result_work * _WORK_CYCLES + problem.result_input_bytes * _INPUT_CYCLES)
 
+    # A warpgroup that unpacks its lhs does so between its products.
+    unpacking = (needs.mma + needs.alu * _VECTOR) * bool(problem.packed_operands)
     limits = {
         "matrix cores": resident * plan.subgroups // hardware.simds * needs.mma * _MATRIX
         + needs.streamed * _POWER * min(1, per_unit),
         "shared memory": resident * plan.subgroups * shared_cycles,
-        "vector arithmetic": resident * plan.subgroups // hardware.simds * needs.alu,
+        "vector arithmetic": resident * plan.subgroups // hardware.simds * needs.alu * _VECTOR,
         "cache bandwidth": resident
         * (needs.streamed / _CACHE_BYTES_PER_CYCLE + by_lanes * _LANE_COPY_CYCLES),
         # One copy of a buffer is being multiplied, and the others are on their way.
-        "latency": _MEMORY_LATENCY / max(1, plan.buffers - 1) * (steps > plan.buffers),
+        "latency": _MEMORY_LATENCY / max(1, plan.buffers - 1) * (steps > plan.buffers) + unpacking,
     }
     matrix, shared, *others = limits.values()
     step = blend(max(matrix, shared), *others, overlap=_OVERLAP)

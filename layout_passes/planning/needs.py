@@ -27,6 +27,7 @@ _CONSUMER_REGISTERS = 6  # Beyond those: the rounds, and the places in the rings
 _SOFTMAX_AHEAD, _GRADIENTS_AHEAD = 4, 12  # What ptxas takes beyond the tiles, where those run ahead.
 _DIRECT_MASK_REGISTERS = 1.5  # For each score, as ptxas starts all of a step's loads at once.
 _BAND_REGISTERS = 10  # Indices for the tiles on a band's edge.
+_UNPACKING_REGISTERS = 16  # Words, scales and masks.
 _FITTED_DEPTH = 4  # The costs of a transposing copy were fitted to blocks this deep, and are taken for all.
 _SWIZZLED_ADDRESSES = 5  # XOR keeps a tile's accesses from sharing one address register.
 
@@ -135,7 +136,7 @@ def _multiply(
     needs: Needs, product: Product, index: int, sizes: tuple[int, int, int], plan: Plan, hardware: Hardware
 ) -> tuple[float, float, float, float]:
     """Adds a product's arithmetic. Returns the registers of its operands, its result and fragments in use."""
-    (rows, produced, depth), lanes, size = sizes, hardware.subgroup_size, product.other.element_bytes
+    (rows, produced, depth), lanes, size = sizes, hardware.subgroup_size, product.other.wide.element_bytes
     is_staged = plan.transfer(f"B{index + 1}").is_staged
     if grid := plan.lanes:
         along, across = (grid.inner, grid.stream) if product.gives_scores else (grid.stream, grid.inner)
@@ -189,6 +190,14 @@ def _add_product(needs: Needs, problem: Problem, index: int, plan: Plan, hardwar
         needs.held += results
         fragments += min(own, 32) if own_transfer.is_staged else own
         from_shared += own * own_transfer.is_staged
+        for tile, registers in ((product.own, own), (product.other, other)):
+            if tile.packing is not None:
+                elements = registers * 4 / tile.wide.element_bytes
+                needs.alu += elements * tile.packing.work
+                stored = elements / math.prod(tile.packing.factors) * tile.element_bytes / 4
+                from_shared -= (registers - stored) * plan.promote
+                # A wgmma starts with all of its lhs in registers.
+                fragments += _UNPACKING_REGISTERS + (max(0, registers - 32) if plan.producers else 0)
     needs.shared_read += from_shared * word
     needs.alu += max(other, from_shared) / 4 * (not plan.producers)
     return fragments

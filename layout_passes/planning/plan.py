@@ -15,7 +15,7 @@ from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.dialect.records import Dim, NamedSizes, Natural
 from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa import BULK_COPY
-from layout_passes.planning.problem import ONE, ROWS, STREAM, Problem, Role
+from layout_passes.planning.problem import ONE, ROWS, STREAM, Problem, Role, split_name
 
 __all__ = [
     "DIRECT",
@@ -178,7 +178,8 @@ class Plan:
     swapped: bool = False  # Whether it is for the problem with a matmul's operands in each other's place.
 
     def tile(self, name: str) -> int:
-        return 1 if name == ONE else dict(self.tiles)[name]
+        fine, factor = split_name(name)
+        return 1 if name == ONE else dict(self.tiles)[fine] // factor
 
     def transfer(self, operand: str) -> Transfer:
         """An operand that other products feed stays in registers, like a direct one."""
@@ -231,7 +232,9 @@ def config_of(problem: Problem, plan: Plan, index: int) -> LoweringConfig:
     """The `lowering_config` of product `index`."""
     names = {(0, 2): f"A{index + 1}", (2, 1): f"B{index + 1}"}
     inputs = (plan.transfer(names[loops]) for loops in maps_of(plan, index)[:2])
-    promoted = tuple(position for position, transfer in enumerate(inputs) if transfer.is_staged)
+    # What is stored of a packed operand is promoted, and the operand itself is not.
+    packed = {role.name for role in problem.roles if role.tile.packing}
+    promoted = tuple(n for n, each in enumerate(inputs) if each.is_staged and each.operand not in packed)
     return replace(_config(plan, index, problem.products[index].reduced), promote_operands=promoted or None)
 
 
@@ -267,7 +270,11 @@ def _layouts(plan: Plan, index: int, reduced: str, bounds: list[int]) -> tuple[N
 
 def anchor_of(problem: Problem, plan: Plan, role: Role) -> NestedLayout:
     layout = layouts_of(problem, plan, role.product)[role.side]
-    return layout.project((None, 1)) if ONE in role.tile.dims else layout
+    return layout.project((None, 1)) if ONE in role.tile.dims else _as_stored(layout, role)
+
+
+def _as_stored(layout: NestedLayout, role: Role) -> NestedLayout:
+    return layout.coarsened(role.tile.packing.factors) if role.tile.packing else layout
 
 
 def roles_of(problem: Problem, plan: Plan) -> tuple[Role, ...]:
@@ -278,7 +285,7 @@ def roles_of(problem: Problem, plan: Plan) -> tuple[Role, ...]:
 def fragment_of(problem: Problem, plan: Plan, role: Role) -> NestedLayout:
     """`anchor_of` for one subgroup and one instruction. Many plans share it, which makes it quick."""
     steps = plan.steps[role.product : role.product + 1]
-    return _fragments(steps, plan.lanes, problem.products[role.product].reduced)[role.side]
+    return _as_stored(_fragments(steps, plan.lanes, problem.products[role.product].reduced)[role.side], role)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -55,6 +55,7 @@ _FINALISTS = 16
 _FEWEST_MMA_ROWS = 4
 _SHORTEST_CACHE = 256
 _SHORTEST_MATVEC = 64
+_FEW_TILES = 2048  # Rows, from which on the last tile wastes little.
 # By a vector instruction. CDNA's others are reached by copies, which fill the room that pipelining makes.
 _NAMEABLE_REGISTERS = 256
 
@@ -310,7 +311,10 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
             )
             if forced:
                 raise NoPlan(obstacle)
-    ranked = ranked or ranking.rank(plain_tilings(problem, hardware))
+    if not ranked:
+        problem = problem.widened()
+        ranking = _Ranking(problem, hardware, preferences.spare_registers, None)
+        ranked = ranking.rank(plain_tilings(problem, hardware))
     if not ranked:
         raise NoPlan(f"no tiling fits the registers and shared memory of {hardware.arch}")
     best, *others = map(ranking.finished, ranked[: _RUNNERS_UP + 1])
@@ -325,20 +329,33 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
     return Decision(best, runners_up, obstacle if preferences.kernel == "auto" else None, headroom)
 
 
-def may_gain_by_swap(problem: Problem) -> bool:
-    """An instruction has fewer columns than rows on NVIDIA, and stores are wide only along the columns."""
+def may_gain_by_swap(problem: Problem, hardware: Hardware) -> bool:
     if problem.is_chain:
         return False
-    rows, columns = (problem.extent(name).typical for name in (ROWS, problem.columns[0]))
-    return rows < min(columns, MOST_DECODE_ROWS) or any(tile.minor == 0 for tile in problem.results)
+    rows, columns = (problem.extent(name) for name in (ROWS, problem.columns[0]))
+    # A wgmma has 64 rows and any number of columns, and takes only its lhs from registers.
+    is_ragged = rows.size is not None and rows.size % 128 != 0 and rows.size < _FEW_TILES
+    is_computed = any(not product.other.is_copy for product in problem.products)
+    if hardware.async_flops_per_cycle and (is_ragged or is_computed):
+        return True
+    # `mma.sync` has fewer columns than rows, and stores are widest along the columns.
+    has_few_rows = rows.typical < min(columns.typical, MOST_DECODE_ROWS)
+    return has_few_rows or any(tile.minor == 0 for tile in problem.results)
 
 
 def choose_orientation(
     problem: Problem, swapped: Problem | None, hardware: Hardware, preferences: Preferences
 ) -> Decision:
     """The better of the decisions for a problem and for its `swapped` form. Raises NoPlan."""
+    if swapped is not None and swapped.packed_operands > problem.packed_operands:
+        with suppress(NoPlan):
+            return choose_plan(swapped, hardware, preferences)
     decision = choose_plan(problem, hardware, preferences)
     with suppress(NoPlan):
-        other = choose_plan(swapped, hardware, preferences) if swapped else decision
+        other = (
+            choose_plan(swapped, hardware, preferences)
+            if swapped and swapped.packed_operands == problem.packed_operands
+            else decision
+        )
         return min(decision, other, key=lambda each: comparable_time(each.chosen))
     return decision

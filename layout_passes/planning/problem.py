@@ -7,13 +7,27 @@ gives a rows x stream tile (Q.K), or sums over the stream and gives rows x colum
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from layout_passes.dialect.hardware import bits_of
 
-__all__ = ["COLUMNS", "ONE", "PRODUCT_DIMS", "ROWS", "STREAM", "Extent", "Problem", "Product", "Role", "Tile"]
+__all__ = [
+    "COLUMNS",
+    "ONE",
+    "PRODUCT_DIMS",
+    "ROWS",
+    "STREAM",
+    "Extent",
+    "Packing",
+    "Problem",
+    "Product",
+    "Role",
+    "Tile",
+    "coarse_name",
+    "split_name",
+]
 
 ROWS, STREAM, COLUMNS = "rows", "stream", "columns"
 ONE = "one"  # In place of the rows, for a tile that is the same in all of them.
@@ -21,6 +35,20 @@ PRODUCT_DIMS = 3  # A single product has rows, a stream and columns. Attention h
 
 # What the cost model assumes of a size that is known only at run time.
 _TYPICAL = 2048
+
+
+def coarse_name(name: str, factor: int) -> str:
+    """Of the dimension whose every step is `factor` of another's, as in `stream/8`."""
+    if factor == 1:
+        return name
+    fine, earlier = split_name(name)
+    return f"{fine}/{earlier * factor}"
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """Undoes `coarse_name`."""
+    fine, _, factor = name.partition("/")
+    return fine, int(factor or 1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +69,15 @@ class Extent:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a quantised operand comes out of what is stored, between shared memory and the matrix cores."""
+
+    wide: Tile  # The operand itself.
+    factors: tuple[int, int]  # Its elements for each stored one, along each dimension.
+    work: int  # Instructions for each of them.
+
+
+@dataclass(frozen=True)
 class Tile:
     """An operand or result in global memory. `run` aligned elements are adjacent along `dims[minor]`."""
 
@@ -52,10 +89,15 @@ class Tile:
     is_plane: bool = (
         False  # Whether it is a copy whose strides are not negative, and the same in every batch.
     )
+    packing: Packing | None = None
 
     @cached_property
     def element_bytes(self) -> int:
         return bits_of(self.type) // 8
+
+    @property
+    def wide(self) -> Tile:
+        return self.packing.wide if self.packing else self
 
 
 @dataclass(frozen=True)
@@ -71,7 +113,10 @@ class Product:
 
     @cached_property
     def type(self) -> str:
-        return self.other.type
+        return self.other.wide.type
+
+    def widened(self) -> Product:
+        return replace(self, own=self.own and self.own.wide, other=self.other.wide)
 
     @cached_property
     def gives_scores(self) -> bool:
@@ -116,7 +161,17 @@ class Problem:
     is_swapped: bool = False  # Whether a matmul's rows are those of its second operand.
 
     def extent(self, name: str) -> Extent:
-        return dict(self.extents)[name]
+        fine, factor = split_name(name)
+        extent = dict(self.extents)[fine]
+        return (
+            extent
+            if factor == 1
+            else Extent(extent.size and -(-extent.size // factor), guess=-(-extent.typical // factor))
+        )
+
+    def widened(self) -> Problem:
+        """With operands that are unpacked as they are loaded, which is how a plain kernel takes them."""
+        return replace(self, products=tuple(product.widened() for product in self.products))
 
     @cached_property
     def is_chain(self) -> bool:
@@ -148,6 +203,10 @@ class Problem:
     def input_roles(self) -> tuple[Role, ...]:
         """`M1` and so on. They are read in the layout of the first product's result."""
         return tuple(Role(f"M{n}", tile, 0, 2, "streams") for n, tile in enumerate(self.score_inputs, 1))
+
+    @cached_property
+    def packed_operands(self) -> int:
+        return sum(role.tile.packing is not None for role in self.roles)
 
     @cached_property
     def matmul_bytes(self) -> int:

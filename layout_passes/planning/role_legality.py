@@ -90,6 +90,8 @@ def role_movement(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[
                 yield f"{role.name} has no twin to be read from in the same step, and in tiles of its size"
         elif is_in_place != bool(plan.producers) and (is_in_place or role.side == 1):
             yield f"{role.name} must be read by {IN_PLACE.name} exactly if a wgmma takes it"
+        elif is_in_place and role.tile.packing:
+            yield f"{role.name} is unpacked in registers, so it cannot be read by {IN_PLACE.name}"
         elif is_in_place and role.side == 0:
             result = layouts_of(problem, plan, role.product)[2]
             if obstacle := layouts_obstacle(plan.steps[role.product].intrinsic, result, is_lhs_shared=True):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa import BULK_COPY, COPY_PATHS, IN_PLACE, copy_paths_of, reads_of
 from layout_passes.isa.hopper import CONTROL_BYTES
-from layout_passes.isa.panels import panelled
+from layout_passes.isa.panels import panelled, with_rows_of
 from layout_passes.isa.tma import store_obstacle
 from layout_passes.planning.copy_layouts import TileCopy
 from layout_passes.planning.plan import TWIN, Plan, Transfer, anchor_of, roles_of, round_up
@@ -18,6 +18,9 @@ from layout_passes.planning.problem import ONE, Problem, Role
 
 _REGISTERS_FOR_BULK, _REGISTERS_FOR_ROWS, _REGISTERS_PER_TILE, _REGISTERS_PER_LOAD = 32, 24, 8, 2
 _PRODUCER_LANES = 128
+_FEWEST_TRANSPOSED = (
+    32  # Columns of a result whose columns are contiguous. Fewer are as quickly stored by lanes.
+)
 
 __all__ = [
     "can_take_twin",
@@ -35,9 +38,7 @@ def role_transfer(problem: Problem, plan: Plan, role: Role, copy: TileCopy, hard
     tile, anchor = role.tile, anchor_of(problem, plan, role)
     block, may_go_in_bulk = copy.best_block(tile.run), tile.is_plane and plan.persistent
     if role.kind == "result":
-        for padded in (plan.padded, False):
-            shared = panelled(copy.shape, copy.element_bytes, copy.minor, padded)
-            shared = replace(shared, shape=(copy.shape[0], min(shared.pitch, copy.shape[1])))
+        for shared in _parts_of_result(plan, copy):
             columns = problem.extent(tile.dims[1]).size
             if may_go_in_bulk and not store_obstacle(anchor, plan.subgroups, shared, tile.run, columns):
                 return Transfer(role.name, BULK_COPY.name, copy.minor, *block, shared=shared)
@@ -56,9 +57,21 @@ def role_transfer(problem: Problem, plan: Plan, role: Role, copy: TileCopy, hard
         return Transfer(role.name)  # The producers' few lanes would be slower than the consumers' own loads.
     reread = role.kind == "stays" and plan.residence == "shared"
     read = next(each for each in reads_of(hardware).values() if each.obstacle(anchor, shared) is None)
-    if reread or (role.kind == "streams" and role.side < 2):
+    if reread or (role.kind == "streams" and role.side < 2 and not tile.packing):
         read = IN_PLACE
     return Transfer(role.name, path.name, copy.minor, *block, read.name, reread=reread, shared=shared)
+
+
+def _parts_of_result(plan: Plan, copy: TileCopy) -> Iterator[SharedLayout]:
+    """Buffers for as few of its columns as the copy engine takes well, the best first."""
+    rows, columns = copy.shape
+    if copy.minor == 1:
+        for padded in (plan.padded, False):
+            shared = panelled(copy.shape, copy.element_bytes, copy.minor, padded)
+            yield replace(shared, shape=(rows, min(shared.pitch, columns)))
+    elif columns >= _FEWEST_TRANSPOSED:
+        part = max(each for each in range(8, 65, 8) if columns % each == 0)
+        yield with_rows_of(rows // plan.subgroups * copy.element_bytes, (rows, part), copy.element_bytes, 0)
 
 
 def can_take_twin(problem: Problem, plan: Plan, role: Role) -> bool:

@@ -20,7 +20,7 @@ __all__ = ["warpgroup_forms", "warpgroup_tilings"]
 
 _MOST_GROUPS = 3  # A fourth would leave each lane 112 registers.
 _MATMUL_DEPTH = 64  # One panel.
-_STEP_ELEMENTS = range(10 << 10, (20 << 10) + 1)  # Of both operands. A step is made deeper to lie in this.
+_STEP_BYTES = range(20 << 10, (40 << 10) + 1)  # Of both operands. A step is made deeper to lie in this.
 _MATMUL_WIDTHS = (8, 16, 24, 32, *range(48, MOST_COLUMNS + 1, 16))
 _MOST_ROUNDS_OF_NARROW = 2
 
@@ -57,14 +57,19 @@ def warpgroup_tilings(problem: Problem, hardware: Hardware, forced: Intrinsic | 
 
 def _suits_matmul(problem: Problem, plan: Plan, hardware: Hardware) -> bool:
     """Small tiles are for a grid that larger ones would leave empty, and deep steps are for small tiles."""
-    rows, depth, width = (plan.tile(name) for name in (ROWS, STREAM, problem.columns[0]))
+    depth, width = plan.tile(STREAM), plan.tile(problem.columns[0])
     is_narrow = width < min(128, problem.extent(problem.columns[0]).typical)
     if is_narrow and width != 64 and plan.workgroups(problem) > _MOST_ROUNDS_OF_NARROW * hardware.units:
         return False
-    elements = (rows + width) * depth
-    return elements in _STEP_ELEMENTS or (
-        depth <= _MATMUL_DEPTH and (elements > _STEP_ELEMENTS[0] or not _is_long(problem))
-    )
+    size, is_deepest = _bytes_of("streams", problem, plan), depth == 4 * _MATMUL_DEPTH
+    if size < _STEP_BYTES[0]:
+        return is_deepest or not _is_long(problem)
+    return size in _STEP_BYTES or depth <= _MATMUL_DEPTH
+
+
+def _bytes_of(kind: str, problem: Problem, plan: Plan) -> int:
+    tiles = (role.tile for role in problem.roles if role.kind == kind)
+    return sum(math.prod(map(plan.tile, tile.dims)) * tile.element_bytes for tile in tiles)
 
 
 def _is_long(problem: Problem) -> bool:
@@ -89,9 +94,7 @@ def _columns(problem: Problem, unit: Intrinsic) -> Iterator[dict[str, int]]:
 
 def _stage_counts(problem: Problem, tiling: Plan, hardware: Hardware) -> list[int]:
     """As many as fit beside the whole of the results, and beside a panel of them."""
-    sizes = {"streams": 0, "result": 0}
-    for role in problem.roles:
-        sizes[role.kind] += math.prod(map(tiling.tile, role.tile.dims)) * role.tile.element_bytes
+    sizes = {kind: _bytes_of(kind, problem, tiling) for kind in ("streams", "result")}
     panels = len(problem.results) * tiling.tile(ROWS) * 128
     rooms = (hardware.shared_bytes_per_workgroup - CONTROL_BYTES - each for each in (sizes["result"], panels))
     most = min(MOST_STAGES, MOST_RING_COPIES // len(problem.roles))

@@ -55,7 +55,7 @@ def set_up_bulk_copies(
         buffer, rows = buffers[memref], buffers[memref].layout.lines
         size = constant_of(access.sizes[1 - buffer.layout.minor])
         if isinstance(access, BulkStoreOp):
-            rows //= kernel.subgroups
+            rows //= kernel.subgroups if buffer.layout.minor == 1 else 1
         elif memref in streamed and size is not None and 0 < size < rows:
             rows = size
             _clear(kernel, buffer)

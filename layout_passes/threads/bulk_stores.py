@@ -64,9 +64,10 @@ def _write(part: Registers, buffer: SharedBuffer) -> None:
         return
     traffic = buffer.traffic(part.layout, matrices)
     shape = builder.attribute("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
+    order = nvvm.MMALayout.row if buffer.layout.minor == 1 else nvvm.MMALayout.col
     for access in traffic.accesses(buffer.layout):
         words = thread.words(part.take(access.elements))
         offset = builder.integer(buffer.index(traffic, access), "i32") * buffer.layout.element_bytes
         sources = [thread.extract(words, place) for place in range(len(access.matrices))]
         target = pointer(buffer.address + offset, "shared")
-        builder.make(nvvm.StMatrixOp, target, sources, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
+        builder.make(nvvm.StMatrixOp, target, sources, order, shape, nvvm.LdStMatrixEltType.B16)

@@ -28,12 +28,14 @@ from layout_passes.dialect.memory_ops import (
     WaitOp,
 )
 from layout_passes.dialect.nested_layout import NestedLayout
+from layout_passes.dialect.packing_ops import RepeatOp, SpreadOp, UnpackOp
 from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.trace import indexing_maps
 from layout_passes.guards.lane_shares import sources_of_shares
 from layout_passes.guards.planned_kernel import (
     PlannedKernel,
+    coarsened_layout,
     intrinsic_of,
     is_product,
     layout_of,
@@ -51,6 +53,7 @@ from layout_passes.threads.inference import Inference, joined, loops_by_operand
 from layout_passes.threads.matrix_cores import multiply
 from layout_passes.threads.registers import Registers, Thread, natural_fragments
 from layout_passes.threads.shared_memory import SharedBuffer
+from layout_passes.threads.unpacking import repeated, unpacked
 from layout_passes.tiling.planned_pass import starts_anew
 
 __all__ = ["Distribution"]
@@ -92,7 +95,15 @@ class Distribution:
             BARRIER: lambda _: barrier(builder),
             # The users of these take up their meaning.
             **dict.fromkeys(
-                ("tensor.empty", LoadOp.name, ReadOp.name, TransposedReadOp.name, BufferOp.name),
+                (
+                    "tensor.empty",
+                    LoadOp.name,
+                    ReadOp.name,
+                    TransposedReadOp.name,
+                    BufferOp.name,
+                    RepeatOp.name,
+                    UnpackOp.name,
+                ),
                 lambda _: None,
             ),
         }
@@ -139,6 +150,17 @@ class Distribution:
             return GlobalTile(self.thread, load).load(layout)
         if read := ReadOp.of(op):
             return self._source(read).read(layout, READS[read.instruction])
+        if spread := SpreadOp.of(op):
+            if list(layout.shape) != tile.type.shape:
+                raise Undistributable(
+                    f"the layout of a {spread.name} must not overhang its tile; make it fit"
+                )
+            held = self.registers(spread.tile, coarsened_layout(spread.op, layout, spread.factors))
+            return (
+                unpacked(spread, held, layout)
+                if isinstance(spread, UnpackOp)
+                else repeated(spread, held, layout)
+            )
         if op is not None and op.name == TO_LAYOUT:
             return self.registers(op.operands[0], layout)
         if op is None or op.name != "linalg.generic":

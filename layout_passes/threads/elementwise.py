@@ -23,6 +23,7 @@ __all__ = ["Body", "chain_within_lane", "create", "index_part", "reduce_within_l
 
 _PART = "part"  # Of a `linalg.index` that `index_part` made.
 _FUSABLE = frozenset({"arith.mulf", "arith.addf", "arith.subf"})
+_LLVM_ARITHMETIC = {"arith.mulf": "llvm.fmul", "arith.addf": "llvm.fadd", "arith.subf": "llvm.fsub"}
 _LLVM_CASTS = {"arith.truncf": "llvm.fptrunc", "arith.extf": "llvm.fpext"}
 
 
@@ -199,6 +200,20 @@ def create(
     elif name in _LLVM_CASTS and types == {"f32", "bf16"} and "roundingmode" not in attributes:
         # IREE expands these into integer arithmetic, also where the GPU has an instruction.
         name, attributes = _LLVM_CASTS[name], {}
+    elif name in _LLVM_ARITHMETIC and types == {"bf16"}:
+        name, attributes = _LLVM_ARITHMETIC[name], {}
+    elif name == "arith.extf" and isinstance(result, ir.VectorType) and result.shape[0] % 2 == 0:
+        if (halves := thread.family.widened_fp8(thread, operands[0])) is not None:
+            if halves.type == result:
+                return halves
+            wide = create(thread, name, thread.vector_type(result.shape[0], "f32"), [halves], {})
+            return (
+                wide
+                if wide.type == result
+                else create(
+                    thread, "arith.truncf" if str(result.element_type) == "bf16" else name, result, [wide], {}
+                )
+            )
     return builder.pure(name, result, *operands, **attributes)
 
 

@@ -119,7 +119,7 @@ def _amounts(structure: Structure, plan: Plan, hardware: Hardware) -> Iterator[t
         f"it would repeat its loop more than {_LARGEST_I32} times; split the sum over several calls",
     )
     bulk = (role.tile for role in roles_of(structure.problem, plan) if plan.transfer(role.name).is_bulk)
-    for name in dict.fromkeys(name for tile in bulk for name in tile.dims):
+    for name in dict.fromkeys(name for tile in bulk for name in tile.wide.dims):
         message = (
             f"a tensor would be over {LONGEST_PLANE} long, which TMA cannot take; split it over several calls"
         )

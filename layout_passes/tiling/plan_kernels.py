@@ -82,7 +82,8 @@ class Tileable:
             raise Unsupported("its fused ops form too long a chain") from None
 
     def structure_for(self, plan: Plan) -> Structure:
-        return self._swapped if plan.swapped and self._swapped else self.structure
+        structure = self._swapped if plan.swapped and self._swapped else self.structure
+        return structure.widened() if plan.lanes else structure
 
     @cached_property
     def _swapped(self) -> Structure | None:
@@ -91,7 +92,9 @@ class Tileable:
     def decide(self, preferences: Preferences) -> Decision:
         """Raises NoPlan."""
         problem = self.structure.problem
-        swapped = self._swapped.problem if may_gain_by_swap(problem) and self._swapped else None
+        swapped = (
+            self._swapped.problem if may_gain_by_swap(problem, self.hardware) and self._swapped else None
+        )
         return choose_orientation(problem, swapped, self.hardware, preferences)
 
     def accept(self, plan: Plan, origin: str) -> Decision:

@@ -30,6 +30,7 @@ from layout_passes.planning.problem import ONE, ROWS, STREAM
 from layout_passes.tiling.scratch import add_scratch
 from layout_passes.tiling.softmax import LOWEST, SoftmaxForm
 from layout_passes.tiling.tiles import Tiles
+from layout_passes.tiling.unpacking import unpacked_tile
 from layout_passes.tiling.workgroup_order import Grid, delinearize
 
 __all__ = ["replacing_body", "tile_kernel"]
@@ -67,15 +68,15 @@ def replacing_body(
 
 
 def _buffers(structure: Structure, tiles: Tiles) -> dict[object, ir.Value]:
-    """Each binding as a flat buffer. Formulas already count its offset."""
+    """Each binding as a flat buffer of each type that it is read as. Formulas already count its offset."""
     buffers: dict[object, ir.Value] = {}
     for load in structure.loads():
-        if load.detail not in buffers:
+        if (load.detail, load.type) not in buffers:
             old = load.detail.value.owner.operation
             kept = {name: old.attributes[name] for name in old.attributes}
             flat = f"memref<?x{load.type}, #hal.descriptor_type<storage_buffer>>"
             groups = [[tiles.builder.constant(0, "index")], [tiles.uniform(load.args[1])]]
-            buffers[load.detail] = tiles.builder.grouped(old.name, [flat], groups, kept).result
+            buffers[load.detail, load.type] = tiles.builder.grouped(old.name, [flat], groups, kept).result
     return buffers
 
 
@@ -200,6 +201,8 @@ class _Tiler:
             if transfer.path == TWIN and product.twin is not None:
                 twin = f"B{product.twin + 1}"
                 return TransposedTransferOp.create(builder.point, self.operands[twin], twin).result
+            if packed := term.packed[side == "B"]:
+                return tiles.masked(unpacked_tile(tiles, packed, names, transfer), names, tail, 0)
             tile = tiles.masked(tiles.tile(formula, names, transfer.is_bulk), names, tail, 0)
             self.operands[transfer.operand] = tile
             return tile
@@ -219,7 +222,7 @@ class _Tiler:
         inputs = []
         for loops in maps_of(self.plan, index)[:2]:
             side, tile = values[loops]
-            if self.plan.transfer(name := f"{side}{index + 1}").is_staged:
+            if self.plan.transfer(name := f"{side}{index + 1}").is_staged and not term.packed[side == "B"]:
                 tile = TransferOp.create(builder.point, tile, name).result
             inputs.append((tile, loops))
         op = generic(builder, inputs, (start, (0, 1)), 3, body)

@@ -27,7 +27,7 @@ from layout_passes.isa.family import Family
 from layout_passes.planning.plan import Transfer
 from layout_passes.planning.problem import STREAM
 
-__all__ = ["Tiles"]
+__all__ = ["Names", "Tiles"]
 
 Names = tuple[str, ...]
 
@@ -40,7 +40,7 @@ class Tiles:
     family: Family
     dims: Mapping[str, Expr]
     sizes: Mapping[str, int]
-    buffers: Mapping[Expr | object, ir.Value]  # By the `detail` of a load.
+    buffers: Mapping[Expr | object, ir.Value]  # By the `detail` and the type of a load.
     starts: Mapping[Expr, Int]
     known: Mapping[Expr, tuple[ir.Value, Names]]
 
@@ -59,7 +59,7 @@ class Tiles:
         def given(node: Expr) -> ir.Value | None:
             if node.op == "load":
                 return self.builder.value(
-                    memref.LoadOp, self.buffers[node.detail], [self.uniform(node.args[0])]
+                    memref.LoadOp, self.buffers[node.detail, node.type], [self.uniform(node.args[0])]
                 )
             return self.starts[node].value if node.op == "dim" else None
 
@@ -112,7 +112,7 @@ class Tiles:
         minor, run = run_of(load, plane)
         backward = tuple(axis for axis, step in enumerate(steps) if range_of(step).low < 0)
         fields = {"minor": minor, "run": math.gcd(run, self.sizes[names[minor]]), "backward": backward}
-        return [self.buffers[load.detail], *numbers], fields
+        return [self.buffers[load.detail, load.type], *numbers], fields
 
     def is_copy(self, formula: Expr, names: Names) -> bool:
         """Whether the formula is a strided tile of a binding."""
@@ -171,7 +171,9 @@ class Tiles:
                     # A gather. Padding may compute any offset, so it is kept inside the buffer.
                     offset, end = (Int(self.builder, emit(self.builder, arg, given)) for arg in node.args)
                     inside = offset.at_most(end - 1).at_least(0)
-                    return self.builder.value(memref.LoadOp, self.buffers[node.detail], [inside.value])
+                    return self.builder.value(
+                        memref.LoadOp, self.buffers[node.detail, node.type], [inside.value]
+                    )
                 return values.get(node)
 
             return emit(self.builder, formula, given)

@@ -33,6 +33,7 @@ from layout_passes.guards.planned_kernel import (
     PlannedKernel,
     anchors_of,
     anchors_on,
+    coarsened_layout,
     is_product,
     layout_of,
     refusal,
@@ -47,13 +48,14 @@ from layout_passes.ir.walking import (
     element_bytes,
     inputs_of,
     producers_in,
+    sources_of,
     terminator,
     users,
 )
 from layout_passes.isa import BULK_COPY, IN_PLACE, PLAIN_COPY, PLAIN_READ
 from layout_passes.planning.copy_layouts import TileCopy, copiers
 from layout_passes.planning.plan import Transfer
-from layout_passes.tiling.planned_pass import ANCHORS, BUFFERS, COPY_ANCHORS, TILES, PlannedPass
+from layout_passes.tiling.planned_pass import ANCHORS, BUFFERS, COPY_ANCHORS, TILES, PlannedPass, starts_anew
 
 __all__ = ["AnchorGlobalReads", "PromoteToShared", "SharedLayouts", "WideLoads"]
 
@@ -87,9 +89,8 @@ class AnchorGlobalReads(PlannedPass):
             here, after = ir.InsertionPoint(op.op), ir.InsertionPoint.after(op.op)
             if anchors_on(op.result):
                 op.tile = to_layout(op.tile, coalesced, loc=op.op.location, ip=here)
-            elif LoadOp.of(defining_op(op.tile)) and (scores := _layout_of_scores(op)) is not None:
+            elif LoadOp.of(defining_op(op.tile)) and (wanted := _layout_of_reader(op)) is not None:
                 op.tile = to_layout(op.tile, coalesced, loc=op.op.location, ip=here)
-                wanted = scores.project(range(2 - op.result.type.rank, 2))
                 read = to_layout(op.result, wanted, DERIVED_THREAD_CONFIG, loc=op.op.location, ip=after)
                 op.result.replace_all_uses_except(read, read.owner.operation)
             elif (held := _layout_behind(op.tile)) is not None:
@@ -100,10 +101,19 @@ class AnchorGlobalReads(PlannedPass):
                 raise refusal(op.op, f"no anchor decides the layout of {op.operand}; anchor it on one side")
 
 
-def _layout_of_scores(transfer: TransferOp) -> NestedLayout | None:
-    """A mask or a bias is read in the layout of the first product of its step."""
-    product = next(filter(is_product, children(transfer.op.block)), None)
-    return None if product is None else next(map(layout_of, anchors_on(product.result)), None)
+def _layout_of_reader(transfer: TransferOp) -> NestedLayout | None:
+    """A mask or a bias is read in the layout of the first product of its step.
+
+    What is stored of a packed operand is read for the anchor that it is unpacked into.
+    """
+    products, stored = list(filter(is_product, children(transfer.op.block))), transfer.result.type.shape
+    if not any(map(starts_anew, products)):
+        for operand in (each for product in products for each in list(product.operands)[:2]):
+            if (anchors := anchors_of(operand)) and transfer.result in sources_of([operand]):
+                factors = [max(1, new // old) for old, new in zip(stored, operand.type.shape, strict=False)]
+                return coarsened_layout(anchors[0], layout_of(anchors[0]), factors)
+    scores = next((layout_of(each) for product in products[:1] for each in anchors_on(product.result)), None)
+    return scores and scores.project(range(2 - len(stored), 2))
 
 
 def _layout_behind(tile: ir.Value) -> NestedLayout | None:

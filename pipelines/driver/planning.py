@@ -196,6 +196,8 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
     is_worth_it = is_matrix_product(problem) or is_long_matvec(problem)
     if hardware.is_timed and is_worth_it and not mma_obstacle(problem, hardware):
         return "it is a matmul or a convolution, for which plans are faster than IREE's configs"
+    if problem.packed_operands and is_matrix_product(problem):
+        return "it has quantised operands, which IREE would widen before they reach shared memory"
     return compilation.lessons.taken_over.get(kernel.name)
 
 

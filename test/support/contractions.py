@@ -6,12 +6,15 @@ Products of narrow floats are exact in the accumulator's type, so only that type
 import math
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from support.arrays import random_array
 from support.mlir import Loops, affine_map, commas, main_function, tensor_of
 from support.problem import Problem
+from support.targets import has_element
 
+_INTEGERS = {"i4": ml_dtypes.int4, "i8": np.int8}
 _GELU = """%half = arith.constant 0.5 : f32
     %one = arith.constant 1.0 : f32
     %root = arith.constant 1.41421354 : f32
@@ -152,6 +155,136 @@ class Linear(Problem):
         if self.gelu:
             result = result * (1 + np.vectorize(math.erf)(result / math.sqrt(2))) / 2
         return result + (added[-1] if self.residual else 0)
+
+
+@dataclass(frozen=True)
+class Quantised(Problem):
+    """`x @ ((weights - zeros) * scales).T`, with a scale for each column and each `group` along k.
+
+    Axes: m rows, n columns, g groups, j within a group. With `flat`, the matmul has a single k.
+    """
+
+    m: int = 8
+    n: int = 128
+    k: int = 256
+    element: str = "f16"
+    stored: str = "i4"
+    signed: bool = False
+    group: int = 128
+    zeros: str = ""
+    """The zero points' type, which is the weights' or the operands', or empty for none."""
+    rhs: str = "ngj"
+    scales: str = "ng"
+    dynamic: str = ""
+    flat: bool = False
+
+    @property
+    def result_element(self):
+        return self.element
+
+    def runs_on(self, target):
+        return super().runs_on(target) and ("f8" not in self.stored or has_element(target, self.stored))
+
+    @property
+    def _loops(self):
+        sizes = {"m": self.m, "n": self.n, "g": self.k // self.group, "j": self.group, "k": self.k}
+        return Loops(sizes, self.dynamic)
+
+    @property
+    def _arguments(self):
+        forms = {
+            "%x": ("mk" if self.flat else "mgj", self.element),
+            "%weights": (self.rhs, self.stored),
+            "%scales": (self.scales, self.element),
+            **({"%zeros": (self.scales, self.zeros)} if self.zeros else {}),
+        }
+        return {name: (self._loops.value(name, *form), form[1]) for name, form in forms.items()}
+
+    def _steps(self):
+        wide, sign = self.element, "s" if self.signed else "u"
+        if self.stored.startswith("f"):
+            return [f"%value = arith.extf %weights_one : {self.stored} to {wide}"]
+        if self.zeros == self.stored:
+            return [
+                f"%weight = arith.ext{sign}i %weights_one : {self.stored} to i32",
+                f"%zero_point = arith.ext{sign}i %zeros_one : {self.stored} to i32",
+                "%difference = arith.subi %weight, %zero_point : i32",
+                f"%value = arith.sitofp %difference : i32 to {wide}",
+            ]
+        name = "%weight" if self.zeros else "%value"
+        converted = f"{name} = arith.{sign}itofp %weights_one : {self.stored} to {wide}"
+        return [converted, *[f"%value = arith.subf %weight, %zeros_one : {wide}"] * bool(self.zeros)]
+
+    def mlir(self):
+        loops, wide, newline = self._loops, self.element, "\n    "
+        x, *stored = (value for value, _ in self._arguments.values())
+        whole, sums = loops.value("%whole", self.rhs, wide), loops.value("%sums", "mn", "f32")
+        result, operand, collapse = loops.value("%result", "mn", wide), whole, ""
+        if self.flat:
+            operand = loops.value("%flat", self.rhs.replace("gj", "k"), wide)
+            groups = "[[0], [1, 2]]" if self.rhs[0] == "n" else "[[0, 1], [2]]"
+            collapse = f"%flat = tensor.collapse_shape %whole {groups} : {whole.type} into {operand.type}"
+        elements = commas(f"{name}_one: {type}" for name, (_, type) in list(self._arguments.items())[1:])
+        maps = commas(affine_map("mn" + x.axes[1:], each.axes) for each in (x, operand, sums))
+        return main_function(
+            {each.name: each.type for each in (x, *stored)},
+            {result.name: result.type},
+            loops.dynamic_sizes([x, *stored]),
+            f"""%room = {loops.empty(whole)}
+  %whole = linalg.generic {{
+      indexing_maps = [{commas(affine_map(self.rhs, each.axes) for each in (*stored, whole))}],
+      iterator_types = ["parallel", "parallel", "parallel"]}}
+      ins({commas(each.name for each in stored)} : {commas(each.type for each in stored)})
+      outs(%room : {whole.type}) {{
+  ^bb0({elements}, %unused: {wide}):
+    {newline.join(self._steps())}
+    %scaled = arith.mulf %value, %scales_one : {wide}
+    linalg.yield %scaled : {wide}
+  }} -> {whole.type}""",
+            collapse,
+            f"""%zero = arith.constant 0.0 : f32
+  %empty = {loops.empty(sums)}
+  %start = linalg.fill ins(%zero : f32) outs(%empty : {sums.type}) -> {sums.type}
+  %sums = linalg.contract indexing_maps = [{maps}]
+      ins(%x, {operand.name} : {x.type}, {operand.type}) outs(%start : {sums.type}) -> {sums.type}
+  %result = arith.truncf %sums : {sums.type} to {result.type}""",
+        )
+
+    def inputs(self, seed=0):
+        generator = np.random.default_rng(seed)
+
+        def drawn(value, element):
+            shape = self._loops.shape(value.axes)
+            if element in _INTEGERS:  # Signless, so unsigned ones are given by their bits.
+                half = 1 << (int(element[1:]) - 1)
+                return generator.integers(-half, half, shape).astype(_INTEGERS[element])
+            return random_array(generator, shape, element)
+
+        x, weights, scales, *zeros = (drawn(*each) for each in self._arguments.values())
+        return [x, weights, (scales / 16).astype(scales.dtype), *zeros]
+
+    def reference(self, inputs):
+        def spread(array, axes):
+            """As float64 over n, g and j."""
+            numbers = array.astype(np.float64)
+            if array.dtype in _INTEGERS.values() and not self.signed:
+                numbers %= 1 << int(self.stored[1:])
+            ordered = np.einsum(f"{axes}->{''.join(each for each in 'ngj' if each in axes)}", numbers)
+            return ordered.reshape(
+                [
+                    size if axis in axes else 1
+                    for axis, size in zip("ngj", self._loops.shape("ngj"), strict=True)
+                ]
+            )
+
+        x, weights, scales, *zeros = inputs
+        values = spread(weights, self.rhs) - (spread(zeros[0], self.scales) if zeros else 0)
+        # The program rounds both the difference and the product to its operands' type.
+        operand = (values.astype(x.dtype).astype(np.float64) * spread(scales, self.scales)).astype(x.dtype)
+        return (
+            x.astype(np.float64).reshape(self.m, self.k)
+            @ operand.astype(np.float64).reshape(self.n, self.k).T
+        )
 
 
 @dataclass(frozen=True)

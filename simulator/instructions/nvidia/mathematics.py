@@ -143,3 +143,23 @@ def _reduce_a_huge_angle(instruction: Instruction, context: Context) -> Operatio
         raise UnsupportedError("the simulator does not compute NVIDIA's f64 sin, cos or tan beyond 2^31")
 
     return Operation(refuse, takes_batch=True)
+
+
+@lowers("llvm.nvvm.prmt")
+def _permute_bytes(instruction: Instruction, context: Context) -> Function:
+    """Each of the selector's four lowest nibbles names a byte. Its top bit asks for that byte's sign."""
+
+    def permute(low: Array, high: Array, selector: Array) -> Array:
+        low, high, selector = np.broadcast_arrays(low, high, selector)
+        nibbles = selector >> np.arange(0, 16, 4, dtype=np.uint32) & 15
+        source = reinterpret(np.concatenate([low, high], axis=2), np.uint8)
+        chosen = np.take_along_axis(source, nibbles & 7, axis=2)
+        return reinterpret(np.where(nibbles & 8, (chosen >> 7) * np.uint8(0xFF), chosen), np.uint32)
+
+    return permute
+
+
+@lowers("llvm.nvvm.e4m3x2.to.f16x2.rn", "llvm.nvvm.e5m2x2.to.f16x2.rn")
+def _widen_two(instruction: Instruction, context: Context) -> Function:
+    format = ml_dtypes.float8_e4m3fn if "e4m3" in instruction.detail else ml_dtypes.float8_e5m2
+    return lambda pair: reinterpret(pair, format).astype(np.float16)

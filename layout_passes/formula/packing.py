@@ -1,0 +1,189 @@
+"""Brings the formulas of quantised operands into a form that shows what is stored, and what it stands for.
+
+Weights of 4 bits with a scale for every 128 come as `w[n, g, j] * scale[n, g]`, summed over `g` and `j`. Those
+two become one dimension `k`, and no load is left with less than a byte:
+
+    field(words[n, k / 8], k % 8) * scale[n, k / 128]
+
+A dimension that a formula uses only through such a quotient is *coarse*. So `words` is an ordinary strided
+tile over `n` and `k / 8`, which any path can copy, and the rest is done as the matrix cores are fed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layout_passes.dialect.hardware import bits_of
+from layout_passes.formula.expr import FIELD, Expr, apply, constant, dim
+from layout_passes.formula.polynomial import (
+    DIVISIONS,
+    Polynomial,
+    divide,
+    divisor_of,
+    normalized,
+    strides_of,
+)
+from layout_passes.formula.ranges import range_of
+from layout_passes.ir.dag import fold
+
+__all__ = [
+    "Packed",
+    "coarse",
+    "coarsened",
+    "coarseness",
+    "in_whole_bytes",
+    "packed_of",
+    "with_plain_quotients",
+]
+
+_WORD_BITS = 32
+
+
+def _quotient(dividend: Expr, divisor: int) -> Expr:
+    """What divides evenly is taken out: `(4096 * n + k) / 8` is `512 * n + k / 8`. No term is negative."""
+    terms = Polynomial.of(dividend).terms.items()
+    whole = Polynomial((atoms, factor // divisor) for atoms, factor in terms if factor % divisor == 0)
+    rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % divisor).expr()
+    if (evident := divide(rest, constant(divisor))) is not None:
+        return whole.expr() + evident[0]
+    if rest.op == "arith.divui" and rest.args[1].number:
+        rest, divisor = rest.args[0], divisor * rest.args[1].number
+    return whole.expr() + apply("arith.divui", "index", rest, constant(divisor))
+
+
+def _is_natural(integer: Expr) -> bool:
+    """Whether it is made of dimensions and their sizes alone, so that no term is negative or wraps."""
+    sizes = {normalized(each.size) for each in integer.dims}
+    nodes = normalized(integer).nodes(lambda node: node in sizes)
+    is_plain = all(
+        n.op in ("dim", "constant", "arith.addi", "arith.muli", "arith.divui") or n in sizes for n in nodes
+    )
+    return is_plain and Polynomial.of(integer).is_nonnegative(sizes) and 0 <= range_of(integer).high < 1 << 62
+
+
+def with_plain_quotients(formula: Expr) -> Expr:
+    """Each division of positions by a number as `k / c`, and each remainder as `k - c * (k / c)`."""
+
+    def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+        divisor = args[1].number or 0 if node.op in DIVISIONS and node.type == "index" else 0
+        if divisor > 1 and args[0].dims and _is_natural(args[0]):
+            quotient = _quotient(args[0], divisor)
+            return normalized(args[0] - quotient * divisor if DIVISIONS[node.op] else quotient)
+        if node.op == "load" and any(each.op in DIVISIONS for each in args[0].nodes()):
+            args = [normalized(args[0]), args[1]]
+        return Expr(node.op, node.type, args, node.detail) if args else node
+
+    return fold(formula, lambda node: node.operands, rebuilt)
+
+
+def _in_container(load: Expr, bits: int) -> Expr | None:
+    """The load as a field of an integer of so many bits. Only a byte may reach past the tensor's end."""
+    (offset, end), count = load.args, bits // bits_of(load.type)
+    terms = Polynomial.of(offset).terms.items()
+    rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % count).expr()
+    is_aligned = rest.op == "dim" and divisor_of(rest.size) % count == 0 and _is_multiple(end, count)
+    if is_aligned or rest.number is not None and bits == 8:
+        place = (
+            _quotient(offset, count) if is_aligned else _quotient(offset - rest, count) + rest.number // count
+        )
+    elif bits == 8:
+        place = apply("arith.divui", "index", offset, constant(count))
+    else:
+        return None
+    last = (
+        _quotient(end, count)
+        if _is_multiple(end, count)
+        else apply("arith.divui", "index", end + (count - 1), constant(count))
+    )
+    container = Expr("load", f"i{bits}", [normalized(place), last], load.detail)
+    field = Expr(FIELD, f"i{bits_of(load.type)}", [container, normalized(offset - place * count)])
+    return field if load.is_integer else apply("arith.bitcast", load.type, field)
+
+
+def _is_multiple(amount: Expr, count: int) -> bool:
+    return all(factor % count == 0 for factor in Polynomial.of(amount).terms.values())
+
+
+def in_whole_bytes(formula: Expr) -> Expr:
+    """With each load of less than a byte as a field of a word, or else of a byte."""
+
+    def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+        node = Expr(node.op, node.type, args, node.detail) if args else node
+        if node.op == "load" and bits_of(node.type) < 8:
+            return _in_container(node, _WORD_BITS) or _in_container(node, 8) or node
+        return node
+
+    return fold(formula, lambda node: node.operands, rebuilt)
+
+
+def coarse(fine: Expr, factor: int) -> Expr:
+    """The dimension of the values of `fine / factor`."""
+    if factor == 1:
+        return fine
+    size = fine.size
+    if _is_multiple(size, factor) or size.number is not None:
+        count = _quotient(size, factor) if size.number is None else constant(-(-size.number // factor))
+    else:
+        count = apply("arith.divui", "index", size + (factor - 1), constant(factor))
+    return dim(f"{fine.detail}/{factor}", count)
+
+
+def _factor(node: Expr, along: Expr) -> int | None:
+    return node.args[1].number if node.op == "arith.divui" and node.args[0] == along else None
+
+
+def coarseness(formula: Expr, along: Expr) -> int:
+    """For how many steps along a dimension, from a multiple of that on, a formula evidently stays the same."""
+    nodes = formula.nodes(lambda node: bool(_factor(node, along)) or along not in node.dims)
+    return math.gcd(*(_factor(node, along) or int(node == along) for node in nodes)) or 1
+
+
+def coarsened(formula: Expr, plane: Sequence[Expr], factors: Sequence[int]) -> Expr:
+    """The same over the `coarse` dimensions. Each factor must divide its `coarseness`."""
+
+    def replaced(node: Expr) -> Expr | None:
+        for fine, factor in zip(plane, factors, strict=True):
+            if factor > 1 and (own := _factor(node, fine)):
+                return (
+                    _quotient(coarse(fine, factor), own // factor) if own > factor else coarse(fine, factor)
+                )
+        return None
+
+    return formula.rewrite(replaced)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An operand's `formula`, of which `load` is the part that is worth a trip through shared memory.
+
+    One element of that stands for `factors` of the operand's, along each dimension.
+    """
+
+    formula: Expr
+    load: Expr
+    factors: tuple[int, int]
+
+
+def packed_of(operand: Expr, plane: Sequence[Expr], stream: Expr) -> Packed | None:
+    """None unless the operand is computed from a strided tile that has fewer bytes than it has."""
+    found = []
+    for load in (node for node in operand.nodes(lambda node: node.op == "load") if node.op == "load"):
+        first, second = (coarseness(load, each) for each in plane)
+        dims = [coarse(plane[0], first), coarse(plane[1], second)]
+        bits = bits_of(load.type) / first / second
+        is_tile = load.dims.issuperset(plane) and strides_of(
+            coarsened(load, plane, (first, second)).args[0], dims
+        )
+        if is_tile and first * second in (1, 2, 4, 8) and 2 <= bits < bits_of(operand.type):
+            found.append((bits, Packed(operand, load, (first, second))))
+    if not found or operand.is_integer:
+        return None
+    _, packed = max(found, key=lambda pair: pair[0])
+    # Bytes along the stream are read a word at a time too.
+    if packed.load.type == "i8" and strides_of(packed.load.args[0], [stream]) == [constant(1)]:
+        if (field := _in_container(packed.load, _WORD_BITS)) is not None:
+            factors = tuple(_WORD_BITS // 8 if each == stream else 1 for each in plane)
+            return Packed(operand.substitute({packed.load: field}), field.args[0], (factors[0], factors[1]))
+    return packed

@@ -59,6 +59,7 @@ class Hardware(Limits):
     dialect: Literal["rocdl", "nvvm"]  # Whose ops reach what MLIR has no neutral op for.
     matrix_op: Literal["mfma", "wmma", "mma.sync", "wgmma"]
     intrinsics: tuple[Intrinsic, ...]  # Those that the planner chooses from.
+    scaled_intrinsics: tuple[Intrinsic, ...] = ()  # Those for two operands in MXFP4.
     subgroup_size: int
     units: int
     chiplets: int = 1  # Each has its share of the units and of the cache, and they take workgroups in turn.
@@ -193,6 +194,7 @@ _GFX950 = _like(
     + _named("MFMA", "16x16x32 32x32x16", "F16 BF16 F8E4M3FN F8E5M2 I8")
     + _named("MFMA", "16x16x128 32x32x64", "F8E4M3FN F8E5M2")
     + _named("MFMA", "16x16x64 32x32x32", "I8"),
+    scaled_intrinsics=_named("MFMA_SCALE", "16x16x128 32x32x64", "MXFP4"),
     units=256,
     clock_ghz=2.4,
     memory_gb_per_s=8000,
@@ -200,7 +202,7 @@ _GFX950 = _like(
     shared_bytes_per_workgroup=163840,
     shared_bytes_per_cycle=256,
     reads=(_runs(64, 64, 64), _runs(64, 32, 64), _quads(64, ((0, 12, 20, 24), (4, 8, 16, 28)), 64)),
-    flops_per_cycle=((8, 2048), (16, 1024), (32, 64)),
+    flops_per_cycle=((4, 4096), (8, 2048), (16, 1024), (32, 64)),
     full_rate_bytes=16,
     exp_cycles=8,
     narrowing_instructions=0.5,

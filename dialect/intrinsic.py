@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["Intrinsic"]
 
 _REAL, _VIRTUAL = "#iree_gpu.mma_layout<", "#iree_gpu.virtual_mma_layout<"
-_OURS = "#layout_passes.mma_layout<"  # For wgmma, which IREE has no name for.
+_OURS = "#layout_passes.mma_layout<"  # For wgmma and MXFP4, which IREE has no name for.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Intrinsic:
     @classmethod
     def all(cls) -> tuple[Intrinsic, ...]:
         """Every intrinsic of IREE's that has a layout."""
-        return tuple(cls(name) for name, facts in FACTS.items() if facts.subgroups == 1)
+        return tuple(
+            cls(name) for name, facts in FACTS.items() if facts.subgroups == 1 and not facts.is_scaled
+        )
 
     @property
     def m(self) -> int:
@@ -104,6 +107,16 @@ class Intrinsic:
         """Whether it reads operands from shared memory itself, and runs on while its subgroups do."""
         return self.subgroups > 1
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether it takes each operand as fp4 and scales, from a `layout_passes.scale`."""
+        return FACTS[self.name].is_scaled
+
+    @property
+    def operand_bits(self) -> int:
+        """Of an element of the lhs, in a register."""
+        return 4 if self.is_scaled else int(re.findall(r"\d+", self.lhs_type)[0])
+
     def layout(self, operand: int) -> NestedLayout:
         """One subgroup's layout of operand 0, 1 or 2, over (M, K), (K, N) or (M, N).
 
@@ -115,7 +128,11 @@ class Intrinsic:
 
     def __str__(self) -> str:
         suffix = ", col_major = true>" if self.col_major else ">"
-        return (_VIRTUAL if self.is_virtual else _OURS if self.is_async else _REAL) + self.name + suffix
+        return (
+            (_VIRTUAL if self.is_virtual else _OURS if self.is_async or self.is_scaled else _REAL)
+            + self.name
+            + suffix
+        )
 
     def to_attr(self, context: ir.Context | None = None) -> ir.Attribute:
         from iree.compiler import ir

@@ -1,4 +1,4 @@
-"""The facts behind every MMA intrinsic that IREE has a layout for, and behind Hopper's wgmma."""
+"""The facts behind every MMA intrinsic that IREE has a layout for, and behind a few of our own."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ class Facts(NamedTuple):
     axes: tuple[tuple[Axis, ...], tuple[Axis, ...], tuple[Axis, ...]]
     subgroup_size: int
     subgroups: int = 1  # That issue it together.
+    is_scaled: bool = False
 
 
 _Axes = tuple[tuple[Axis, ...], tuple[Axis, ...], tuple[Axis, ...]]
@@ -136,6 +137,10 @@ def _expand_rows() -> dict[str, Facts]:
             types = (_mlir_type(lhs), _mlir_type(rhs or lhs), _mlir_type(acc))
             lanes, subgroups = 64 if "MFMA" in family else 32, 4 if family == "NV_WGMMA" else 1
             facts[f"{family}_{acc}_{shape}_{inputs}"] = Facts(types, axes, lanes, subgroups)
+    # gfx950's, on fp4 with a power of two for every 32. Every such product is a bf16, which stands for it.
+    for side, depth in ((16, 128), (32, 64)):
+        name = f"MFMA_SCALE_F32_{side}x{side}x{depth}_MXFP4"
+        facts[name] = Facts(("bf16", "bf16", "f32"), _mfma(side, depth), 64, is_scaled=True)
     return facts
 
 

@@ -8,7 +8,7 @@ from iree.compiler import ir
 
 from layout_passes.dialect.declared_op import DeclaredOp, Operand, constant_of
 
-__all__ = ["RepeatOp", "SpreadOp", "UnpackOp"]
+__all__ = ["RepeatOp", "ScaleOp", "SpreadOp", "UnpackOp"]
 
 
 class SpreadOp(DeclaredOp):
@@ -73,3 +73,38 @@ class UnpackOp(SpreadOp):
             yield "it must make 8 f16 or bf16 of each i32, or 4 f16, along one dimension"
         elif str(self.flip.type) != "i32" or constant_of(self.flip) not in (0, 1 << (self.bits - 1)):
             yield f"its flip must be the i32 constant 0 or {1 << (self.bits - 1)}"
+
+
+class ScaleOp(SpreadOp):
+    """MXFP4: the 8 fp4 of each i32, each times the power of two that an i8 gives for 32 of them, as bf16.
+
+    Only a scaled matrix instruction can take its result. That reads the words and the exponents themselves.
+    """
+
+    name = "layout_passes.scale"
+    signature = "(tile, tile) -> (tile)"
+    exponents = Operand(1)
+
+    @classmethod
+    def create(
+        cls, ip: ir.InsertionPoint, words: ir.Value, exponents: ir.Value, shape: Sequence[int]
+    ) -> ScaleOp:
+        return cls._create(ip, [ir.RankedTensorType.get(list(shape), ir.BF16Type.get())], [words, exponents])
+
+    @property
+    def group(self) -> tuple[int, ...]:
+        """`factors` for the exponents."""
+        return tuple(32 if factor > 1 else 1 for factor in self.factors)
+
+    def _verify(self) -> Iterator[str]:
+        if problems := list(super()._verify()):
+            yield from problems
+            return
+        types = [str(each.type.element_type) for each in (self.tile, self.exponents, self.result)]
+        sizes = [size / group for size, group in zip(self.result.type.shape, self.group, strict=True)]
+        if (
+            types != ["i32", "i8", "bf16"]
+            or sorted(self.factors) != [1, 8]
+            or sizes != self.exponents.type.shape
+        ):
+            yield "it must make 8 bf16 of each i32, and have an i8 for every 32, along one dimension"

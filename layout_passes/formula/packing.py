@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layout_passes.dialect.hardware import bits_of
-from layout_passes.formula.expr import FIELD, Expr, apply, constant, dim
+from layout_passes.formula.expr import FIELD, Expr, apply, compare, constant, dim, select
 from layout_passes.formula.polynomial import (
     DIVISIONS,
     Polynomial,
@@ -29,6 +29,7 @@ from layout_passes.formula.ranges import range_of
 from layout_passes.ir.dag import fold
 
 __all__ = [
+    "MX_GROUP",
     "Packed",
     "coarse",
     "coarsened",
@@ -39,6 +40,7 @@ __all__ = [
 ]
 
 _WORD_BITS = 32
+_FP4, _SCALE, MX_GROUP = "f4E2M1FN", "f8E8M0FNU", 32
 
 
 def _quotient(dividend: Expr, divisor: int) -> Expr:
@@ -106,13 +108,41 @@ def _is_multiple(amount: Expr, count: int) -> bool:
     return all(factor % count == 0 for factor in Polynomial.of(amount).terms.values())
 
 
+def _on_bits(name: str, bits: Expr, other: Expr | int) -> Expr:
+    return apply(
+        f"arith.{name}", bits.type, bits, other if isinstance(other, Expr) else constant(other, bits.type)
+    )
+
+
+def _fp4(field: Expr) -> Expr:
+    """As f32. Its sign and its other three bits, moved to their places in an f16, are 2**-14 times as much."""
+    bits = apply("arith.extui", "i16", field)
+    size, sign = (_on_bits("shli", _on_bits("andi", bits, mask), shift) for mask, shift in ((7, 9), (8, 12)))
+    return apply("arith.bitcast", "f16", _on_bits("ori", size, sign)).to("f32") * 2.0**14
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    """As f32. The lowest is no normal f32, and the highest stands for NaN: both set the bit below the exponent."""
+    bits = apply("arith.extui", "i32", exponent)
+    is_end = compare(_on_bits("andi", bits + 1, 0xFE), "eq", 0)
+    below = select(is_end, constant(1 << 22, "i32"), constant(0, "i32"))
+    return apply("arith.bitcast", "f32", _on_bits("ori", _on_bits("shli", bits, 23), below))
+
+
 def in_whole_bytes(formula: Expr) -> Expr:
-    """With each load of less than a byte as a field of a word, or else of a byte."""
+    """With each load of less than a byte as a field of a word, or else of a byte.
+
+    MX types are widened by integer arithmetic, as not every back end knows them.
+    """
 
     def rebuilt(node: Expr, args: list[Expr]) -> Expr:
         node = Expr(node.op, node.type, args, node.detail) if args else node
         if node.op == "load" and bits_of(node.type) < 8:
             return _in_container(node, _WORD_BITS) or _in_container(node, 8) or node
+        if node.op == "load" and node.type == _SCALE:
+            return apply("arith.bitcast", _SCALE, Expr("load", "i8", node.args, node.detail))
+        if node.op == "arith.extf" and args[0].op == "arith.bitcast" and args[0].type in (_FP4, _SCALE):
+            return (_fp4 if args[0].type == _FP4 else _power_of_two)(args[0].args[0]).to(node.type)
         return node
 
     return fold(formula, lambda node: node.operands, rebuilt)
@@ -164,6 +194,26 @@ class Packed:
     formula: Expr
     load: Expr
     factors: tuple[int, int]
+
+    def is_in_order(self, field: Expr, plane: Sequence[Expr]) -> bool:
+        """Whether `field` runs through each word of `load`, from its lowest bits up, along one dimension."""
+        count, bits = max(self.factors), bits_of(field.type)
+        if field.op != FIELD or field.args[0] != self.load or min(self.factors) > 1:
+            return False
+        along = plane[self.factors.index(count)]
+        position = along - apply("arith.divui", "index", along, constant(count)) * count
+        is_full = count * bits == bits_of(self.load.type) == _WORD_BITS and bits in (4, 8)
+        return is_full and normalized(field.args[1]) == normalized(position)
+
+    def mx_scales(self, plane: Sequence[Expr], stream: Expr) -> Expr | None:
+        """The load of the scales' exponents, if the operand is MXFP4 with its groups along the stream."""
+        nodes = list(self.formula.nodes(lambda node: node.op in (FIELD, "load")))
+        fields, scales = ([node for node in nodes if node.op == op] for op in (FIELD, "load"))
+        if len(fields) != 1 or len(scales) != 1 or (fields[0].type, scales[0].type) != ("i4", "i8"):
+            return None
+        is_along = self.is_in_order(fields[0], plane) and self.factors[plane.index(stream)] > 1
+        is_mx = self.formula == (_fp4(fields[0]) * _power_of_two(scales[0])).to("bf16")
+        return scales[0] if is_along and is_mx and coarseness(scales[0], stream) == MX_GROUP else None
 
 
 def packed_of(operand: Expr, plane: Sequence[Expr], stream: Expr) -> Packed | None:

@@ -412,7 +412,14 @@ def _with_packing(term: Term, dims: dict[str, Expr], hardware: Hardware) -> Term
     other, other_tile = (
         (None, product.other) if hardware.async_flops_per_cycle else packed(term.other, product.other)
     )
-    return replace(term, product=replace(product, own=own_tile, other=other_tile), packed=(own, other))
+    planes = ([dims[name] for name in tile.dims] for tile in (product.own, product.other))
+    are_mx = all(
+        each and each.mx_scales(plane, dims[STREAM]) for each, plane in zip((own, other), planes, strict=True)
+    )
+    product = replace(
+        product, own=own_tile, other=other_tile, is_scaled=are_mx and bool(hardware.scaled_intrinsics)
+    )
+    return replace(term, product=product, packed=(own, other))
 
 
 def _unpacking_work(packed: Packed) -> int:

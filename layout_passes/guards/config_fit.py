@@ -153,7 +153,7 @@ def intrinsic_problems(
 ) -> Iterator[str]:
     """`types` are the element types of the lhs, rhs and accumulator, or None where one is not yet known."""
     launch, target, available = kernel.launch, kernel.target, kernel.intrinsics
-    plain = (other for other in available if not other.is_block and not other.is_virtual)
+    plain = (other for other in available if not (other.is_block or other.is_virtual or other.is_scaled))
     fitting = [other.name for other in plain if not _misfits(other, types)]
     if fitting:
         remedy = f"use {' or '.join(fitting)}"

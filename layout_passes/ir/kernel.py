@@ -41,7 +41,11 @@ class KernelContext:
     def intrinsics(self) -> tuple[Intrinsic, ...]:
         """What it may use. We emit a planned kernel's instructions, and know some that IREE does not list."""
         listed = self.target.iree_intrinsics if self.target else ()
-        ours = self.hardware.intrinsics if self.planned and self.hardware else ()
+        ours = (
+            self.hardware.intrinsics + self.hardware.scaled_intrinsics
+            if self.planned and self.hardware
+            else ()
+        )
         return tuple(dict.fromkeys((*listed, *ours)))
 
     @property

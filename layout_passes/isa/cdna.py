@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa.amd import SPACER, Amd
@@ -25,6 +26,17 @@ __all__ = ["Cdna", "DirectToLds", "TransposingRead"]
 class Cdna(Amd):
     hides_vector_work = True
     can_stagger = True
+
+    def multiply(self, thread: Thread, intrinsic: Intrinsic, operands: list[ir.Value]) -> ir.Value:
+        if not intrinsic.is_scaled:
+            return super().multiply(thread, intrinsic, operands)
+        from iree.compiler.dialects import amdgpu, arith, vector
+
+        builder, fp4 = thread.builder, thread.vector_type(32, "f4E2M1FN")
+        lhs, rhs = (builder.value(vector.BitCastOp, fp4, words) for words in operands[0:4:2])
+        scales = (builder.value(arith.BitcastOp, builder.type("f8E8M0FNU"), each) for each in operands[1:4:2])
+        shape = intrinsic.m, intrinsic.n, intrinsic.k
+        return builder.make(amdgpu.ScaledMFMAOp, *shape, lhs, rhs, operands[4], *scales, 0, 0).result
 
     def counted_barrier(self, builder: Builder) -> None:
         """`canonicalize` erases an `amdgpu.lds_barrier` that another follows directly."""

@@ -125,7 +125,10 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def multiply(self, thread: Thread, intrinsic: Intrinsic, operands: list[ir.Value]) -> ir.Value:
-        """One matrix instruction, on a lane's part of the lhs, the rhs and the accumulator."""
+        """One matrix instruction, on a lane's part of the lhs, the rhs and the accumulator.
+
+        For a scaled one, the lhs and the rhs are each words and an exponent.
+        """
 
     def swap(self, thread: Thread, word: ir.Value, mask: int) -> ir.Value:
         """The i32 `word` of the lane whose number differs in the bits `mask`."""

@@ -27,6 +27,8 @@ _AREA_RANGE = 16  # From the largest matmul tile that fills the GPU to the small
 
 
 def intrinsics_for(product: Product, hardware: Hardware) -> list[Intrinsic]:
+    if product.is_scaled:
+        return list(hardware.scaled_intrinsics)
     return [i for i in hardware.intrinsics if (i.lhs_type, i.acc_type) == (product.type, product.accumulator)]
 
 

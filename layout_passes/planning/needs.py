@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.shared_layout import BUFFER_ALIGNMENT
 from layout_passes.isa import COPY_PATHS, family_of
@@ -96,7 +96,7 @@ def needs_of(problem: Problem, plan: Plan, hardware: Hardware) -> Needs:
 def _facts(intrinsic: Intrinsic, hardware: Hardware) -> tuple[int, float, int]:
     """An instruction's volume, the cycles it occupies a matrix core, and how many lanes hold each input."""
     shape = intrinsic.m, intrinsic.n, intrinsic.k
-    cycles = hardware.matrix_cycles(*shape, bits_of(intrinsic.lhs_type))
+    cycles = hardware.matrix_cycles(*shape, intrinsic.operand_bits)
     return math.prod(shape), cycles, hardware.subgroup_size // intrinsic.layout(0).lane_count
 
 
@@ -156,7 +156,8 @@ def _multiply(
         shares = plan.steps[index].intrinsic.subgroups
         needs.shared_read += produced * depth * size / shares
         return rows * depth * size / 4 / lanes, 0, rows * produced / lanes, 0
-    own, other = (extent * depth * size * copies / 4 / lanes for extent in (rows, produced))
+    words = plan.steps[index].intrinsic.operand_bits / 32
+    own, other = (extent * depth * words * copies / lanes for extent in (rows, produced))
     needs.mma += count * cycles
     needs.alu += count * hardware.mma_issue_cycles / hardware.alu_cycles + (
         own * 1.5 if product.own is None and copies > 1 else 0
@@ -191,7 +192,7 @@ def _add_product(needs: Needs, problem: Problem, index: int, plan: Plan, hardwar
         fragments += min(own, 32) if own_transfer.is_staged else own
         from_shared += own * own_transfer.is_staged
         for tile, registers in ((product.own, own), (product.other, other)):
-            if tile.packing is not None:
+            if tile.packing is not None and not product.is_scaled:
                 elements = registers * 4 / tile.wide.element_bytes
                 needs.alu += elements * tile.packing.work
                 stored = elements / math.prod(tile.packing.factors) * tile.element_bytes / 4

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from layout_passes.anchoring.derive_layouts import contraction_layouts, lane_layout
-from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.lowering_config import Basis, LoweringConfig
 from layout_passes.dialect.nested_layout import NestedLayout
@@ -296,7 +296,7 @@ def _fragments(steps: tuple[Step, ...], lanes: Lanes | None, reduced: str) -> tu
 def room_of(plan: Plan, hardware: Hardware) -> float:
     """The cycles of vector work that fit behind the shortest of the plan's matrix instructions."""
     used = (step.intrinsic for step in plan.steps)
-    cycles = (hardware.matrix_cycles(each.m, each.n, each.k, bits_of(each.lhs_type)) for each in used)
+    cycles = (hardware.matrix_cycles(each.m, each.n, each.k, each.operand_bits) for each in used)
     return hardware.room_behind(min(cycles, default=0))
 
 

@@ -110,13 +110,14 @@ class Product:
     other: Tile
     accumulator: str = "f32"
     twin: int | None = None  # An earlier product whose `other` is the transpose of this one's.
+    is_scaled: bool = False  # Whether both operands are MXFP4, and the matrix cores take them so.
 
     @cached_property
     def type(self) -> str:
         return self.other.wide.type
 
     def widened(self) -> Product:
-        return replace(self, own=self.own and self.own.wide, other=self.other.wide)
+        return replace(self, own=self.own and self.own.wide, other=self.other.wide, is_scaled=False)
 
     @cached_property
     def gives_scores(self) -> bool:

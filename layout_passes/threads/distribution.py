@@ -28,7 +28,7 @@ from layout_passes.dialect.memory_ops import (
     WaitOp,
 )
 from layout_passes.dialect.nested_layout import NestedLayout
-from layout_passes.dialect.packing_ops import RepeatOp, SpreadOp, UnpackOp
+from layout_passes.dialect.packing_ops import RepeatOp, ScaleOp, SpreadOp, UnpackOp
 from layout_passes.dialect.to_layout import TO_LAYOUT
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.trace import indexing_maps
@@ -53,7 +53,7 @@ from layout_passes.threads.inference import Inference, joined, loops_by_operand
 from layout_passes.threads.matrix_cores import multiply
 from layout_passes.threads.registers import Registers, Thread, natural_fragments
 from layout_passes.threads.shared_memory import SharedBuffer
-from layout_passes.threads.unpacking import repeated, unpacked
+from layout_passes.threads.unpacking import ScaledRegisters, repeated, unpacked
 from layout_passes.tiling.planned_pass import starts_anew
 
 __all__ = ["Distribution"]
@@ -102,6 +102,7 @@ class Distribution:
                     TransposedReadOp.name,
                     BufferOp.name,
                     RepeatOp.name,
+                    ScaleOp.name,
                     UnpackOp.name,
                 ),
                 lambda _: None,
@@ -156,6 +157,11 @@ class Distribution:
                     f"the layout of a {spread.name} must not overhang its tile; make it fit"
                 )
             held = self.registers(spread.tile, coarsened_layout(spread.op, layout, spread.factors))
+            if isinstance(spread, ScaleOp):
+                exponents = self.registers(
+                    spread.exponents, coarsened_layout(spread.op, layout, spread.group)
+                )
+                return ScaledRegisters(spread, held, exponents, layout)
             return (
                 unpacked(spread, held, layout)
                 if isinstance(spread, UnpackOp)
@@ -193,7 +199,9 @@ class Distribution:
         held = self.registers(op.operands[0], layout_of(op))
         # Reads may wait for their use if it is a product in this block. `verify-barriers` allows for that.
         is_used_here = all(user.block == op.block and is_product(user) for user in used_by)
-        self.held[op.result] = held if is_used_here else held.regrouped(held.grouping())
+        self.held[op.result] = (
+            held if is_used_here or isinstance(held, ScaledRegisters) else held.regrouped(held.grouping())
+        )
 
     def _generic(self, op: ir.Operation) -> None:
         maps, loops = loops_by_operand(op), indexing_maps(op)[0].n_dims

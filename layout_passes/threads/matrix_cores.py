@@ -9,7 +9,9 @@ from iree.compiler import ir
 
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.isa.traffic import Elements, groups_of
+from layout_passes.threads.cross_lane import Undistributable
 from layout_passes.threads.registers import Registers
+from layout_passes.threads.unpacking import ScaledRegisters
 
 __all__ = ["multiply"]
 
@@ -46,8 +48,18 @@ def multiply(
     nest = (1, k, 0) if by_blocks else (k, 1, 0)
     for indices in itertools.product(*(range(counts[loop]) for loop in nest)):
         steps = dict(zip(nest, indices, strict=True))
-        lhs, rhs = (operands[i].take(fragment(i, steps)) for i in (0, 1))
+        inputs = [value for i in (0, 1) for value in _taken(intrinsic, operands[i], fragment(i, steps))]
         elements = fragment(2, steps)
         total = sums[elements] if elements in sums else start.take(elements)
-        sums[elements] = start.thread.family.multiply(start.thread, intrinsic, [lhs, rhs, total])
+        sums[elements] = start.thread.family.multiply(start.thread, intrinsic, [*inputs, total])
     return Registers(start.thread, start.layout, start.element, sums.items())
+
+
+def _taken(intrinsic: Intrinsic, operand: Registers, elements: Elements) -> tuple[ir.Value, ...]:
+    if not intrinsic.is_scaled:
+        return (operand.take(elements),)
+    if not isinstance(operand, ScaledRegisters):
+        raise Undistributable(
+            f"{intrinsic.name} takes only operands that are anchored straight after their scaling"
+        )
+    return operand.operand(elements)

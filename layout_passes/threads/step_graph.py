@@ -28,7 +28,7 @@ from layout_passes.threads.instruction_order import Instruction, Kind
 
 __all__ = ["LDS_BARRIER", "MATRIX_OPS", "StepGraph", "length_of"]
 
-MATRIX_OPS = ("amdgpu.mfma", "amdgpu.wmma")
+MATRIX_OPS = ("amdgpu.mfma", "amdgpu.scaled_mfma", "amdgpu.wmma")
 LDS_BARRIER = "amdgpu.lds_barrier"
 
 _LOADS = ("vector.load", "memref.load", "amdgpu.transpose_load")

@@ -1,4 +1,4 @@
-"""One thread's share of a `repeat` or an `unpack`.
+"""One thread's share of a `repeat`, an `unpack` or a `scale`.
 
 A conversion from an integer runs at an eighth of the rate of other instructions, so none is used. The f16 with
 the bits 0x6400 is 1024, and its last digit is worth 1. With a nibble `n` in its lowest bits it is 1024 + n.
@@ -15,14 +15,15 @@ from iree.compiler.dialects import arith, vector
 
 from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.nested_layout import NestedLayout
-from layout_passes.dialect.packing_ops import SpreadOp, UnpackOp
+from layout_passes.dialect.packing_ops import ScaleOp, SpreadOp, UnpackOp
 from layout_passes.ir.builder import Int
 from layout_passes.ir.walking import element_type
 from layout_passes.isa.traffic import Elements
+from layout_passes.threads.cross_lane import Undistributable
 from layout_passes.threads.elementwise import create
 from layout_passes.threads.registers import Offsets, Registers, natural_fragments
 
-__all__ = ["repeated", "unpacked"]
+__all__ = ["ScaledRegisters", "repeated", "unpacked"]
 
 
 class _Half(NamedTuple):
@@ -89,3 +90,28 @@ def unpacked(op: UnpackOp, words: Registers, layout: NestedLayout) -> Registers:
         return thread.vector_of(list(map(one, elements)))
 
     return Registers(thread, layout, element, ((each, fragment(each)) for each in natural_fragments(layout)))
+
+
+class ScaledRegisters(Registers):
+    """MXFP4 stays as it is stored. `words` and `exponents` are in `layout`, coarsened."""
+
+    def __init__(self, op: ScaleOp, words: Registers, exponents: Registers, layout: NestedLayout) -> None:
+        super().__init__(words.thread, layout, "bf16")
+        self._parts = (words, op.factors), (exponents, op.group)
+
+    def place(self, offsets: Offsets) -> tuple[ir.Value, int]:
+        raise Undistributable(f"only a scaled matrix instruction can take a {ScaleOp.name}")
+
+    def grouping(self) -> list[Elements]:
+        return natural_fragments(self.layout)
+
+    def operand(self, elements: Elements) -> tuple[ir.Value, ir.Value]:
+        """The four words and the one exponent of an instruction's 32 elements."""
+        words, exponents = (
+            tuple(dict.fromkeys(_within(each, factors) for each in elements)) for _, factors in self._parts
+        )
+        if (len(words), len(exponents)) != (4, 1) or len(elements) != 32:
+            raise Undistributable(
+                "a lane must give a scaled matrix instruction one whole group; leave k_run out"
+            )
+        return self._parts[0][0].take(words), self.thread.extract(*self._parts[1][0].place(exponents[0]))

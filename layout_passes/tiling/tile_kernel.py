@@ -202,7 +202,8 @@ class _Tiler:
                 twin = f"B{product.twin + 1}"
                 return TransposedTransferOp.create(builder.point, self.operands[twin], twin).result
             if packed := term.packed[side == "B"]:
-                return tiles.masked(unpacked_tile(tiles, packed, names, transfer), names, tail, 0)
+                tile = unpacked_tile(tiles, packed, names, transfer, product.is_scaled)
+                return tile if product.is_scaled else tiles.masked(tile, names, tail, 0)
             tile = tiles.masked(tiles.tile(formula, names, transfer.is_bulk), names, tail, 0)
             self.operands[transfer.operand] = tile
             return tile

@@ -15,13 +15,12 @@ from iree.compiler import ir
 
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.memory_ops import TransferOp
-from layout_passes.dialect.packing_ops import RepeatOp, UnpackOp
-from layout_passes.formula.expr import FIELD, Expr, apply, constant
-from layout_passes.formula.packing import Packed, coarse, coarsened, coarseness
-from layout_passes.formula.polynomial import normalized
+from layout_passes.dialect.packing_ops import RepeatOp, ScaleOp, UnpackOp
+from layout_passes.formula.expr import FIELD, Expr, apply
+from layout_passes.formula.packing import MX_GROUP, Packed, coarse, coarsened, coarseness
 from layout_passes.formula.ranges import Range, keeps_value, range_of
 from layout_passes.planning.plan import Transfer
-from layout_passes.planning.problem import coarse_name
+from layout_passes.planning.problem import STREAM, coarse_name
 from layout_passes.tiling.tiles import Names, Tiles
 
 __all__ = ["unpacked_tile"]
@@ -30,12 +29,19 @@ _UNPACKED = "unpacked"  # A field as a float. Its detail says whether it is sign
 _EXACT = {"f16": Range(-1024, 1024), "bf16": Range(-128, 128)}  # A sum of two such is still a whole float.
 
 
-def unpacked_tile(tiles: Tiles, packed: Packed, names: Names, transfer: Transfer) -> ir.Value:
+def unpacked_tile(
+    tiles: Tiles, packed: Packed, names: Names, transfer: Transfer, is_scaled: bool
+) -> ir.Value:
     builder, plane = tiles.builder, [tiles.dims[name] for name in names]
     inner, stored_names = _coarser(tiles, names, packed.factors)
     stored = inner.tile(coarsened(packed.load, plane, packed.factors), stored_names, transfer.is_bulk)
     if transfer.is_staged:
         stored = TransferOp.create(builder.point, stored, transfer.operand).result
+    if is_scaled and (scales := packed.mx_scales(plane, tiles.dims[STREAM])) is not None:
+        factors = tuple(MX_GROUP if name == STREAM else 1 for name in names)
+        inner, group_names = _coarser(tiles, names, factors)
+        exponents = inner.tile(coarsened(scales, plane, factors), group_names)
+        return ScaleOp.create(builder.point, stored, exponents, tiles.shape(names)).result
     formula = packed.formula.rewrite(lambda node: _without_conversion(node, packed, plane))
     for node in formula.nodes(lambda node: node.op == _UNPACKED):
         if node.op == _UNPACKED:
@@ -103,7 +109,7 @@ def _without_conversion(node: Expr, packed: Packed, plane: list[Expr]) -> Expr |
     is_signed |= is_joined
     while field.op in ("arith.extui", "arith.extsi") and (field.op == "arith.extui" or is_signed):
         field, is_signed = field.args[0], field.op == "arith.extsi"
-    if field.op != FIELD or field.args[0] != packed.load or not _is_in_order(field, packed, plane):
+    if not packed.is_in_order(field, plane):
         return None
     # bf16 has too few digits for a byte.
     types = (packed.formula.type, "f16") if bits_of(field.type) < 8 else ("f16",)
@@ -114,12 +120,3 @@ def _without_conversion(node: Expr, packed: Packed, plane: list[Expr]) -> Expr |
     for other in others:
         value = apply(joins[whole.op], exact, value, apply("arith.sitofp", exact, other))
     return value.to(node.type)
-
-
-def _is_in_order(field: Expr, packed: Packed, plane: list[Expr]) -> bool:
-    """Whether the fields of a word are neighbouring elements, from its lowest bits up."""
-    count = max(packed.factors)
-    along = plane[packed.factors.index(count)]
-    position = along - apply("arith.divui", "index", along, constant(count)) * count
-    is_full = packed.load.type == "i32" and count * bits_of(field.type) == 32 and min(packed.factors) == 1
-    return is_full and bits_of(field.type) in (4, 8) and normalized(field.args[1]) == normalized(position)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.dialect.hardware import Hardware
 from layout_passes.pipelines.explaining.from_plan import with_plan
 from layout_passes.pipelines.explaining.model import Estimated, KernelReport, Measured, NamedIntrinsic
 from layout_passes.pipelines.explaining.records import KernelInput, ReadRecord
@@ -140,7 +140,7 @@ def _from_instructions(kernel: KernelReport, measured: Measured, hardware: Hardw
     if isinstance(intrinsic, NamedIntrinsic):  # Its rate is not known.
         return Estimated()
     if intrinsic is not None:
-        if (rate := dict(hardware.flops_per_cycle).get(bits_of(intrinsic.lhs_type))) is None:
+        if (rate := dict(hardware.flops_per_cycle).get(intrinsic.operand_bits)) is None:
             return Estimated()
         flops = 2 * intrinsic.blocks * intrinsic.m * intrinsic.n * intrinsic.k
         share = 2 if intrinsic.is_virtual else 1  # A virtual intrinsic is two instructions.

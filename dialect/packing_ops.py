@@ -25,7 +25,7 @@ class SpreadOp(DeclaredOp):
     def _verify(self) -> Iterator[str]:
         old, new = self.tile.type.shape, self.result.type.shape
         if len(old) != 2 or len(new) != 2 or any(size % part for part, size in zip(old, new, strict=True)):
-            yield "its operand and result need two dimensions, and each size of the first must divide the other's"
+            yield "its operand and result need two dimensions, and the sizes of one must divide the other's"
 
 
 class RepeatOp(SpreadOp):

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from layout_passes.threads.hardware_exp2 import HardwareExp2 as HardwareExp2
     from layout_passes.threads.interleave import Interleave as Interleave
     from layout_passes.threads.interleave import WavePriorities as WavePriorities
+    from layout_passes.tiling.activations import CheapActivations as CheapActivations
     from layout_passes.tiling.barriers import PlaceBarriers as PlaceBarriers
     from layout_passes.tiling.masked_tiles import MaskEdgesOnly as MaskEdgesOnly
     from layout_passes.tiling.masked_tiles import SkipMaskedTiles as SkipMaskedTiles
@@ -68,6 +69,7 @@ _HOMES = {
     "AttentionPlan": "pipelines.attention.plan",
     "AttentionSupport": "pipelines.attention.calls",
     "CacheWarning": "pipelines.errors",
+    "CheapActivations": "tiling.activations",
     "CheapRounding": "tiling.softmax_steps",
     "Comparison": "pipelines.running.comparison",
     "CompileOptions": "pipelines.options",

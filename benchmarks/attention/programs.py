@@ -22,9 +22,8 @@ from layout_passes.planning.plan import Plan
 from layout_passes.planning.plan_file import format_plans
 from layout_passes.planning.problem import STREAM
 
-OPTIONAL_PASSES = tuple(
-    name for name in SWITCHABLE_PASSES if name not in ("anchor-layouts", "fuse-attention")
-)
+_FOR_OTHER_OPS = ("fuse-attention", "share-weights", "merge-dispatches", "split-sums", "cheap-activations")
+OPTIONAL_PASSES = tuple(name for name in SWITCHABLE_PASSES if name not in ("anchor-layouts", *_FOR_OTHER_OPS))
 _CANDIDATES = 8
 _MOST_SCORES_FOR_IREE = 1 << 25  # Of one head. IREE builds a causal mask in memory, and is slow.
 

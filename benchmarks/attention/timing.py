@@ -26,7 +26,7 @@ Call = Callable[[], Any]
 
 DEVICE, DRIVER = "cuda", "hip" if torch.version.hip else "cuda"  # For torch, and for IREE.
 PEERS = {FLASH: SDPBackend.FLASH_ATTENTION, CUDNN: SDPBackend.CUDNN_ATTENTION}
-_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 _FLUSH_BYTES = 256 << 20
 _FLUSH_KERNEL = "bitwise_not"
 _VISIBLE_SHARE = 0.7
@@ -75,7 +75,7 @@ def random_tensors(workload: Workload, device: str) -> list[Any]:
     """The query, key and value as PyTorch takes them, with the query's heads in one axis."""
     torch.manual_seed(0)
     query, *others = (
-        torch.randn(shape, dtype=_TYPES[workload.element], device=device) for shape in workload.shapes
+        torch.randn(shape, dtype=TYPES[workload.element], device=device) for shape in workload.shapes
     )
     return [query.flatten(1, 2), *others]
 
@@ -84,7 +84,7 @@ def random_mask(workload: Workload) -> Any:
     """With PyTorch's four axes. Each row keeps a key, and a padded batch at least half of them."""
     shape = workload.mask_shapes[1]
     if workload.mask == "bias":
-        return torch.randn(shape, dtype=_TYPES[workload.element], device=DEVICE)
+        return torch.randn(shape, dtype=TYPES[workload.element], device=DEVICE)
     keys = torch.arange(workload.keys, device=DEVICE)
     if workload.mask == "padding":
         return keys < torch.randint(workload.keys // 2, workload.keys + 1, (*shape[:-1], 1), device=DEVICE)
@@ -133,16 +133,16 @@ def compiled_call(
     workload: Workload, path: Path, tensors: Sequence[Any], mask: Any = None
 ) -> tuple[Call, Any]:
     """A call of a vmfb on copies of these tensors, and its result."""
-    arrays = [_on_host(each).reshape(shape) for each, shape in zip(tensors, workload.shapes, strict=True)]
+    arrays = [on_host(each).reshape(shape) for each, shape in zip(tensors, workload.shapes, strict=True)]
     if mask is not None:
-        arrays.append(_on_host(mask).reshape(workload.mask_shapes[0]))
+        arrays.append(on_host(mask).reshape(workload.mask_shapes[0]))
     module = LoadedModule(path.read_bytes(), DRIVER)
     call = module.bound("main", arrays, [ValueType(element_of(each.dtype), each.shape) for each in arrays])
     (result,) = module.on_host(call())
-    return call, torch.from_numpy(result.view(np.int16).copy()).to(DEVICE).view(_TYPES[workload.element])
+    return call, torch.from_numpy(result.view(np.int16).copy()).to(DEVICE).view(TYPES[workload.element])
 
 
-def _on_host(tensor: Any) -> Any:
+def on_host(tensor: Any) -> Any:
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:  # NumPy has it only through ml_dtypes.
         return tensor.view(torch.int16).numpy().view(dtype_of("bf16"))

@@ -28,7 +28,7 @@ def merge_dims(stores: list[Store]) -> list[Store]:
 
 
 def merge_groups(stores: list[Store]) -> list[Store]:
-    """Joins the sum over a matmul's groups with that within each. A group's scale is then read at `k / size`."""
+    """Joins a matmul's sum over groups with that within each. A scale is then read at `k / size`."""
     while pair := _group_and_member(stores):
         stores = [_merged(store, *pair, is_adjacent=False) for store in stores]
         stores = [replace(store, value=with_plain_quotients(store.value)) for store in stores]

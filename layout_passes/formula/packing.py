@@ -1,7 +1,7 @@
 """Brings the formulas of quantised operands into a form that shows what is stored, and what it stands for.
 
-Weights of 4 bits with a scale for every 128 come as `w[n, g, j] * scale[n, g]`, summed over `g` and `j`. Those
-two become one dimension `k`, and no load is left with less than a byte:
+Weights of 4 bits with a scale for every 128 come as `w[n, g, j] * scale[n, g]`, summed over `g` and `j`.
+Those two become one dimension `k`, and no load is left with less than a byte:
 
     field(words[n, k / 8], k % 8) * scale[n, k / 128]
 
@@ -86,7 +86,7 @@ def _in_container(load: Expr, bits: int) -> Expr | None:
     terms = Polynomial.of(offset).terms.items()
     rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % count).expr()
     is_aligned = rest.op == "dim" and divisor_of(rest.size) % count == 0 and _is_multiple(end, count)
-    if is_aligned or rest.number is not None and bits == 8:
+    if is_aligned or (rest.number is not None and bits == 8):
         place = (
             _quotient(offset, count) if is_aligned else _quotient(offset - rest, count) + rest.number // count
         )
@@ -115,14 +115,14 @@ def _on_bits(name: str, bits: Expr, other: Expr | int) -> Expr:
 
 
 def _fp4(field: Expr) -> Expr:
-    """As f32. Its sign and its other three bits, moved to their places in an f16, are 2**-14 times as much."""
+    """As f32. Its sign and three other bits, moved to their places in an f16, are 2**-14 times as much."""
     bits = apply("arith.extui", "i16", field)
     size, sign = (_on_bits("shli", _on_bits("andi", bits, mask), shift) for mask, shift in ((7, 9), (8, 12)))
     return apply("arith.bitcast", "f16", _on_bits("ori", size, sign)).to("f32") * 2.0**14
 
 
 def _power_of_two(exponent: Expr) -> Expr:
-    """As f32. The lowest is no normal f32, and the highest stands for NaN: both set the bit below the exponent."""
+    """As f32. The lowest is no normal f32 and the highest is NaN: both set the bit below the exponent."""
     bits = apply("arith.extui", "i32", exponent)
     is_end = compare(_on_bits("andi", bits + 1, 0xFE), "eq", 0)
     below = select(is_end, constant(1 << 22, "i32"), constant(0, "i32"))
@@ -165,7 +165,7 @@ def _factor(node: Expr, along: Expr) -> int | None:
 
 
 def coarseness(formula: Expr, along: Expr) -> int:
-    """For how many steps along a dimension, from a multiple of that on, a formula evidently stays the same."""
+    """For how many steps along a dimension, from a multiple of that on, a formula evidently is constant."""
     nodes = formula.nodes(lambda node: bool(_factor(node, along)) or along not in node.dims)
     return math.gcd(*(_factor(node, along) or int(node == along) for node in nodes)) or 1
 
@@ -232,8 +232,8 @@ def packed_of(operand: Expr, plane: Sequence[Expr], stream: Expr) -> Packed | No
         return None
     _, packed = max(found, key=lambda pair: pair[0])
     # Bytes along the stream are read a word at a time too.
-    if packed.load.type == "i8" and strides_of(packed.load.args[0], [stream]) == [constant(1)]:
-        if (field := _in_container(packed.load, _WORD_BITS)) is not None:
-            factors = tuple(_WORD_BITS // 8 if each == stream else 1 for each in plane)
-            return Packed(operand.substitute({packed.load: field}), field.args[0], (factors[0], factors[1]))
+    is_bytes = packed.load.type == "i8" and strides_of(packed.load.args[0], [stream]) == [constant(1)]
+    if is_bytes and (field := _in_container(packed.load, _WORD_BITS)) is not None:
+        factors = tuple(_WORD_BITS // 8 if each == stream else 1 for each in plane)
+        return Packed(operand.substitute({packed.load: field}), field.args[0], (factors[0], factors[1]))
     return packed

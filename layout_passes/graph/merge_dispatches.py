@@ -159,7 +159,7 @@ def _readers(tensors: list[ir.Value]) -> Iterator[ir.Operation]:
 
 
 def _order_of_reading(producer: ir.Operation, consumer: ir.Operation) -> list[int]:
-    """The axes of a consumer's one result, in the order that the producer's has. Empty if that is the same."""
+    """The axes of a consumer's one result, in the order that the producer's has. Empty if they agree."""
     (stored, *others), operands = stored_results(consumer) or [], segments(consumer)[1]
     op = None if others else defined_by(stored, "linalg.generic")
     for value, map in zip(op.operands, indexing_maps(op), strict=True) if op else ():

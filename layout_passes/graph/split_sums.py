@@ -84,20 +84,19 @@ def _summing_op(dispatch: ir.Operation) -> ir.Operation | None:
     return op if is_plain and is_wide and not ops_named(op, "linalg.index") else None
 
 
-def _longest_sum(op: ir.Operation) -> tuple[int, int]:
-    """The loop, and its size, or 0 if it is dynamic."""
+def _sums_of(op: ir.Operation) -> dict[int, int]:
+    """The size of each loop that is summed over, or 0 if it is dynamic. The first is outermost in the lhs."""
     maps = [loops_of(each) for each in indexing_maps(op)]
-    sizes = (
-        (loop, size or 0)
+    return {
+        loop: size or 0
         for operand, loops in zip(op.operands, maps, strict=True)
         for loop, size in zip(loops, shape(operand), strict=True)
-        if loop not in maps[-1]
-    )
-    return max(sizes, key=lambda pair: pair[1])
+        if loop not in maps[-1] and size != 1
+    }
 
 
-def _part_counts(problem: Problem, hardware: Hardware, length: int) -> list[int]:
-    """The one or two that come nearest to a workgroup for each unit."""
+def _part_counts(problem: Problem, hardware: Hardware, length: int, cut: int) -> list[int]:
+    """The one or two that come nearest to a workgroup for each unit. They divide the loop of size `cut`."""
     tiles = math.prod(-(-problem.extent(name).typical // _TILE) for name in (ROWS, problem.columns[0]))
     wanted = hardware.units / (problem.batch * tiles)
     is_worth_it = is_matrix_product(problem) or (hardware.is_timed and is_long_matvec(problem))
@@ -105,7 +104,7 @@ def _part_counts(problem: Problem, hardware: Hardware, length: int) -> list[int]
     if not is_worth_it or wanted < (1 if hardware.is_timed else 4) or mma_obstacle(problem, hardware):
         return []
     most = min(_MOST_PARTS, length // _SHORTEST_PART)
-    counts = [parts for parts in range(2, most + 1) if length % (parts * _PART_STEP) == 0]
+    counts = [parts for parts in range(2, most + 1) if length % (parts * _PART_STEP) == cut % parts == 0]
     return [*[n for n in counts if n <= wanted][-1:], *[n for n in counts if wanted < n <= 4 * wanted][:1]]
 
 
@@ -123,12 +122,13 @@ def _microseconds(structure: Structure | None, hardware: Hardware) -> float:
 def _split_if_faster(dispatch: ir.Operation, hardware: Hardware) -> bool:
     op = _summing_op(dispatch)
     assert op is not None
-    loop, length = _longest_sum(op)
+    sums = _sums_of(op)
+    loop, length = next(iter(sums), 0), math.prod(sums.values())
     whole = structure_of_dispatch(dispatch, hardware) if length >= 2 * _SHORTEST_PART else None
     if (
         whole is None
         or len(whole.terms) != 1
-        or not (counts := _part_counts(whole.problem, hardware, length))
+        or not (counts := _part_counts(whole.problem, hardware, length, sums[loop]))
     ):
         return False
     with dispatch.location:

@@ -144,7 +144,7 @@ class Family(abc.ABC):
         return None
 
     def two_bytes(self, low: tuple[Int, Int | int], high: tuple[Int, Int | int]) -> Int:
-        """An i32 whose halves start with these bytes, each given as an i32 and 0 to 3. The rest is anything."""
+        """An i32 whose halves start with these bytes, each given as an i32 and 0 to 3. The rest is open."""
         from iree.compiler.dialects import arith
 
         first, second = (word.apply(arith.ShRUIOp, byte * 8) for word, byte in (low, high))

@@ -176,7 +176,7 @@ class TensorMap:
         return TensorMap(address, self.shared, next(rows).unless(condition, next(rows)))
 
     def store(self, access: GlobalOp, source: Int, row: Int | int, columns: range) -> None:
-        """Sends off a subgroup's rows, from `row` on, of the buffer at `source`, which holds those `columns`."""
+        """Sends off a subgroup's rows, from `row` on, of the buffer at `source`, which holds `columns`."""
         from iree.compiler.dialects import nvvm
 
         builder, shared = source.builder, self.shared

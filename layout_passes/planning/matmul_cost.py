@@ -21,6 +21,8 @@ __all__ = ["estimate_matmul"]
 
 _MATRIX = 0.96  # Over the time at the record's clock.
 _VECTOR = 1.3  # Cycles for each vector instruction that `Needs` counts.
+_UNPACKING = 4.0  # The same, where nothing but one subgroup's own instructions can fill the gaps.
+_IN_STEP = 1.07  # The warpgroups of one workgroup unpack at the same time.
 _POWER = 0.0038  # Further cycles for each byte from the cache, which takes power and so lowers the clock.
 _CACHE_BYTES_PER_CYCLE = 76.0  # Per unit.
 _MEMORY_LATENCY = 1400.0
@@ -60,7 +62,8 @@ def estimate_matmul(problem: Problem, plan: Plan, hardware: Hardware, needs: Nee
     results += sums * (problem.result_work * _WORK_CYCLES + problem.result_input_bytes * _INPUT_CYCLES)
 
     # A warpgroup that unpacks its lhs does so between its products.
-    unpacking = (needs.mma + needs.alu * _VECTOR) * bool(problem.packed_operands)
+    unpacking = (needs.mma + needs.alu * _UNPACKING) * bool(problem.packed_operands)
+    unpacking *= _IN_STEP if plan.subgroups > hardware.simds else 1
     limits = {
         "matrix cores": resident * plan.subgroups // hardware.simds * needs.mma * _MATRIX
         + needs.streamed * _POWER * min(1, per_unit),
@@ -69,7 +72,7 @@ def estimate_matmul(problem: Problem, plan: Plan, hardware: Hardware, needs: Nee
         "cache bandwidth": resident
         * (needs.streamed / _CACHE_BYTES_PER_CYCLE + by_lanes * _LANE_COPY_CYCLES),
         # One copy of a buffer is being multiplied, and the others are on their way.
-        "latency": _MEMORY_LATENCY / max(1, plan.buffers - 1) * (steps > plan.buffers) + unpacking,
+        "latency": max(_MEMORY_LATENCY / max(1, plan.buffers - 1) * (steps > plan.buffers), unpacking),
     }
     matrix, shared, *others = limits.values()
     step = blend(max(matrix, shared), *others, overlap=_OVERLAP)

@@ -35,11 +35,12 @@ _MOST_BYTES = 64 << 20
 class PlanFile:
     """`plans` are by kernel name and architecture.
 
-    The count of units decides how a decode's keys are split, and so which kernels there are to name. `units`
-    is the count that the file's attention was planned for, or 0 if it has none.
+    The count of units decides how a decode's keys and a matmul's sums are split, and so which kernels there
+    are to name. `units` is the count that the file was planned for, or 0 if it names none.
 
     `has_old_kernels` says that it names the kernels that were formed before version 4: attention that is
-    spelt out was not fused, and `pin-score-indices` gave each elementwise op a kernel.
+    spelt out was not fused, `pin-score-indices` gave each elementwise op a kernel, and no dispatches were
+    merged or split.
     """
 
     plans: Mapping[tuple[str, str], Plan] = field(default_factory=dict)
@@ -166,12 +167,15 @@ def _plans_in(document: Any) -> PlanFile:
             f"versions 1 to {VERSION}; upgrade layout-passes, or write the plan again with --emit-plan"
         )
     plans, units, parsed = {}, 0, from_plain(_Document, document, "the file")
+    targets = {entry.target for entry in parsed.kernels}
     for number, entry in enumerate(parsed.kernels):
         if (entry.name, entry.target) in plans:
             raise MalformedRecord(
                 f"kernels[{number}] is a second plan for kernel '{entry.name}' on {entry.target}; keep one"
             )
         plans[entry.name, entry.target] = entry.as_meant()
-        if not units and len(entry.plan.tiles) > PRODUCT_DIMS and entry.target in HARDWARE:
+        # One count serves the whole file, so a matmul's is taken only if that is for one GPU.
+        has_say = len(entry.plan.tiles) > PRODUCT_DIMS or len(targets) == 1
+        if not units and has_say and entry.target in HARDWARE:
             units = entry.units or HARDWARE[entry.target].units
     return PlanFile(plans, units, bool(plans) and (parsed.old_kernels or parsed.version < _REFORMED_VERSION))

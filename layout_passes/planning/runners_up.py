@@ -82,6 +82,7 @@ def choices_of(plan: Plan) -> dict[str, str]:
         "ping_pong": _yes(plan.ping_pong),
         "padded": _yes(plan.padded),
         "stage_results": _yes(plan.stage_results),
+        "swapped": _yes(plan.swapped),
         **({"producers": str(plan.producers), "persistent": _yes(plan.persistent)} if plan.producers else {}),
     }
 

@@ -61,9 +61,9 @@ def _suits_matmul(problem: Problem, plan: Plan, hardware: Hardware) -> bool:
     is_narrow = width < min(128, problem.extent(problem.columns[0]).typical)
     if is_narrow and width != 64 and plan.workgroups(problem) > _MOST_ROUNDS_OF_NARROW * hardware.units:
         return False
-    size, is_deepest = _bytes_of("streams", problem, plan), depth == 4 * _MATMUL_DEPTH
+    size, enough = _bytes_of("streams", problem, plan), (2 if problem.packed_operands else 4) * _MATMUL_DEPTH
     if size < _STEP_BYTES[0]:
-        return is_deepest or not _is_long(problem)
+        return depth >= enough or not _is_long(problem)
     return size in _STEP_BYTES or depth <= _MATMUL_DEPTH
 
 
@@ -97,7 +97,10 @@ def _stage_counts(problem: Problem, tiling: Plan, hardware: Hardware) -> list[in
     sizes = {kind: _bytes_of(kind, problem, tiling) for kind in ("streams", "result")}
     panels = len(problem.results) * tiling.tile(ROWS) * 128
     rooms = (hardware.shared_bytes_per_workgroup - CONTROL_BYTES - each for each in (sizes["result"], panels))
-    most = min(MOST_STAGES, MOST_RING_COPIES // len(problem.roles))
+    # Scales are loaded through the first cache, which has the room that shared memory leaves.
+    most = min(
+        MOST_COPIES if problem.packed_operands else MOST_STAGES, MOST_RING_COPIES // len(problem.roles)
+    )
     return sorted({min(most, max(2, room // sizes["streams"])) for room in rooms})
 
 
@@ -108,7 +111,9 @@ def warpgroup_forms(problem: Problem, tiling: Plan, hardware: Hardware) -> Itera
     # Two sums, as for dK and dV, leave too few registers for running ahead or for a second workgroup to pay.
     has_one_sum = sum(not product.gives_scores for product in problem.products) == 1
     pipelines = (True, False) if problem.is_chain and has_one_sum and steps > 2 else (False,)
-    residents = (1, 2) if problem.is_chain and groups == 1 and has_one_sum else (1,)
+    # A second workgroup multiplies while the first takes its softmax, or unpacks.
+    takes_turns = has_one_sum if problem.is_chain else problem.packed_operands
+    residents = (1, 2) if takes_turns and groups == 1 else (1,)
     counts = range(2, MOST_COPIES + 1) if problem.is_chain else _stage_counts(problem, tiling, hardware)
     is_even = not problem.is_chain and all(size % 64 == 0 for _, size in tiling.tiles)
     choices = itertools.product(pipelines, residents, counts, (True,) if is_even else (True, False))

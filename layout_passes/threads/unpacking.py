@@ -1,9 +1,10 @@
 """One thread's share of a `repeat`, an `unpack` or a `scale`.
 
-A conversion from an integer runs at an eighth of the rate of other instructions, so none is used. The f16 with
-the bits 0x6400 is 1024, and its last digit is worth 1. With a nibble `n` in its lowest bits it is 1024 + n.
-The one with the bits 0x5400 is 64, and has `n` four bits further up for 64 + n. So a byte is put in both halves
-of a word, one mask and one XOR make two such floats of it, and one subtraction leaves the two nibbles.
+A conversion from an integer runs at an eighth of the rate of other instructions, so none is used. The f16
+with the bits 0x6400 is 1024, and its last digit is worth 1. With a nibble `n` in its lowest bits it is
+1024 + n. The one with the bits 0x5400 is 64, and has `n` four bits further up for 64 + n. So a byte is put in
+both halves of a word, one mask and one XOR make two such floats of it, and one subtraction leaves the two
+nibbles.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ __all__ = ["ScaledRegisters", "repeated", "unpacked"]
 
 
 class _Half(NamedTuple):
-    """A field that lies `shift` bits up in the float with these `bits` adds its value to that float's `base`."""
+    """A field that lies `shift` bits up in the float with these `bits` adds its value to `base`."""
 
     bits: int
     base: float

@@ -109,12 +109,16 @@ class Tileable:
         plan = completed(problem, plan, self.hardware)
         return Decision(Candidate(plan, estimate_of(problem, plan, self.hardware)))
 
-    def tile(self, plan: Plan) -> list[Limit]:
-        """Returns what the host must check, for `check_at_launch`. Raises Unsupported."""
+    def limits(self, plan: Plan) -> list[Limit]:
+        """What the host must check, for `check_at_launch`. Raises Unsupported."""
         with self.function.context:
-            structure = self.structure_for(plan)
-            limits = limits_of(structure, self.shapes, plan, self.hardware)
-            tile_kernel(self.function, structure, plan, self.hardware, self.location)
+            return limits_of(self.structure_for(plan), self.shapes, plan, self.hardware)
+
+    def tile(self, plan: Plan) -> list[Limit]:
+        """Returns its `limits`. Raises Unsupported."""
+        limits = self.limits(plan)
+        with self.function.context:
+            tile_kernel(self.function, self.structure_for(plan), plan, self.hardware, self.location)
             provide_scratch(self.function)
         return limits
 

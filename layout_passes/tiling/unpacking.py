@@ -82,7 +82,8 @@ def _with_groups(tiles: Tiles, formula: Expr, names: Names) -> Tiles:
         is_loaded = any(part.op == "load" for part in parts) and tiles.known.keys().isdisjoint(parts)
         return is_loaded and max(factors_of(node)) > 1
 
-    for node in filter(is_group, list(formula.nodes(lambda node: node in tiles.known or is_group(node)))):
+    outermost = list(formula.nodes(lambda node: node in tiles.known or is_group(node)))
+    for node in filter(is_group, outermost):
         factors = factors_of(node)
         inner, inner_names = _coarser(replace(tiles, known={}), names, factors)
         part = coarsened(node, [tiles.dims[name] for name in names], factors)

@@ -18,6 +18,7 @@ from layout_passes.graph.split_cache import SplitCache
 from layout_passes.graph.stored_masks import WarnStoredMasks
 from layout_passes.guards.verify_layouts import VerifyLayouts
 from layout_passes.importing.torch_ops import operator_name
+from layout_passes.ir.kernel import KernelContext
 from layout_passes.ir.names import ATTENTION, ATTENTIONS, ONLINE_ATTENTION, REGION
 from layout_passes.ir.walking import ops_named
 from layout_passes.pipelines.driver.compilation import Compilation
@@ -114,6 +115,7 @@ def plan_kernels(compilation: Compilation) -> None:
             else:
                 undecided.append((kernel, tileable))
     compilation.offer([kernel for kernel, _ in undecided])
+    undecided = [pair for pair in undecided if pair[0].key not in compilation.left_to_iree]
     products = [pair for pair in undecided if is_matrix_product(pair[1].structure.problem)]
     bars = bars_of(compilation, [kernel for kernel, _ in products])
     for kernel, tileable in products:
@@ -123,7 +125,7 @@ def plan_kernels(compilation: Compilation) -> None:
             is_integer = problem.products[0].type.startswith("i")
             obstacle = mma_obstacle(problem, tileable.hardware)
             if kernel.key in bars:
-                if not obstacle and _clears_bar(compilation, kernel, tileable, bars[kernel.key]):
+                if not obstacle and _has_plan(compilation, kernel, tileable, bars[kernel.key]):
                     limits[kernel.key] = _plan(compilation, kernel, tileable, _NO_WORSE, bars[kernel.key])
             elif obstacle and not is_integer:
                 _warn_off_matrix_cores(compilation, kernel, tileable, obstacle)
@@ -162,6 +164,8 @@ def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
             )
         elif op.name in (ATTENTION, ONLINE_ATTENTION):
             say("warning", f"keeps IREE's config, and may miss the matrix cores, because {reason}")
+        elif (hardware := KernelContext.of(kernel.function).hardware) and hardware.is_timed:
+            say("warning", f"keeps IREE's config, which is slower, as {reason}")
         return None
 
 
@@ -195,17 +199,24 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
     problem, hardware = tileable.structure.problem, tileable.hardware
     is_worth_it = is_matrix_product(problem) or is_long_matvec(problem)
     if hardware.is_timed and is_worth_it and not mma_obstacle(problem, hardware):
-        return "it is a matmul or a convolution, for which plans are faster than IREE's configs"
-    if problem.packed_operands and is_matrix_product(problem):
-        return "it has quantised operands, which IREE would widen before they reach shared memory"
+        why = "it is a matmul or a convolution, for which plans are faster than IREE's configs"
+    elif problem.packed_operands and is_matrix_product(problem):
+        why = "it has quantised operands, which IREE would widen before they reach shared memory"
+    else:
+        return compilation.lessons.taken_over.get(kernel.name)
+    if _has_plan(compilation, kernel, tileable):
+        return why
+    obstacle = compilation.left_to_iree[kernel.key]
+    message = f"kernel '{kernel.name}' keeps IREE's config, which is slower, as {obstacle}"
+    compilation.report(Diagnostic.at(tileable.location, message, severity="warning"))
     return compilation.lessons.taken_over.get(kernel.name)
 
 
-def _clears_bar(compilation: Compilation, kernel: Kernel, tileable: Tileable, bar: Bar) -> bool:
-    """Notes the reason if no plan does."""
+def _has_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, bar: Bar | None = None) -> bool:
+    """Whether one can be launched, and clears the `bar`. Notes the reason if none does."""
     try:
-        tileable.decide(_preferences(compilation, kernel, tileable, bar))
-    except NoPlan as reason:
+        tileable.limits(tileable.decide(_preferences(compilation, kernel, tileable, bar)).chosen.plan)
+    except (NoPlan, Unsupported) as reason:
         compilation.left_to_iree[kernel.key] = str(reason)
         return False
     return True

@@ -22,6 +22,10 @@ def with_reasons(
     kernel = replace(kernel, measured=measured, notes=notes, split=dispatch.split, merge=dispatch.merge)
     if record.planning is not None:
         kernel = _planned(with_plan(kernel, record.planning, dispatch, options), record.planning, options)
+    elif record.config_origin == "planner":
+        why = "It has no contraction, so the planner laid it out for wide accesses, and ranked nothing."
+        merges = "It merges the parts of an attention whose keys are split. " * bool(kernel.merge)
+        kernel = replace(kernel, chosen_by="planner", why=merges + why)
     else:
         kernel = _configured(kernel, record, options)
     if measured and measured.vector_spills:
@@ -57,6 +61,9 @@ def _planned(kernel: KernelReport, planning: Planning, options: CompileOptions) 
             f"The kernel was compiled without {', '.join(sorted(options.disabled_passes))}. Its transfers, "
             "schedule and estimates are shown as planned, with every pass on."
         )
+        kernel = replace(kernel, notes=(*kernel.notes, note))
+    if planning.decision.chosen.plan.swapped:
+        note = "The operands are swapped, so the kernel's M is the program's N, and its N the program's M."
         kernel = replace(kernel, notes=(*kernel.notes, note))
     obstacle = planning.decision.obstacle
     if planning.decision.chosen.plan.lanes and obstacle is None:

@@ -6,6 +6,7 @@ import numpy as np
 import views
 from attentions import LENGTHS, draw_attention, roundoff
 from drawing import Axis, Drawing, Tensor, is_float, shape_of
+from layers import draw_layer
 from scalars import wrapped
 from spelt_out import draw_spelt_out
 from support.arrays import arranged
@@ -14,6 +15,8 @@ from support.targets import MAIN_TARGETS, NVIDIA_TARGETS
 
 FIRST_SPELT_OUT = 1_000_000
 """Seeds from here on draw attention that is spelt out."""
+FIRST_LAYER = 2_000_000
+"""And those from here on draw layers with quantised weights, long sums and norms."""
 _OPTIONAL_PASSES = ("fuse-masks", "split-cache", "mask-edges-only", "lean-softmax", "lazy-rescale", "overlap")
 
 
@@ -172,6 +175,10 @@ def draw_program(seed, data_seed=0):
     """Programs of one `seed` have the same text and options, and differ in their inputs."""
     drawing = Drawing(seed, data_seed)
     is_attention = drawing.chance(0.7) or seed >= FIRST_SPELT_OUT
+    if seed >= FIRST_LAYER:
+        results = _results(drawing, draw_layer(drawing))
+        options = {"target": drawing.choose(*MAIN_TARGETS, "gfx950", *NVIDIA_TARGETS, "sm_90a")}
+        return Program(drawing.text(results), options, drawing.inputs, results, drawing.features)
     if seed >= FIRST_SPELT_OUT:
         results = _results(drawing, draw_spelt_out(drawing))
     else:

@@ -2,7 +2,7 @@
 
 import pytest
 from planted import FAULTS
-from programs import FIRST_SPELT_OUT, draw_program
+from programs import FIRST_LAYER, FIRST_SPELT_OUT, draw_program
 from search import judge
 
 pytestmark = pytest.mark.search
@@ -18,7 +18,7 @@ FOUND_AT = {
 }
 
 
-SEEDS = [*range(60), *range(FIRST_SPELT_OUT, FIRST_SPELT_OUT + 20)]
+SEEDS = [*range(60), *range(FIRST_SPELT_OUT, FIRST_SPELT_OUT + 20), *range(FIRST_LAYER, FIRST_LAYER + 20)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -43,6 +43,7 @@ def test_every_feature_is_drawn():
     assert drawn >= {
         *("attention", "online attention", "matmul", "several results", "dispatch region"),
         *("spelt out", "near miss"),
+        *("long sum", "norm", "i4 weights", "i8 weights", "f8E5M2 weights", "zero points", "MXFP4"),
         *(
             "slice",
             "insert",

@@ -5,11 +5,13 @@ import numpy as np
 
 DTYPES = {
     "i1": np.bool_,
+    "i4": ml_dtypes.int4,
     "i8": np.int8,
     "i16": np.int16,
     "i32": np.int32,
     "i64": np.int64,
     "index": np.int64,
+    "f8E5M2": ml_dtypes.float8_e5m2,
     "f8E4M3FN": ml_dtypes.float8_e4m3fn,
     "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
     "f16": np.float16,

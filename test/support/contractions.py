@@ -6,15 +6,13 @@ Products of narrow floats are exact in the accumulator's type, so only that type
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
-from support.arrays import random_array
+from support.arrays import DTYPES, random_array
 from support.mlir import Loops, affine_map, commas, main_function, tensor_of
 from support.problem import Problem
 from support.targets import has_element
 
-_INTEGERS = {"i4": ml_dtypes.int4, "i8": np.int8}
 _GELU = """%half = arith.constant 0.5 : f32
     %one = arith.constant 1.0 : f32
     %root = arith.constant 1.41421354 : f32
@@ -255,9 +253,9 @@ class Quantised(Problem):
 
         def drawn(value, element):
             shape = self._loops.shape(value.axes)
-            if element in _INTEGERS:  # Signless, so unsigned ones are given by their bits.
+            if element.startswith("i"):  # Signless, so unsigned ones are given by their bits.
                 half = 1 << (int(element[1:]) - 1)
-                return generator.integers(-half, half, shape).astype(_INTEGERS[element])
+                return generator.integers(-half, half, shape).astype(DTYPES[element])
             return random_array(generator, shape, element)
 
         x, weights, scales, *zeros = (drawn(*each) for each in self._arguments.values())
@@ -267,7 +265,7 @@ class Quantised(Problem):
         def spread(array, axes):
             """As float64 over n, g and j."""
             numbers = array.astype(np.float64)
-            if array.dtype in _INTEGERS.values() and not self.signed:
+            if array.dtype in (DTYPES["i4"], DTYPES["i8"]) and not self.signed:
                 numbers %= 1 << int(self.stored[1:])
             ordered = np.einsum(f"{axes}->{''.join(each for each in 'ngj' if each in axes)}", numbers)
             return ordered.reshape(

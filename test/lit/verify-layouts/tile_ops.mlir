@@ -18,8 +18,8 @@ func.func @malformed(%tile: !tile, %other: !buffer, %i: index, %fill: f16)
   "layout_passes.wait"() {count = 1, spared = 0} : () -> ()
   // expected-error @+1 {{it has no 'operand'; add it}}
   %0 = "layout_passes.transfer"(%tile) : (!tile) -> !tile
-  // expected-error @+1 {{copies is 5, but must be one of 1, 2, 3, 4}}
-  %1 = "layout_passes.buffer"() {operand = "B1", layout = #plain, copies = 5, phase = "loop"} : () -> !buffer
+  // expected-error @+1 {{copies is 9, but must be one of 1, 2, 3, 4, 5, 6, 7, 8}}
+  %1 = "layout_passes.buffer"() {operand = "B1", layout = #plain, copies = 9, phase = "loop"} : () -> !buffer
   // expected-error @+1 {{its layout cannot hold the tile: it puts some elements past the end}}
   %2 = "layout_passes.buffer"() {operand = "B1", layout = #folded, copies = 1, phase = "loop"} : () -> !buffer
   // expected-error @+1 {{its memref must be the result of a layout_passes.buffer}}

@@ -11,13 +11,11 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 # The programs come from the tests' writer. Without the checkout, test/layout_passes could hide the package.
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("test", ""))
 
 from support.attention import Attention
-from support.contractions import Matmul
 
 from layout_passes.diagnostics import LayoutError
 from layout_passes.pipelines import CompileOptions, KernelCounts
@@ -37,7 +35,6 @@ from layout_passes.simulator.targets import TARGETS
 LISTED = ("gfx942", "gfx950", "gfx908", "gfx90a", "gfx1100", "gfx1102", "gfx1201")
 IN_FULL = ("gfx942", "gfx950")
 FLUX, SDXL = (24, 4608, 128), (20, 4096, 64)  # Heads, length and head size.
-MATMUL = 4096
 
 COLUMNS = (
     *("vector cycles", "LDS instructions", "hidden", "longest bare stretch", "ping-pong"),
@@ -105,10 +102,8 @@ def _product_flops(heads: int, length: int, head_size: int) -> int:
     return 2 * heads * length * length * head_size
 
 
-def _program(
-    name: str, text: str, flops: float, length: int | None = None, **planning: Any
-) -> dict[str, Workload]:
-    """`length` is given to each dynamic size. `planning` are options for our compile alone."""
+def _program(name: str, text: str, flops: float, length: int | None = None) -> dict[str, Workload]:
+    """`length` is given to each dynamic size."""
 
     def kernel(options: CompileOptions, latencies: Latencies) -> Kernel | None:
         runnable, result = compile_runnable(make_source(text), options)
@@ -119,7 +114,7 @@ def _program(
         return Kernel(figures[launch.kernel], launch, flops)
 
     def rows(target: str, latencies: Latencies) -> list[Row]:
-        ours = kernel(CompileOptions(target=target, **planning), latencies)
+        ours = kernel(CompileOptions(target=target), latencies)
         try:
             return [Row(name, ours, kernel(CompileOptions(target=target, configs="iree"), latencies))]
         except LayoutError as error:
@@ -169,9 +164,7 @@ def _workloads(target: str) -> dict[str, Workload]:
     found: dict[str, Workload] = {}
     for element, causal, dynamic in itertools.product(("f16", "bf16"), (False, True), (False, True)):
         found |= _forward("Flux", FLUX, element, causal, dynamic)
-    found |= _forward("SDXL", SDXL) | {"Flux, f16, backward": _backward}
-    matmul = Matmul(MATMUL, MATMUL, MATMUL).mlir()
-    return found | _program("matmul, f16", matmul, 2 * MATMUL**3, kernel="mma")
+    return found | _forward("SDXL", SDXL) | {"Flux, f16, backward": _backward}
 
 
 def _cycles(text: str) -> int:

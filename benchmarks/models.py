@@ -1,7 +1,7 @@
-"""Checks the sample models against PyTorch on a GPU, and times them end to end against IREE's own compile.
+"""Checks whole models against PyTorch on a GPU, and times them beside PyTorch and IREE's own compile.
 
-    python benchmarks/models.py prepare build/models --target=sm_80    # needs the compiler and the extras
-    python benchmarks/models.py run build/models                       # needs IREE's runtime, torch and a GPU
+    python benchmarks/models.py prepare build/models --target=h100     # needs the compiler and the extras
+    python benchmarks/models.py run build/models                       # needs the extras and a GPU
 
 The two steps can be on different machines. `--generated-weights` keeps the folder under 10 MB.
 """
@@ -27,14 +27,23 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
+sys.path.append(str(Path(__file__).resolve().parents[1] / "samples" / "models"))
+
+FORMAT_VERSION = 2
 # Batch, and tokens or image patches.
 SIZES = {"text-encoder": (8, 512), "causal-decoder": (4, 1024), "vision-transformer": (8, 256)}
+# Of the Llama-style decoder: how many tokens a call brings, and how many are in the cache before them.
+STEPS = {"llama-prefill": (1024, 0), "llama-decode": (1, 512)}
+_DECODER_LAYERS = 4
 COMPILERS = ("ours", "iree")
 TOLERANCE = 1e-2
 # PyTorch's result is stored for one token in this many.
 _TOKEN_STEP = 13
 _TIME_LIMIT = 1200
+_PROFILED_CALLS = 5
+
+Arrays = dict[str, np.ndarray]
+Recipes = dict[str, tuple[list[int], float, float]]
 
 
 def generated(name: str, shape: list[int], mean: float, deviation: float) -> np.ndarray:
@@ -42,21 +51,14 @@ def generated(name: str, shape: list[int], mean: float, deviation: float) -> np.
     return (noise * deviation + mean).astype(np.float16)
 
 
-def prepare(model: str, args: argparse.Namespace) -> None:
-    """Writes both programs, the arrays or how to generate them, and PyTorch's result in f32."""
+def _arrays_of(module: Any, inputs: tuple[Any, ...], generates_weights: bool) -> tuple[Arrays, Recipes]:
+    """What is stored, and how to generate the rest. The module and the inputs get the generated values."""
     import torch
-    from harness import SAMPLES, iree_compile, layout_compile, measure
 
-    sys.path.append(str(SAMPLES / "models"))
-    sample = import_module("catalogue").SAMPLES[model]
-    module = sample.load(args.layers)
-    batch, length = args.batch or SIZES[model][0], args.length or SIZES[model][1]
-    is_dynamic = args.dynamic and sample.longest is not None
-    inputs = sample.inputs(module, batch, length)
     weights = {f"model::{name}": tensor for name, tensor in module.named_parameters()}
     stored, recipes = {}, {}
     for name, tensor in {**weights, **{f"input{i}": each for i, each in enumerate(inputs)}}.items():
-        if tensor.is_floating_point() and (args.generated_weights or name not in weights):
+        if tensor.is_floating_point() and (generates_weights or name not in weights):
             recipes[name] = (list(tensor.shape), float(tensor.float().mean()), float(tensor.float().std()))
             tensor.copy_(torch.from_numpy(generated(name, *recipes[name])))
         else:
@@ -64,6 +66,53 @@ def prepare(model: str, args: argparse.Namespace) -> None:
     if not inputs[0].is_floating_point():  # Rows of the vocabulary that are never read compress to nothing.
         vocabulary = module.model.get_input_embeddings().weight
         vocabulary[~torch.isin(torch.arange(len(vocabulary)), inputs[0])] = 0
+    return stored, recipes
+
+
+def _describe(model: str, label: str, module: Any, inputs: int, recipes: Recipes, folder: Path) -> None:
+    config = module.model.config
+    manifest = {
+        "version": FORMAT_VERSION,
+        "label": f"{model}, {label}, {config.num_hidden_layers} layers",
+        "inputs": inputs,
+        "recipes": recipes,
+        "config": config.to_dict(),
+        "keywords": getattr(module, "keywords", []),
+    }
+    (folder / f"{model}.json").write_text(json.dumps(manifest))
+
+
+def prepare_decoder(model: str, args: argparse.Namespace) -> None:
+    """As `prepare_sample`, but its weights are always generated, and IREE alone cannot compile it."""
+    import torch
+    from model_peers import Decoder
+
+    from layout_passes.pipelines import compile_torch
+
+    torch.manual_seed(0)
+    (length, start), layers = STEPS[model], args.layers or _DECODER_LAYERS
+    module, wide = Decoder(layers), Decoder(layers, dtype=torch.float32)
+    inputs = torch.randint(module.model.config.vocab_size, (1, length)), torch.tensor([start])
+    stored, recipes = _arrays_of(module, inputs, generates_weights=True)
+    wide.load_state_dict(module.state_dict())
+    stored["expected"] = wide(*inputs).half().numpy()
+    np.savez_compressed(args.folder / f"{model}.npz", **stored)
+    with tempfile.TemporaryDirectory() as scratch:
+        vmfb = compile_torch(module, inputs, parameters=Path(scratch, "model.irpa"), target=args.target)
+    (args.folder / f"{model}.ours.vmfb").write_bytes(vmfb)
+    _describe(model, f"{length} after {start} tokens", module, len(inputs), recipes, args.folder)
+
+
+def prepare_sample(model: str, args: argparse.Namespace) -> None:
+    """Writes both programs, the arrays or how to generate them, and PyTorch's result in f32."""
+    from harness import iree_compile, layout_compile, measure
+
+    sample = import_module("catalogue").SAMPLES[model]
+    module = sample.load(args.layers)
+    batch, length = args.batch or SIZES[model][0], args.length or SIZES[model][1]
+    is_dynamic = args.dynamic and sample.longest is not None
+    inputs = sample.inputs(module, batch, length)
+    stored, recipes = _arrays_of(module, inputs, args.generated_weights)
     wide = [each.float() if each.is_floating_point() else each for each in inputs]
     stored["expected"] = copy.deepcopy(module).float()(*wide)[:, ::_TOKEN_STEP].half().numpy()
     np.savez_compressed(args.folder / f"{model}.npz", **stored)
@@ -83,16 +132,15 @@ def prepare(model: str, args: argparse.Namespace) -> None:
             done = measure([*command, "-o", str(output)], _TIME_LIMIT)
             outcome = "compiled" if done.status == 0 else f"FAILED: {done.stderr[:400]}"
             print(f"{model}, {compiler}: {outcome} in {done.cpu_seconds:.0f} CPU seconds", flush=True)
-    layers = module.model.config.num_hidden_layers
-    kind = "generated" if args.generated_weights else "real"
-    label = f"{model}, {batch}x{length}{' (dynamic)' * is_dynamic}, {layers} layers, {kind} weights"
-    manifest = {"version": FORMAT_VERSION, "label": label, "inputs": len(inputs), "recipes": recipes}
-    (args.folder / f"{model}.json").write_text(json.dumps(manifest))
+    label = f"{batch}x{length}{' (dynamic)' * is_dynamic}"
+    label += ", generated weights" if args.generated_weights else ", real weights"
+    _describe(model, label, module, len(inputs), recipes, args.folder)
 
 
 def run(path: Path, args: argparse.Namespace) -> bool:
-    """Prints one model's errors and times. Returns whether ours is right, and no slower."""
+    """Prints one model's errors and times. Returns whether ours is right, and its kernels are the fastest."""
     from iree import runtime
+    from model_peers import on_gpu, peer_calls
 
     from layout_passes.pipelines.runtime.vm import LoadedModule
 
@@ -117,18 +165,19 @@ def run(path: Path, args: argparse.Namespace) -> bool:
             calls[compiler] = partial(main, *inputs)
             got = calls[compiler]().to_host()[:, ::_TOKEN_STEP]
             errors[compiler] = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
-    times = wall_times(calls, args.rounds)
+    given = [arrays[f"input{i}"] for i in range(manifest["inputs"])]
+    calls |= peer_calls(on_gpu(manifest["config"], manifest["keywords"]), given)
+    times, totals = wall_times(calls, args.rounds), {}
     print(manifest["label"])
-    for compiler, call in calls.items():
-        kernels = kernel_times(call)
-        attention = sum(spent for name, spent in kernels.items() if "attention" in name)
-        print(
-            f"  {compiler}: {times[compiler]:.3f} ms end to end, {sum(kernels.values()):.3f} in kernels, "
-            f"{attention:.3f} in attention; relative error {errors[compiler]:.1e}"
-        )
-        for name, spent in sorted(kernels.items(), key=lambda pair: -pair[1])[: args.kernels]:
-            print(f"    {spent:8.3f} ms  {name}")
-    return errors.get("ours", np.inf) < TOLERANCE and times["ours"] <= times.get("iree", np.inf)
+    for name, call in calls.items():
+        profiles = sorted((kernel_times(call) for _ in range(_PROFILED_CALLS)), key=lambda k: sum(k.values()))
+        kernels = profiles[len(profiles) // 2]
+        totals[name] = sum(kernels.values())
+        error = f"; relative error {errors[name]:.1e}" if name in errors else ""
+        print(f"  {name}: {times[name]:.3f} ms end to end, {totals[name]:.3f} in kernels{error}", flush=True)
+        for kernel, spent in sorted(kernels.items(), key=lambda pair: -pair[1])[: args.kernels]:
+            print(f"    {spent:8.3f} ms  {kernel[:100]}")
+    return errors.get("ours", np.inf) < TOLERANCE and totals["ours"] == min(totals.values())
 
 
 def wall_times(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -164,7 +213,7 @@ def main() -> None:
     for step in (first, second):
         step.add_argument("folder", type=Path)
     first.add_argument("--target", default="sm_80")
-    first.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
+    first.add_argument("--models", nargs="+", choices=[*SIZES, *STEPS], default=[*SIZES, *STEPS])
     first.add_argument("--generated-weights", action="store_true", help="seeded, with the real ones' spread")
     first.add_argument("--dynamic", action="store_true", help="compile the text models for any length")
     for size in ("--layers", "--batch", "--length"):
@@ -176,12 +225,12 @@ def main() -> None:
     if args.step == "prepare":
         args.folder.mkdir(parents=True, exist_ok=True)
         for model in args.models:
-            prepare(model, args)
+            (prepare_sample if model in SIZES else prepare_decoder)(model, args)
         return
     if not (manifests := sorted(args.folder.glob("*.json"))):
         parser.error(f"there are no models in '{args.folder}'; run `prepare` first")
     if failed := [path.stem for path in manifests if not run(path, args)]:
-        print(f"wrong, missing or slower than IREE's: {', '.join(failed)}")
+        print(f"wrong, missing, or with more time in kernels than another: {', '.join(failed)}")
     sys.stdout.flush()
     # With both IREE's runtime and torch's profiler loaded, Python's teardown has been seen to crash.
     os._exit(1 if failed else 0)

@@ -12,6 +12,8 @@ sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in 
 
 from support.contractions import Convolution, Linear, Quantised
 
+__all__ = ["HEADLINE", "SUITES", "Convolution", "Linear", "Quantised", "name_of"]
+
 HEADLINE = [
     Linear(8192, 8192, 8192),
     Linear(4096, 6144, 4096),

@@ -42,7 +42,7 @@ _TOKEN_STEP = 13
 _TIME_LIMIT = 1200
 _PROFILED_CALLS = 5
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]
 Recipes = dict[str, tuple[list[int], float, float]]
 
 

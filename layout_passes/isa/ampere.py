@@ -11,6 +11,7 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa.family import CopyPath, Family, ReadInstruction
+from layout_passes.isa.ptx import inline
 from layout_passes.isa.traffic import VECTOR_BYTES, Access, Traffic, global_width, groups_of, run_dim
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from layout_passes.threads.shared_memory import SharedBuffer
 
 __all__ = ["Ampere", "CpAsync", "LdMatrix"]
+
+_AND_THEN_XOR = (0xF0 & 0xCC) ^ 0xAA  # The table of a `lop3` is its function of these three.
 
 
 class Ampere(Family):
@@ -46,6 +49,11 @@ class Ampere(Family):
             nvvm.PermuteOp, low[0].value, selector, nvvm.PermuteMode.DEFAULT, hi=high[0].value
         )
         return builder.integer(permuted, "i32")
+
+    def masked_and_flipped(self, word: Int, mask: int, flip: int) -> Int:
+        # Given an AND and an XOR that each have a constant, ptxas keeps them apart.
+        text = f"lop3.b32 $0, $0, {mask:#x}, {flip:#x}, {_AND_THEN_XOR:#x};"
+        return word.builder.integer(inline(word.builder, text, updated=[word.value])[0], "i32")
 
     def in_any_lane(self, thread: Thread, condition: ir.Value) -> ir.Value:
         from iree.compiler.dialects import nvvm

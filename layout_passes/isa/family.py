@@ -150,6 +150,9 @@ class Family(abc.ABC):
         first, second = (word.apply(arith.ShRUIOp, byte * 8) for word, byte in (low, high))
         return (first & 0xFFFF).apply(arith.OrIOp, second.apply(arith.ShLIOp, 16))
 
+    def masked_and_flipped(self, word: Int, mask: int, flip: int) -> Int:
+        return (word & mask) ^ flip
+
     def widened_fp8(self, thread: Thread, values: ir.Value) -> ir.Value | None:
         """An even number of fp8 as f16. None leaves that to the back end."""
         return None

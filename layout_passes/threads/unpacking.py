@@ -77,7 +77,8 @@ def unpacked(op: UnpackOp, words: Registers, layout: NestedLayout) -> Registers:
         mask = sum(((1 << bits) - 1) << half.shift << 16 * place for place, half in enumerate(halves))
         magic = sum((half.bits | flip << half.shift) << 16 * place for place, half in enumerate(halves))
         two = thread.vector_type(2, element)
-        biased = builder.value(vector.BitCastOp, two, thread.vector_of([((both & mask) ^ magic).value]))
+        both = thread.family.masked_and_flipped(both, mask, magic)
+        biased = builder.value(vector.BitCastOp, two, thread.vector_of([both.value]))
         bases = [ir.FloatAttr.get(two.element_type, half.base + flip) for half in halves]
         subtracted = builder.value(arith.ConstantOp, two, ir.DenseElementsAttr.get(bases, two))
         return create(thread, "arith.subf", two, [biased, subtracted], {})

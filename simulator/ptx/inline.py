@@ -172,7 +172,7 @@ class _Expansion:
         """The integer and predicate statements that go with the others. Returns whether it is one."""
         name, *qualifiers = statement.opcode.split(".")
         suffix = re.fullmatch(r"[bsu](16|32|64)|pred", qualifiers[-1]) if qualifiers else None
-        if suffix is None or name not in ("setp", "selp", "mov", "not", *_BINARY):
+        if suffix is None or name not in ("setp", "selp", "mov", "not", "lop3", *_BINARY):
             return False
         type = Type("int", int(suffix[1])) if suffix[1] else _BOOL
         target, *sources = statement.operands
@@ -186,12 +186,23 @@ class _Expansion:
             value = self._emit("select", type, chooser, *self._values((*sources[:2],), type))
         elif name == "mov":
             value = self._value(sources[0], type)
+        elif name == "lop3":
+            value = self._by_table(self._values((*sources[:3],), type), int(sources[3], 0))
         elif name == "not":
             value = self._emit("xor", type, self._value(sources[0], type), self._value("-1", type))
         else:
             value = self._emit(_BINARY[name], type, *self._values((*sources,), type))
         self._set(target, value)
         return True
+
+    def _by_table(self, words: list[LlvmOperand], table: int) -> LlvmOperand:
+        """Each bit is the table's at the place that the words' bits spell, the first being the highest."""
+        if not words:
+            return self._value("-1" if table & 1 else "0")
+        first, *others = words
+        clear, given = (self._by_table(others, table >> shift) for shift in (0, 1 << len(others)))
+        differing = self._emit("xor", _WORD, clear, given)
+        return self._emit("xor", _WORD, clear, self._emit("and", _WORD, first, differing))
 
     def _compute(self, statement: Statement) -> None:
         target, *sources = statement.operands

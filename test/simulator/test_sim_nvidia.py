@@ -266,6 +266,22 @@ def test_cvt_puts_its_first_operand_in_the_upper_half(name, format):
     ).all()
 
 
+@pytest.mark.parametrize(
+    "function", [lambda a, b, c: a & b ^ c, lambda a, b, c: a & ~b | c, lambda a, b, c: ~(b | c) ^ a]
+)
+def test_lop3_computes_the_function_that_its_table_was_made_with(function):
+    x = np.random.default_rng(0).integers(0, 1 << 32, (32, 3), np.uint32)
+    table = function(0xF0, 0xCC, 0xAA) & 0xFF
+    call = f'%r = call i32 asm "lop3.b32 $0, $1, $2, $3, {table};", "=r,r,r,r"({operands("x", 3, "i32")})'
+    assert (per_thread(f"{get('x', 3, 'i32')}\n{call}", x=x).view(np.uint32) == function(*x.T)).all()
+
+
+def test_prmt_picks_bytes_and_their_signs():
+    low, high, selector = 0x33221100, 0x776655C4, 0xC471
+    result = per_thread(f"%r = call i32 @llvm.nvvm.prmt(i32 {low}, i32 {high}, i32 {selector})")
+    assert (result.view(np.uint32) == 0xFFC47711).all()
+
+
 def test_ftz_flushes_a_subnormal_result():
     body = """%y = call float asm "ex2.approx{}.f32 $0, $1;", "=f,f"(float -130.0)
         %r = bitcast float %y to i32"""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -48,20 +49,23 @@ def on_gpu(config: Mapping[str, Any], keywords: Sequence[str]) -> Any:
 
 
 def peer_calls(module: Any, inputs: Sequence[Any]) -> dict[str, Callable[[], Any]]:
-    """Eager, compiled, and compiled and captured in a CUDA graph. Each waits for its result."""
+    """Eager, compiled, and compiled and captured in a CUDA graph. Each goes from host to host."""
     tensors = [torch.from_numpy(each).cuda() for each in inputs]
     torch.set_grad_enabled(False)
     compiled, graph = torch.compile(module), torch.cuda.CUDAGraph()
     for _ in range(_WARM_UP_CALLS):
         module(*tensors), compiled(*tensors)
     with torch.cuda.graph(graph):
-        compiled(*tensors)
+        captured = compiled(*tensors)
 
-    def waiting(call: Callable[[], Any]) -> Callable[[], Any]:
-        return lambda: (call(), torch.cuda.synchronize())
+    def replayed(*_: Any) -> Any:
+        graph.replay()
+        return captured
 
-    return {
-        "eager": waiting(lambda: module(*tensors)),
-        "torch.compile": waiting(lambda: compiled(*tensors)),
-        "CUDA graph": waiting(graph.replay),
-    }
+    def from_host(function: Callable[..., Any]) -> Any:
+        for tensor, array in zip(tensors, inputs, strict=True):
+            tensor.copy_(torch.from_numpy(array))
+        return function(*tensors).cpu()
+
+    functions = {"eager": module, "torch.compile": compiled, "CUDA graph": replayed}
+    return {name: partial(from_host, function) for name, function in functions.items()}

@@ -20,6 +20,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -35,7 +36,6 @@ SIZES = {"text-encoder": (8, 512), "causal-decoder": (4, 1024), "vision-transfor
 # Of the Llama-style decoder: how many tokens a call brings, and how many are in the cache before them.
 STEPS = {"llama-prefill": (1024, 0), "llama-decode": (1, 512)}
 _DECODER_LAYERS = 4
-COMPILERS = ("ours", "iree")
 TOLERANCE = 1e-2
 # PyTorch's result is stored for one token in this many.
 _TOKEN_STEP = 13
@@ -87,7 +87,7 @@ def prepare_decoder(model: str, args: argparse.Namespace) -> None:
     import torch
     from model_peers import Decoder
 
-    from layout_passes.pipelines import compile_torch
+    from layout_passes.pipelines import Runnable
 
     torch.manual_seed(0)
     (length, start), layers = STEPS[model], args.layers or _DECODER_LAYERS
@@ -98,14 +98,16 @@ def prepare_decoder(model: str, args: argparse.Namespace) -> None:
     stored["expected"] = wide(*inputs).half().numpy()
     np.savez_compressed(args.folder / f"{model}.npz", **stored)
     with tempfile.TemporaryDirectory() as scratch:
-        vmfb = compile_torch(module, inputs, parameters=Path(scratch, "model.irpa"), target=args.target)
-    (args.folder / f"{model}.ours.vmfb").write_bytes(vmfb)
+        ours = Runnable.from_torch(module, inputs, parameters=Path(scratch, "model.irpa"), target=args.target)
+    ours.save(args.folder / f"{model}.zip")
     _describe(model, f"{length} after {start} tokens", module, len(inputs), recipes, args.folder)
 
 
 def prepare_sample(model: str, args: argparse.Namespace) -> None:
     """Writes both programs, the arrays or how to generate them, and PyTorch's result in f32."""
     from harness import iree_compile, layout_compile, measure
+
+    from layout_passes.pipelines import Runnable
 
     sample = import_module("catalogue").SAMPLES[model]
     module = sample.load(args.layers)
@@ -126,12 +128,13 @@ def prepare_sample(model: str, args: argparse.Namespace) -> None:
         opt = [str(Path(sys.executable).with_name("layout-opt")), "--legalize-torch-masks", "--emit-bytecode"]
         subprocess.run([*opt, source, "-o", legal], check=True)
         commands = layout_compile(source, args.target), iree_compile(legal, args.target)
-        for compiler, command in zip(COMPILERS, commands, strict=True):
-            output = args.folder / f"{model}.{compiler}.vmfb"
+        outputs = Path(scratch, "ours.vmfb"), args.folder / f"{model}.iree.vmfb"
+        for compiler, command, output in zip(("ours", "IREE"), commands, outputs, strict=True):
             output.unlink(missing_ok=True)
             done = measure([*command, "-o", str(output)], _TIME_LIMIT)
             outcome = "compiled" if done.status == 0 else f"FAILED: {done.stderr[:400]}"
             print(f"{model}, {compiler}: {outcome} in {done.cpu_seconds:.0f} CPU seconds", flush=True)
+        Runnable.from_file(source, target=args.target).save(args.folder / f"{model}.zip")
     label = f"{batch}x{length}{' (dynamic)' * is_dynamic}"
     label += ", generated weights" if args.generated_weights else ", real weights"
     _describe(model, label, module, len(inputs), recipes, args.folder)
@@ -139,10 +142,7 @@ def prepare_sample(model: str, args: argparse.Namespace) -> None:
 
 def run(path: Path, args: argparse.Namespace) -> bool:
     """Prints one model's errors and times. Returns whether ours is right, and its kernels are the fastest."""
-    from iree import runtime
     from model_peers import on_gpu, peer_calls
-
-    from layout_passes.pipelines.runtime.vm import LoadedModule
 
     manifest = json.loads(path.read_text())
     if manifest["version"] != FORMAT_VERSION:
@@ -151,21 +151,12 @@ def run(path: Path, args: argparse.Namespace) -> bool:
     arrays.update(np.load(path.with_suffix(".npz")))
     expected = arrays["expected"].astype(np.float64)
     weights = {name: array for name, array in arrays.items() if "::" in name}
-    calls: dict[str, Callable[[], Any]] = {}
-    errors = {}
-    for compiler in COMPILERS:
-        if (vmfb := path.with_suffix(f".{compiler}.vmfb")).exists():
-            loaded = LoadedModule(vmfb.read_bytes(), args.device, weights)
-            main = runtime.FunctionInvoker(
-                loaded.context, loaded.device, loaded.module.lookup_function("main")
-            )
-            inputs = [
-                runtime.asdevicearray(loaded.device, arrays[f"input{i}"]) for i in range(manifest["inputs"])
-            ]
-            calls[compiler] = partial(main, *inputs)
-            got = calls[compiler]().to_host()[:, ::_TOKEN_STEP]
-            errors[compiler] = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
     given = [arrays[f"input{i}"] for i in range(manifest["inputs"])]
+    calls = our_calls(path, weights, given, args.device)
+    errors = {
+        name: float(np.linalg.norm(call()[0][:, ::_TOKEN_STEP] - expected) / np.linalg.norm(expected))
+        for name, call in calls.items()
+    }
     calls |= peer_calls(on_gpu(manifest["config"], manifest["keywords"]), given)
     times, totals = wall_times(calls, args.rounds), {}
     print(manifest["label"])
@@ -177,11 +168,28 @@ def run(path: Path, args: argparse.Namespace) -> bool:
         print(f"  {name}: {times[name]:.3f} ms end to end, {totals[name]:.3f} in kernels{error}", flush=True)
         for kernel, spent in sorted(kernels.items(), key=lambda pair: -pair[1])[: args.kernels]:
             print(f"    {spent:8.3f} ms  {kernel[:100]}")
-    return errors.get("ours", np.inf) < TOLERANCE and totals["ours"] == min(totals.values())
+    is_right = all(error < TOLERANCE for name, error in errors.items() if name != "IREE")
+    return is_right and min(totals, key=totals.__getitem__).startswith("ours")
+
+
+def our_calls(path: Path, weights: Arrays, inputs: list[Any], device: str) -> dict[str, Callable[[], Any]]:
+    """Ours on IREE's runtime and replayed, and IREE's own program if it has one."""
+    from layout_passes.pipelines import Runnable
+
+    ours = Runnable.load(path.with_suffix(".zip"))
+    sessions = {"ours": ours.session(device, parameters=weights)}
+    if device == "cuda":
+        sessions["ours, replayed"] = ours.session(device, parameters=weights, replay=True)
+    if (stock := path.with_suffix(".iree.vmfb")).exists():
+        sessions["IREE"] = replace(ours, vmfb=stock.read_bytes()).session(device, parameters=weights)
+    calls = {name: partial(session.run, inputs) for name, session in sessions.items()}
+    for call in calls.values():  # So that the calls which are checked and timed are repetitions.
+        call(), call()
+    return {**calls}
 
 
 def wall_times(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Median milliseconds until the result is ready on the device. Calls take turns."""
+    """Median milliseconds from inputs on the host to the result on the host. Calls take turns."""
     spans: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -199,7 +207,7 @@ def kernel_times(call: Callable[[], Any]) -> dict[str, float]:
         call()
     totals: dict[str, float] = defaultdict(float)
     for event in trace.events():
-        if event.device_type.name == "CUDA":
+        if event.device_type.name == "CUDA" and not event.name.startswith(("Memcpy HtoD", "Memcpy DtoH")):
             totals[event.name] += event.time_range.elapsed_us() / 1e3
     return totals
 

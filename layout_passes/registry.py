@@ -25,6 +25,7 @@ from layout_passes.importing.torch_masks import LegalizeTorchMasks
 from layout_passes.importing.unfused_attention import WarnUnfusedAttention
 from layout_passes.importing.unsigned_operands import WidenUnsignedOperands
 from layout_passes.importing.views import LegalizeViews
+from layout_passes.repairs.arguments import KeepArguments
 from layout_passes.repairs.broadcasts import KeepBroadcasts
 from layout_passes.repairs.integers import KeepProductsWrapped, MendRemainders, WidenHostIntegers
 from layout_passes.repairs.slices import MendReversals, MendSlices
@@ -91,6 +92,7 @@ PASSES: tuple[type[Pass], ...] = (
     SplitSums,
     PlanKernels,
     TileRows,
+    KeepArguments,
     MendSlices,
     MendReversals,
     MendRemainders,

@@ -29,7 +29,8 @@ class Buffer:
         """Whether it belongs to the loaded program, and so to every call of it."""
         self.map_writers: dict[int, tuple[Dispatch, tuple[int, ...]]] = {}
         """By offset, the launch and workgroup that last put a tensor map there."""
-        self._contents = contents
+        self.contents = contents
+        """What it starts with, if anything."""
         self._zeroed = zeroed
 
     def __repr__(self) -> str:
@@ -37,14 +38,14 @@ class Buffer:
 
     @cached_property
     def data(self) -> Array:
-        if self._contents is not None:
-            return np.array(self._contents, order="C").reshape(-1).view(np.uint8)
+        if self.contents is not None:
+            return np.array(self.contents, order="C").reshape(-1).view(np.uint8)
         return np.zeros(self.size, np.uint8) if self._zeroed else np.full(self.size, NAN_BYTE, np.uint8)
 
     @cached_property
     def written(self) -> Array:
         """One byte for each of `data`: 1 once it holds a value."""
-        return np.full(self.size, self._zeroed or self._contents is not None, np.uint8)
+        return np.full(self.size, self._zeroed or self.contents is not None, np.uint8)
 
 
 @dataclass(frozen=True)

@@ -93,16 +93,17 @@ class _Merger:
         return has_merged
 
     def _erase_unused(self, values: list[ir.Value]) -> None:
-        for op in dict.fromkeys(
-            filter(None, (defined_by(each, FLOW_RESHAPE, WORKGROUPS) for each in values))
-        ):
-            while op is not None and not users(*op.results):
-                source = (
-                    defined_by(op.operands[0], FLOW_RESHAPE, WORKGROUPS) if op.name != WORKGROUPS else None
-                )
-                self._structures.pop(op, None)
-                op.erase()
-                op = source
+        """Two values may come from one op, which must not be looked at once it is gone."""
+        pending = [op for each in values if (op := defined_by(each, FLOW_RESHAPE, WORKGROUPS))]
+        pending = list(dict.fromkeys(pending))
+        while pending:
+            if users(*(op := pending.pop()).results):
+                continue
+            source = defined_by(op.operands[0], FLOW_RESHAPE, WORKGROUPS) if op.name == FLOW_RESHAPE else None
+            if source is not None and source not in pending:
+                pending.append(source)
+            self._structures.pop(op, None)
+            op.erase()
 
     def _tried(
         self, producer: ir.Operation, consumer: ir.Operation, order: Sequence[int] = ()

@@ -19,6 +19,7 @@ from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.kernels import Kernel
 from layout_passes.pipelines.driver.planning import is_planning
 from layout_passes.repairs.accumulators import padded_accumulations, sum_into_zeros
+from layout_passes.repairs.arguments import KeepArguments
 from layout_passes.repairs.attention_limits import SCORE_INDICES, head_problems, loop_problems, reads_indices
 from layout_passes.repairs.broadcasts import KeepBroadcasts
 from layout_passes.repairs.dynamic_results import private_tiles
@@ -64,6 +65,10 @@ def prepare_for_fusion(compilation: Compilation) -> None:
             )
         for op in MendReversals.affected(host):
             _warn(compilation, op, "IREE can drop a slice that reverses or repeats a whole axis")
+
+
+def keep_arguments(compilation: Compilation) -> None:
+    compilation.apply_to_module(KeepArguments())
 
 
 def screen_kernels(compilation: Compilation) -> None:

@@ -110,6 +110,7 @@ STAGES = (
     Stage("fusions", "global-optimization", left_to_iree.prepare_for_fusion),
     Stage("graph", "dispatch-creation", planning.rewrite_graph, planning.may_have_attention),
     Stage("merges", "dispatch-creation", merging.merge_and_split, merging.may_reform),
+    Stage("arguments", "dispatch-creation", left_to_iree.keep_arguments, planning.is_planning),
     Stage("ordinals", "flow", planning.note_workloads, planning.is_planning),
     Stage("workloads", "executable-sources", planning.restore_workloads, planning.is_planning),
     Stage("kernels", "executable-sources", note_user_configs),

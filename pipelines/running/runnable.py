@@ -120,17 +120,24 @@ class Runnable:
         return session.run(inputs, function=function, time_limit=time_limit, progress=progress)
 
     def session(
-        self, device: str = "sim", *, parameters: Parameters | str | os.PathLike[str] | None = None
+        self,
+        device: str = "sim",
+        *,
+        parameters: Parameters | str | os.PathLike[str] | None = None,
+        replay: bool = False,
     ) -> Session:
         """For several runs that share the weights, and the program's state, such as a cache.
 
-        `parameters` may also be the file that `compile_torch` wrote.
+        `parameters` may also be the file that `compile_torch` wrote. With `replay`, calls of the same shapes
+        are one CUDA graph, and do not go through IREE's runtime.
         """
         check_device(self, device)
+        if replay and device != "cuda":
+            raise OptionError(f"replay=True is for the device cuda; leave it out for {device}")
         if isinstance(parameters, str | os.PathLike):
             archive = _runtime().read_parameter_archive(os.fspath(parameters))
             parameters = {f"{MODEL_SCOPE}::{key}": data for key, data in archive.items()}
-        return Session(self, device, parameters)
+        return Session(self, device, parameters, replay)
 
     def check(
         self,
@@ -175,8 +182,8 @@ class Runnable:
 class Session:
     """A program that stays on its device from the first run on. It is for one thread at a time."""
 
-    def __init__(self, runnable: Runnable, device: str, parameters: Parameters | None) -> None:
-        self._runnable, self._device, self._parameters = runnable, device, parameters
+    def __init__(self, runnable: Runnable, device: str, parameters: Parameters | None, replay: bool) -> None:
+        self._runnable, self._device, self._parameters, self._replay = runnable, device, parameters, replay
 
     def run(
         self,
@@ -205,6 +212,12 @@ class Session:
     def _loaded(self) -> Any:
         if self._device == "sim":
             return _simulator().Simulation(program_of(self._runnable), self._parameters)
+        if self._replay:
+            with NO_FORK:
+                from layout_passes.pipelines.runtime.replayed import ReplayedModule
+
+            program = self._runnable
+            return ReplayedModule(program.vmfb, program._host, program._texts, self._parameters)
         return _runtime().LoadedModule(self._runnable.vmfb, self._device, self._parameters)
 
 

@@ -79,18 +79,22 @@ class Gpu:
         """Only NVIDIA's driver has to be asked."""
 
     def _call(self, job: str, *arguments: Any) -> None:
+        self.call(self._names[job], *arguments)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """A function of the driver's, by its own name."""
         claim_driver(self.kind)
-        self._check(job, getattr(self._library, self._names[job])(*arguments))
+        self._check(name, getattr(self._library, name)(*arguments))
 
     def _integer(self, job: str, *arguments: Any) -> int:
         answer = c_int()
         self._call(job, byref(answer), *arguments)
         return answer.value
 
-    def _check(self, job: str, status: int) -> None:
+    def _check(self, name: str, status: int) -> None:
         if status:
             text = (self._error_text(status) or b"unknown error").decode(errors="replace")
-            raise RunError(f"{self._names[job]} failed: {text} (error {status})")
+            raise RunError(f"{name} failed: {text} (error {status})")
 
     def function(self, image: bytes, name: str, shared_bytes: int) -> c_void_p:
         """A kernel. Its module is never unloaded, as a stream or a captured graph may still refer to it."""
@@ -120,7 +124,7 @@ class Gpu:
             start = ctypes.addressof(block)
             extras = (_PARAMETERS, start + 48, _PARAMETER_BYTES, start + 40, self._end_of_extras)
             layout.pack_into(block, 0, *extras, size, *addresses, words)
-            self._check("launch", self._launch(function, *sizes, stream, None, start))
+            self._check(self._names["launch"], self._launch(function, *sizes, stream, None, start))
 
         return launch
 

@@ -1,4 +1,4 @@
-"""The way into the simulator. Import it late, so that a process which only uses a GPU never loads that."""
+"""The way into the simulator. Import it late, so that a process which only uses a GPU need not load that."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ from layout_passes.pipelines.runtime.readers import DeviceTexts
 from layout_passes.simulator.buffers import Buffer, Span
 from layout_passes.simulator.counting.counts import count
 from layout_passes.simulator.counting.profile import estimated_seconds
-from layout_passes.simulator.host.commands import Dispatch
+from layout_passes.simulator.host.commands import Command, Copy, Dispatch
+from layout_passes.simulator.host.machine import HostTensor, Machine, arguments_of
+from layout_passes.simulator.host.trace import DependsOnData, Trace
 from layout_passes.simulator.program import DeviceModule, Program
 from layout_passes.simulator.simulation import SimulatedDevice, Simulation, check_size
 
 __all__ = ["Program", "Simulation", "check_size", "count", "load_program", "simulate_work"]
+# A replay takes the interpreter of host programs, and simulates no kernel.
+__all__ += ["Buffer", "Command", "Copy", "DependsOnData", "Dispatch", "HostTensor", "Machine", "Span"]
+__all__ += ["Trace", "arguments_of"]
 
 _MOST_SECONDS = 120
 

@@ -109,7 +109,7 @@ def read_parameter_archive(path: str) -> dict[str, Array]:
         }
 
 
-def _check_is_for_this_gpu(vmfb: bytes) -> None:
+def check_is_for_this_gpu(vmfb: bytes) -> None:
     """sm_80 code runs on every GPU that we take. Of sm_90a code, the driver would say only that it is bad."""
     if b".target sm_90a" in vmfb:
         gpu = open_gpu("cuda", 0)
@@ -122,7 +122,7 @@ class LoadedModule:
 
     def __init__(self, vmfb: bytes, driver: str, parameters: Mapping[str, Array] | None = None) -> None:
         if driver == "cuda":
-            _check_is_for_this_gpu(vmfb)
+            check_is_for_this_gpu(vmfb)
         self.device = open_device(driver)
         instance = runtime.VmInstance()
         with _explained(f"cannot load the program on the device {driver}"):

@@ -65,10 +65,7 @@ class Machine:
     def call(self, function: str, inputs: Sequence[Any]) -> list[Any]:
         """Returns a `Tensor` or a number for each result."""
         expected = self.program.signatures[function]
-        given = checked_inputs(function, expected, inputs)
-        return self.invoke(
-            function, [_argument(n, *pair) for n, pair in enumerate(zip(given, expected, strict=True))]
-        )
+        return self.invoke(function, arguments_of(checked_inputs(function, expected, inputs), expected))
 
     def invoke(self, function: str, arguments: list[Any]) -> list[Any]:
         if function not in self.program.functions:
@@ -108,6 +105,11 @@ class Machine:
             return Span(Buffer(offset + length, f"parameter {name}", zeroed=True), offset, length)
         data = parameter_bytes(self.parameters, name, offset + length)
         return Span(Buffer(data.size, f"parameter {name}", data), offset, length)
+
+
+def arguments_of(inputs: Sequence[Input], types: Sequence[ValueType]) -> list[Any]:
+    """What `Machine.invoke` takes, with a new buffer for each tensor."""
+    return [_argument(number, *pair) for number, pair in enumerate(zip(inputs, types, strict=True))]
 
 
 def _argument(number: int, value: Input, expected: ValueType) -> Any:

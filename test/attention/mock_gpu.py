@@ -72,6 +72,16 @@ class Driver:
             print(error)
             return 719
 
+    def span_at(self, address, arrays=()):
+        """From there to the end of the array or the allocation."""
+        assert address % 64 == 0
+        regions = [*(each.region for each in arrays), *reversed(self.allocated)]
+        size = next(at + size - address for at, size in regions if at <= address < at + size)
+        buffer = Buffer(size, "memory")
+        buffer.data = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        buffer.written = untouched_memory(size)
+        return Span(buffer, 0, size)
+
     def simulate(self, plan, arrays=(), chosen=np.arange):
         """Runs each launch with the plan's kernels, in place, on `arrays` and on what has been allocated.
 
@@ -79,22 +89,15 @@ class Driver:
         """
         self.pretend(plan.target)
 
-        def span_at(address):
-            assert address % 64 == 0
-            regions = [*(each.region for each in arrays), *reversed(self.allocated)]
-            size = next(at + size - address for at, size in regions if at <= address < at + size)
-            buffer = Buffer(size, "memory")
-            buffer.data = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
-            buffer.written = untouched_memory(size)
-            return Span(buffer, 0, size)
-
         def run(name, grid, parameters):
             (program,) = (each for each in plan._programs if name in each.kernels)
             (buffers,) = (
                 len(each.bindings) for each in program.schedule.work.launches if each.kernel == name
             )
             numbers = struct.unpack(f"{buffers}Q{len(parameters) // 4 - 2 * buffers}I", parameters)
-            launch = Dispatch(name, grid, numbers[buffers:], tuple(map(span_at, numbers[:buffers])))
+            launch = Dispatch(
+                name, grid, numbers[buffers:], tuple(self.span_at(each, arrays) for each in numbers[:buffers])
+            )
             workgroups = workgroups_at(np.asarray(chosen(np.prod(grid))), grid)
             execute(whole(program.simulated.kernel(name)), launch, workgroups, Garbage())
             return 0

@@ -201,7 +201,11 @@ def _elements(structure: Structure) -> int:
 
 
 def _is_copy(structure: Structure) -> bool:
-    return all(store.value.op == "load" for store in structure.stores)
+    """A gather is none: a contraction would hold its indices and do its arithmetic at every step."""
+    values = [store.value for store in structure.stores]
+    return all(
+        value.op == "load" and all(node.op != "load" for node in value.args[0].nodes()) for value in values
+    )
 
 
 def _widens(structure: Structure) -> bool:

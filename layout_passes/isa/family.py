@@ -154,7 +154,7 @@ class Family(abc.ABC):
         return (word & mask) ^ flip
 
     def widened_fp8(self, thread: Thread, values: ir.Value) -> ir.Value | None:
-        """An even number of fp8 as f16. None leaves that to the back end."""
+        """A vector of fp8 as f16. None leaves that to the back end."""
         return None
 
     @abc.abstractmethod

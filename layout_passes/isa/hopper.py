@@ -75,10 +75,10 @@ class Hopper(Ampere):
             [],
         )
         for first in range(0, count, 2):
-            pair = builder.value(vector.ShuffleOp, raw, raw, [first, first + 1])
+            pair = builder.value(vector.ShuffleOp, raw, raw, [first, min(first + 1, count - 1)])
             wide = builder.make(nvvm.ConvertF8x2ToF16x2Op, two, pair, ir.TypeAttr.get(element)).result
             halves += [thread.extract(wide, place) for place in (0, 1)]
-        return thread.vector_of(halves)
+        return thread.vector_of(halves[:count])
 
     @staticmethod
     def uniform(value: Int) -> Int:

@@ -203,8 +203,7 @@ def create(
     elif name in _LLVM_ARITHMETIC and types == {"bf16"}:
         name, attributes = _LLVM_ARITHMETIC[name], {}
     elif name == "arith.extf" and isinstance(result, ir.VectorType):
-        is_paired = result.shape[0] % 2 == 0
-        if is_paired and (halves := thread.family.widened_fp8(thread, operands[0])) is not None:
+        if (halves := thread.family.widened_fp8(thread, operands[0])) is not None:
             if halves.type == result:
                 return halves
             wide = create(thread, name, thread.vector_type(result.shape[0], "f32"), [halves], {})

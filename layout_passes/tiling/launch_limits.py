@@ -63,6 +63,9 @@ def limits_of(structure: Structure, shapes: Shapes, plan: Plan, hardware: Hardwa
         for each in grid
         if any(each not in store.dims for store in structure.stores) and range_of(each.size).low < 1
     ]
+    if _needs_a_first_tile(structure, plan, hardware):
+        is_filled = compare(structure.dims[STREAM].size, "sgt", 0)
+        limits.append(Limit(is_filled, "the dimension that it sums over is empty; skip this call"))
     for amount, most, message in _amounts(structure, plan, hardware):
         if range_of(amount).low > most:
             raise Unsupported(message)
@@ -76,6 +79,15 @@ def limits_of(structure: Structure, shapes: Shapes, plan: Plan, hardware: Hardwa
     # A size that the kernel reads from memory is out of the host's sight. Such strides never make a tile.
     visible = (each for each in limits if not any(node.op == "load" for node in each.holds.nodes()))
     return list(dict.fromkeys(Limit(each.holds.rewrite(in_arguments), each.message) for each in visible))
+
+
+def _needs_a_first_tile(structure: Structure, plan: Plan, hardware: Hardware) -> bool:
+    """Without buffer loads, a lane past a tile's edge reads its first element, even if no step follows."""
+    if hardware.buffer_loads or structure.problem.is_chain or plan.schedule is None:
+        return False
+    is_early = any(task.ahead for task in plan.schedule.tasks)
+    by_lanes = any(each.path == "registers" for each in plan.transfers)
+    return is_early and by_lanes and range_of(structure.dims[STREAM].size).low < 1
 
 
 def _is_inside(cut: Cut) -> Expr:

@@ -202,19 +202,19 @@ def create(
         name, attributes = _LLVM_CASTS[name], {}
     elif name in _LLVM_ARITHMETIC and types == {"bf16"}:
         name, attributes = _LLVM_ARITHMETIC[name], {}
-    elif name == "arith.extf" and isinstance(result, ir.VectorType):
-        if (halves := thread.family.widened_fp8(thread, operands[0])) is not None:
-            if halves.type == result:
-                return halves
-            wide = create(thread, name, thread.vector_type(result.shape[0], "f32"), [halves], {})
-            return (
-                wide
-                if wide.type == result
-                else create(
-                    thread, "arith.truncf" if str(result.element_type) == "bf16" else name, result, [wide], {}
-                )
-            )
+    elif name == "arith.extf" and (wide := _from_fp8(thread, operands[0], result)) is not None:
+        return wide
     return builder.pure(name, result, *operands, **attributes)
+
+
+def _from_fp8(thread: Thread, values: ir.Value, result: ir.Type) -> ir.Value | None:
+    """By way of f16, where the family has an instruction for that. Each step is exact."""
+    halves = thread.family.widened_fp8(thread, values) if isinstance(result, ir.VectorType) else None
+    if halves is None or halves.type == result:
+        return halves
+    wide = create(thread, "arith.extf", thread.vector_type(result.shape[0], "f32"), [halves], {})
+    cast = "arith.truncf" if str(result.element_type) == "bf16" else "arith.extf"
+    return wide if wide.type == result else create(thread, cast, result, [wide], {})
 
 
 def reduce_within_lane(

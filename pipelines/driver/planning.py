@@ -116,7 +116,11 @@ def plan_kernels(compilation: Compilation) -> None:
                 undecided.append((kernel, tileable))
     compilation.offer([kernel for kernel, _ in undecided])
     undecided = [pair for pair in undecided if pair[0].key not in compilation.left_to_iree]
-    products = [pair for pair in undecided if is_matrix_product(pair[1].structure.problem)]
+    products = [
+        pair
+        for pair in undecided
+        if is_matrix_product(pair[1].structure.problem) and not _is_irees_mxfp4(*pair)
+    ]
     bars = bars_of(compilation, [kernel for kernel, _ in products])
     for kernel, tileable in products:
         with compilation.working_on(kernel, "planning"):
@@ -200,7 +204,7 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
     is_worth_it = is_matrix_product(problem) or is_long_matvec(problem)
     if hardware.is_timed and is_worth_it and not mma_obstacle(problem, hardware):
         why = "it is a matmul or a convolution, for which plans are faster than IREE's configs"
-    elif problem.packed_operands and is_matrix_product(problem):
+    elif problem.packed_operands and is_matrix_product(problem) and not _is_irees_mxfp4(kernel, tileable):
         why = "it has quantised operands, which IREE would widen before they reach shared memory"
     else:
         return compilation.lessons.taken_over.get(kernel.name)
@@ -210,6 +214,12 @@ def _reason_to_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable
     message = f"kernel '{kernel.name}' keeps IREE's config, which is slower, as {obstacle}"
     compilation.report(Diagnostic.at(tileable.location, message, severity="warning"))
     return compilation.lessons.taken_over.get(kernel.name)
+
+
+def _is_irees_mxfp4(kernel: Kernel, tileable: Tileable) -> bool:
+    """Written so, it gets a scaled matrix instruction from IREE too, in a config that sets no bar."""
+    is_scaled = tileable.structure.problem.products[0].is_scaled
+    return is_scaled and bool(ops_named(kernel.function, "arith.scaling_extf"))
 
 
 def _has_plan(compilation: Compilation, kernel: Kernel, tileable: Tileable, bar: Bar | None = None) -> bool:

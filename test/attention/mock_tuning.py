@@ -14,12 +14,13 @@ from layout_passes.pipelines.running.processes import StepResult, in_a_process
 from layout_passes.pipelines.runtime import drivers
 from layout_passes.pipelines.tuning import budget, replay
 
-ATTENTION, MATMUL = "main_dispatch_0_attention_64x64x64x64", "main_dispatch_2_matmul_64x64x64_f16xf16xf32"
-# IREE keeps the matmul, and the planner takes the attention, which is there twice. The last result is a fill
-# and a copy.
+ATTENTION, MATMUL = "main_dispatch_0_attention_64x64x64x64", "main_dispatch_2_matmul_16x64x64_f16xf16xf32"
+# IREE keeps the matmul, which has few rows, and the planner takes the attention, which is there twice. The
+# last result is a fill and a copy.
 PROGRAM = """
 !t = tensor<64x64xf16>
-!sums = tensor<64x64xf32>
+!few = tensor<16x64xf16>
+!sums = tensor<16x64xf32>
 func.func private @attend(%q: !t, %k: !t, %v: !t) -> !t {
   %scale = arith.constant 0.125 : f16
   %empty = tensor.empty() : !t
@@ -37,7 +38,8 @@ func.func @main(%q: !t, %k: !t, %v: !t) -> (!sums, tensor<66x64xf16>) {
   %first = call @attend(%q, %k, %v) : (!t, !t, !t) -> !t
   %second = call @attend(%first, %k, %v) : (!t, !t, !t) -> !t
   %zeros = arith.constant dense<0.0> : !sums
-  %sums = linalg.matmul ins(%second, %v : !t, !t) outs(%zeros : !sums) -> !sums
+  %few = tensor.extract_slice %second[0, 0] [16, 64] [1, 1] : !t to !few
+  %sums = linalg.matmul ins(%few, %v : !few, !t) outs(%zeros : !sums) -> !sums
   %twos = arith.constant dense<2.0> : tensor<66x64xf16>
   %padded = tensor.insert_slice %q into %twos[1, 0] [64, 64] [1, 1] : !t into tensor<66x64xf16>
   return %sums, %padded : !sums, tensor<66x64xf16>
@@ -105,8 +107,8 @@ class Card:
             result[...] = attend(*map(tile_at, inputs), scale=0.125).output
         else:
             left, right, output = struct.unpack("3Q", parameters)
-            result = tile_at(output, np.float32)
-            result[...] = tile_at(left + 8192).astype(np.float32) @ tile_at(right).astype(np.float32)
+            result = tile_at(output, np.float32)[:16]
+            result[...] = tile_at(left + 8192)[:16].astype(np.float32) @ tile_at(right).astype(np.float32)
         if what == "wrong":
             result[3, 5] += 50
         else:

@@ -110,17 +110,18 @@ def test_another_plan_file_is_compared(tmp_path):
 
 
 def test_kernels_without_anchors_are_reported():
-    program = """func.func @main(%a: tensor<256x512xf16>, %b: tensor<512x128xf16>, %c: tensor<256x128xf32>,
-        %x: tensor<99xf32>) -> (tensor<256x128xf32>, tensor<99xf32>) {
+    program = """func.func @main(%a: tensor<16x512xf16>, %b: tensor<512x128xf16>, %c: tensor<16x128xf32>,
+        %x: tensor<99xf32>) -> (tensor<16x128xf32>, tensor<99xf32>) {
       %y = math.exp %x : tensor<99xf32>
-      %d = linalg.matmul ins(%a, %b : tensor<256x512xf16>, tensor<512x128xf16>)
-          outs(%c : tensor<256x128xf32>) -> tensor<256x128xf32>
-      return %d, %y : tensor<256x128xf32>, tensor<99xf32>
+      %d = linalg.matmul ins(%a, %b : tensor<16x512xf16>, tensor<512x128xf16>)
+          outs(%c : tensor<16x128xf32>) -> tensor<16x128xf32>
+      return %d, %y : tensor<16x128xf32>, tensor<99xf32>
     }  // A comment may say to_layout."""
     explanation = Explanation.from_string(program, target="gfx942")
     assert "Kernels with no contraction" in str(explanation)
     (kernel,) = checked(explanation.only("matmul"))["kernels"]
-    assert kernel["contractions"][0]["sizes"] == {"batch": 1, "m": 256, "n": 128, "k": 512}
+    assert kernel["contractions"][0]["sizes"] == {"batch": 1, "m": 16, "n": 128, "k": 512}
+    assert "The planner left it alone, as its best plan " in kernel["why"]
     assert kernel["contractions"][0]["intrinsic"] and "places no anchors" in kernel["notes"][0]
     with pytest.raises(OptionError, match=f"did you mean {kernel['name']}"):
         explanation.only(kernel["name"].replace("matmul", "matmull"))

@@ -115,7 +115,7 @@ def test_a_config_without_a_pipeline_is_checked_and_said_to_be_ignored():
 
 def test_a_refused_config_of_irees_own_is_not_the_users_to_edit():
     # IREE gives a matmul that sums in f16 an intrinsic that sums in f32.
-    text = Matmul().mlir().replace("f32", "f16")
+    text = Matmul(m=16).mlir().replace("f32", "f16")
     (kernel,) = compiled(text).kernels
     assert (kernel.config_origin, kernel.planning.why) == ("planner", "IREE fails on it")
 

@@ -24,9 +24,10 @@ func.func @main(%q: !t, %k: !t, %v: !t) -> !t {
 """
 
 
-def compiled(text=PROGRAM, **fields):
+def compiled(text=PROGRAM, edit_stages=None, **fields):
     """Whether it was fused, and the warnings."""
-    runnable, result = compile_runnable(make_source(text), CompileOptions(target="gfx942", **fields))
+    options = CompileOptions(target="gfx942", **fields)
+    runnable, result = compile_runnable(make_source(text), options, edit_stages=edit_stages)
     inputs = [each.astype("float32") for each in random_arrays(*[(32, 32)] * 3)]
     assert_close(runnable.run(inputs)[0], attend(*inputs, scale=1).output)
     return any("attention" in each.name for each in result.kernels), [
@@ -61,20 +62,15 @@ def test_an_older_plan_file_gets_the_kernels_that_it_names(tmp_path):
     assert not compiled(plan=again)[0]
 
 
+def with_short_heads_only(stages):
+    """Runs in the worker. It sets a limit of the planner's that `fuse-attention` does not know."""
+    from layout_passes.formula import structure
+
+    structure.LARGEST_HEAD = 16
+    return stages
+
+
 def test_an_attention_that_cannot_be_planned_stays_spelt_out():
-    """The planner reads no 4-bit integers. A bias that is the same along a row does not change the result."""
-    biased = f"""%table = arith.constant dense<{[row % 7 for row in range(32)]}> : tensor<32xi4>
-  %hidden = util.optimization_barrier %table : tensor<32xi4>
-  %biased = linalg.generic {{indexing_maps = [#all, #row, #all], iterator_types = ["parallel", "parallel"]}}
-      ins(%scores, %hidden : !t, tensor<32xi4>) outs(%empty : !t) {{
-  ^bb0(%score: f32, %bias: i4, %out: f32):
-    %number = arith.sitofp %bias : i4 to f32
-    %sum = arith.addf %score, %number : f32
-    linalg.yield %sum : f32
-  }} -> !t
-  %weights ="""
-    maps = "#all = affine_map<(m, n) -> (m, n)>\n#row = affine_map<(m, n) -> (m)>"
-    text = maps + PROGRAM.replace("ins(%scores :", "ins(%biased :").replace("%weights =", biased)
-    is_fused, (warning,) = compiled(text)
+    is_fused, (warning,) = compiled(edit_stages=with_short_heads_only)
     assert not is_fused
     assert "cannot be planned as one kernel" in warning

@@ -102,8 +102,9 @@ def test_the_fastest_instruction_of_each_width_runs_at_the_planners_peak_rate(ta
         cycles = figures(loop(mnemonic_of(each, hardware)), target=target, registers=64).counts.matrix_cycles
         bits = bits_of(each.lhs_type)
         fastest[bits] = max(fastest.get(bits, 0), 2 * each.m * each.n * each.k / cycles)
+    rates = {bits: rate for bits, rate in hardware.flops_per_cycle if bits >= 8}  # fp4 has scaled ones only.
     # gfx908 has no i8 instruction that reaches its record's rate.
-    assert fastest == dict(hardware.flops_per_cycle) | ({8: 256} if target == "gfx908" else {})
+    assert fastest == rates | ({8: 256} if target == "gfx908" else {})
 
 
 def test_the_hot_path_skips_a_mask_and_a_rescale_but_no_matrix_instruction():

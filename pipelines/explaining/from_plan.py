@@ -41,6 +41,8 @@ def with_plan(
     kernel = replace(kernel, work=work, estimated=estimated)
     if len(kernel.contractions) != len(planning.problem.products):
         return kernel
+    if dispatch.sizes and len(kernel.contractions) == 1:
+        return replace(kernel, contractions=(replace(kernel.contractions[0], sizes=dispatch.sizes),))
     sizes = {each.name: each.size for each in work.sizes}
     stream, repeats = sizes[STREAM], sizes.get("repeats", 1)
     sizes[STREAM] = None if stream is None or repeats is None else stream * repeats

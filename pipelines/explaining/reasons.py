@@ -63,7 +63,7 @@ def _planned(kernel: KernelReport, planning: Planning, options: CompileOptions) 
         )
         kernel = replace(kernel, notes=(*kernel.notes, note))
     if planning.decision.chosen.plan.swapped:
-        note = "The operands are swapped, so the kernel's M is the program's N, and its N the program's M."
+        note = "The operands are swapped, so a tile's M is the program's N, and its N the program's M."
         kernel = replace(kernel, notes=(*kernel.notes, note))
     obstacle = planning.decision.obstacle
     if planning.decision.chosen.plan.lanes and obstacle is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
-from layout_passes.pipelines.explaining.model import KernelReport, Merge, Split
+from layout_passes.pipelines.explaining.model import KernelReport, Merge, Sizes, Split
 from layout_passes.pipelines.result import KernelRecord
 from layout_passes.planning.problem import Problem
 
@@ -24,6 +24,7 @@ class KernelInput:
     merge: Merge | None = None
     problem: Problem | None = None
     unplannable: str | None = None
+    sizes: Sizes | None = None  # Of its one contraction, as the program has it.
     has_dynamic_batch: bool = False  # The problem then has only a typical value.
     has_dynamic_repeats: bool = False
     key_mask_bytes: int = 0  # Of masks and biases that are the same for every row.

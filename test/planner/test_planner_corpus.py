@@ -93,12 +93,11 @@ def test_a_long_head_is_loaded_straight_into_lds():
     ("name", "target", "why"),
     [
         ("matmul_dynamic_m", "gfx942", "no matrix instructions"),
-        ("matmul_skinny_m7", "gfx950", "IREE fails"),
-        ("matmul_batch", "gfx1100", "spills"),
-        ("matmul_4096", "gfx942", None),
+        ("matmul_skinny_m7", "gfx950", "split from one"),
+        ("matmul_batch", "gfx1100", "no more through global and shared memory"),
+        ("matmul_4096", "gfx942", "no more through global and shared memory"),
     ],
 )
-def test_matmuls_are_taken_over_only_where_iree_falls_short(name, target, why):
+def test_why_the_planner_has_a_matmul(name, target, why):
     result, _ = compiled(FOLDER / f"{name}.mlir", target)
-    (kernel,) = result.kernels
-    assert why in kernel.planning.why if why else kernel.planning is None
+    assert why in result.kernels[0].planning.why

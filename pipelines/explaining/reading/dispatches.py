@@ -13,6 +13,7 @@ from layout_passes.formula.main_op import main_op
 from layout_passes.formula.structure import key_mask_bytes
 from layout_passes.ir.kernel import KernelContext
 from layout_passes.pipelines.explaining.model import Merge, Split
+from layout_passes.pipelines.explaining.reading.contractions import whole_contractions
 from layout_passes.pipelines.explaining.records import KernelInput
 from layout_passes.tiling.plan_kernels import Tileable
 
@@ -33,9 +34,11 @@ def read_dispatch(function: ir.Operation, has_users_config: bool) -> KernelInput
         structure = Tileable.of(function).structure
     except Unsupported as reason:
         return replace(dispatch, unplannable=str(reason))
+    whole = () if structure.problem.is_chain else whole_contractions(function)
     return replace(
         dispatch,
         problem=structure.problem,
+        sizes=whole[0].sizes if len(whole) == 1 else None,
         key_mask_bytes=key_mask_bytes(structure),
         has_dynamic_batch=any(each.size.number is None for each in structure.batch),
         has_dynamic_repeats=any(each.size.number is None for each in structure.repeats),

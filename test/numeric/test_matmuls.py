@@ -32,7 +32,7 @@ def kernels_of(problem, target, **options):
     [
         (Linear(8, 200, 320), True),
         slow(Linear(1, 256, 512, element="bf16"), True),
-        slow(Linear(24, 256, 128, bias=True, residual=True), True),
+        slow(Linear(24, 384, 640, bias=True, residual=True), True),
         slow(Linear(256, 328, 192, bias=True, gelu=True), False),
         slow(Linear(256, 131, 136, rhs="kn"), False),
         slow(Linear(150, 256, 128, dynamic="m"), False),

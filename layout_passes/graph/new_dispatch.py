@@ -128,8 +128,13 @@ class NewDispatch:
             result: values[value] for result, value in zip(dispatch.results, stored, strict=True)
         }
 
-    def finish(self, results: Sequence[tuple[ir.Value, list[ir.Value]]]) -> ir.Operation:
-        """Each result is a value of the body, with the host's values of its dynamic sizes."""
+    def finish(
+        self, results: Sequence[tuple[ir.Value, list[ir.Value]]], is_merged: bool = True
+    ) -> ir.Operation:
+        """Each result is a value of the body, with the host's values of its dynamic sizes.
+
+        One that `is_merged` must become a kernel of ours.
+        """
         for _, dims in results:
             for each in dims:
                 self.scalar(each)  # The bindings of the results must be the last arguments.
@@ -144,7 +149,8 @@ class NewDispatch:
             if not users(argument):
                 self._block.erase_argument(argument.arg_number)
                 del self._arguments[value]
-        mark_merged(children(self._block))
+        if is_merged:
+            mark_merged(children(self._block))
         operands = list(self._arguments)
         operand_dims = [size for each in operands for size in self._dims.get(each, ())]
         groups = [[], operands, operand_dims, [size for _, dims in results for size in dims]]

@@ -16,9 +16,10 @@ from iree.compiler import ir
 from layout_passes.base import FunctionPass, walk
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.merged import FLOW_RESHAPE
+from layout_passes.graph.new_dispatch import NewDispatch, give_workloads
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import WORKGROUPS
-from layout_passes.ir.walking import children, defined_by, is_shaped, ops_named, segments, users
+from layout_passes.ir.walking import children, defined_by, is_shaped, ops_named, segments, shape, users
 
 __all__ = ["KeepArguments"]
 
@@ -38,7 +39,10 @@ class KeepArguments(FunctionPass):
     name = "keep-arguments"
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
-        for op in ops_named(function, _IMPORT):
+        imports = ops_named(function, _IMPORT)
+        if any([_save_if_given_out(each) for each in imports]):
+            give_workloads(function)
+        for op in imports:
             for user in users(op.operands[0]):
                 with user.location:
                     if user.name == _ALIAS:
@@ -46,6 +50,32 @@ class KeepArguments(FunctionPass):
                     elif user.name == "util.return" and user.block == op.block:
                         _use_until(user, op.result)
         yield from ()
+
+
+def _save_if_given_out(imported: ir.Operation) -> bool:
+    """The old value of an overwritten argument may be a result, or be stored in another argument.
+
+    It is then copied first, by a kernel, as IREE takes a clone out again.
+    """
+    argument, buffer = imported.result, imported.operands[0]
+    aliases = [op for op in users(buffer) if op.name == _ALIAS]
+
+    def gives_out(op: ir.Operation) -> bool:
+        ends = _readers(op.result) if op.name in _VIEWS else [op]
+        return any(end.name.startswith("hal.tensor.") and end not in aliases for end in ends)
+
+    uses = [(use.owner.operation, use.operand_number) for use in argument.uses]
+    if not aliases or not (uses := [(op, place) for op, place in uses if gives_out(op)]):
+        return False
+    ops = children(imported.block)
+    dims = [each for each in imported.operands if str(each.type) == "index"]
+    dims = dims[len(dims) - shape(argument).count(None) :]
+    with imported.location:
+        new = NewDispatch(ops[ops.index(imported) + 1])
+        copy = new.finish([(new.load(argument, dims), dims)], is_merged=False).result
+    for op, place in uses:
+        op.operands[place] = copy
+    return True
 
 
 def _copy_after_reads(alias: ir.Operation, argument: ir.Value) -> None:

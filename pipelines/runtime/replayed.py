@@ -103,8 +103,9 @@ class ReplayedModule:
         self._trace.commands = []
         try:
             return work(), self._trace.commands
-        except DependsOnData as reason:
-            raise UnsupportedError(f"{reason}, so they cannot be replayed; {_REMEDY}") from None
+        except DependsOnData:
+            cause = "the host program reads values from its tensors, so it cannot be replayed"
+            raise UnsupportedError(f"{cause}; {_REMEDY}") from None
 
     def _new_call(
         self, key: Hashable, function: str, arrays: Sequence[Array], types: Sequence[ValueType]
@@ -181,7 +182,7 @@ def _copies_back(
     """What puts each global's new value where its old one was. None if that could change something else."""
     held, shown = _spans_in(before.values()), _spans_in(results)
     copies = []
-    for old, new in ((before[name], new) for name, new in after.items() if before[name] != new):
+    for old, new in ((before[name], new) for name, new in after.items() if not _is_same(before[name], new)):
         if not (isinstance(old, Span) and isinstance(new, Span) and old.length == new.length):
             return None
         is_alone = sum(_overlap(old, each) for each in (*held, *shown)) <= 1
@@ -189,6 +190,11 @@ def _copies_back(
             return None
         copies.append(Copy(new, old))
     return copies
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """As floats, 0.0 and -0.0 would be equal."""
+    return repr(old) == repr(new) if isinstance(old, float | np.floating) else bool(old == new)
 
 
 def _spans_in(values: Iterable[Any]) -> list[Span]:

@@ -105,7 +105,7 @@ def test_each_shape_and_scalar_has_a_graph_and_few_are_kept(driver, session):
 
 
 def test_a_refusal_leaves_the_session_as_it_was(session):
-    with pytest.raises(RunError, match=r"depend on the values in its tensors.*without replay=True"):
+    with pytest.raises(RunError, match=r"reads values from its tensors.*without replay=True"):
         session.run([row(0), np.array(3, np.int32)], function="first")
     assert session.run([row(0)], function="next")[0].tolist() == [0]
 

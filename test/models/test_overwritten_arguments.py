@@ -19,6 +19,12 @@ def reversed_in_place(x, w):
     return w * 2
 
 
+def old_value_returned(x, w):
+    old = x.clone()
+    x.add_(w)
+    return old
+
+
 def means_used_twice(x, w):
     """It changes nothing. One dispatch reaches another both as it is and reshaped."""
     means = x[:16].mean(1, keepdim=True)
@@ -26,7 +32,13 @@ def means_used_twice(x, w):
 
 
 @pytest.mark.parametrize(
-    ("function", "target"), [(read_late, "gfx942"), (reversed_in_place, "sm_80"), (means_used_twice, "sm_80")]
+    ("function", "target"),
+    [
+        (read_late, "gfx942"),
+        (reversed_in_place, "sm_80"),
+        (old_value_returned, "gfx1100"),
+        (means_used_twice, "sm_80"),
+    ],
 )
 def test_every_read_sees_the_argument_as_it_came(function, target):
     import torch

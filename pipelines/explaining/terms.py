@@ -61,6 +61,7 @@ _PLANS = {
     "buffers": "Shared copies of each tile of the stream, to fetch ahead into. 0 fetches nothing ahead.",
     "pipelined": "Whether tiles are written, and scores multiplied, a step before they are used.",
     "ping_pong": "Whether half of the subgroups run half a step behind, so that the halves take turns.",
+    "swapped": "Whether a matmul is computed transposed, so that its N is the rows.",
     "padded": "Whether rows in shared memory may be padded. If not, they are swizzled.",
     "stage_results": "Whether results pass through shared memory, for wider stores.",
     "path": "Direct is between memory and a tile's registers. The others lead through shared memory.",

@@ -138,7 +138,7 @@ def _backward(target: str, latencies: Latencies) -> list[Row]:
     """The attention call's two large kernels. IREE has none to compare with."""
     operand = ArrayLayout.dense((1, *FLUX), "float16")
     forward = describe("forward+lse", dict.fromkeys(("query", "key", "value"), operand), Settings())
-    call = forward.for_backward(Settings())
+    call = describe("backward", forward.for_backward(), Settings())
     compiled = compile_variant(call.variant, "mma", CompileOptions(target=target, kernel="mma"))
     lengths, unused_scale = [each.span for each in call.operands.values()], 0
     work = compiled.schedule.evaluate([*lengths, *call.integers(call.variant), unused_scale])

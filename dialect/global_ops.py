@@ -22,6 +22,9 @@ class GlobalOp(DeclaredOp):
 
     If `starts` follow the strides, then the offset and the sizes are those of a whole plane, and the tile
     starts there within it. A tensor map needs that form.
+
+    A tile of indices in the offset's place cuts the tile into that many equal pages, and gives the offset of
+    each page's first element. Four for 64 rows make pages of 16 rows, and the strides hold within each.
     """
 
     trailing: ClassVar[int] = 0  # The operands after those.
@@ -35,6 +38,14 @@ class GlobalOp(DeclaredOp):
     @property
     def tile(self) -> ir.Value:
         raise NotImplementedError
+
+    @property
+    def page(self) -> tuple[int, ...] | None:
+        """The shape of its pages, if it has any."""
+        if not isinstance(self.offset.type, ir.RankedTensorType):
+            return None
+        pairs = zip(self.tile.type.shape, self.offset.type.shape, strict=True)
+        return tuple(size // count for size, count in pairs)
 
     @property
     def sizes(self) -> list[ir.Value]:
@@ -52,6 +63,11 @@ class GlobalOp(DeclaredOp):
         tile, binding = self.tile.type, self.binding.type
         if len(self.op.operands) - self.trailing - 2 not in (2 * tile.rank, 3 * tile.rank):
             yield "it needs an offset, and a size and a stride for each dimension of its tile"
+        if isinstance(pages := self.offset.type, ir.RankedTensorType) and (
+            (pages.rank, str(pages.element_type)) != (tile.rank, "index")
+            or any(size % count for size, count in zip(tile.shape, pages.shape, strict=True))
+        ):
+            yield f"the offsets of its pages must be indices, in a shape that divides {tile.shape}"
         if binding.rank != 1 or binding.element_type != tile.element_type:
             yield f"its binding must be a flat memref of {tile.element_type}"
         if max((self.minor, *self.backward)) >= tile.rank or len(set(self.backward)) < len(self.backward):
@@ -62,7 +78,7 @@ class LoadOp(GlobalOp):
     """A tile of global memory, with zeros past its sizes."""
 
     name = "layout_passes.load"
-    signature = "(memref, index*) -> (tile)"
+    signature = "(memref, tile?, index*) -> (tile)"
 
     @classmethod
     def create(
@@ -80,7 +96,7 @@ class StoreOp(GlobalOp):
     """Writes the part of a tile that lies within its sizes."""
 
     name = "layout_passes.store"
-    signature = "(memref, index*, tile) -> ()"
+    signature = "(memref, tile?, index*, tile) -> ()"
     trailing = 1
 
     @classmethod

@@ -54,7 +54,7 @@ def mark_merge(op: ir.Operation, parts: int) -> None:
 
 
 def merged_parts(op: ir.Operation) -> int | None:
-    """How many parts of a split attention `op` merges, if that is what it does."""
+    """How many parts of a split attention `op` merges, if that is what it does. 0 for any number."""
     return int(op.attributes[_MERGE].value) if _MERGE in op.attributes else None
 
 

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from layout_passes.guards.verify_layouts import VerifyLayouts as VerifyLayouts
     from layout_passes.host.errors import KernelFault as KernelFault
     from layout_passes.host.errors import RunError as RunError
-    from layout_passes.pipelines.attention.calls import AttentionSupport as AttentionSupport
     from layout_passes.pipelines.attention.calls import attention_support as attention_support
     from layout_passes.pipelines.attention.calls import plan_attention as plan_attention
     from layout_passes.pipelines.attention.calls import (
@@ -28,6 +27,12 @@ if TYPE_CHECKING:
     )
     from layout_passes.pipelines.attention.inputs import ArraySpec as ArraySpec
     from layout_passes.pipelines.attention.plan import AttentionPlan as AttentionPlan
+    from layout_passes.pipelines.attention.plan import VarlenPlan as VarlenPlan
+    from layout_passes.pipelines.attention.requests import AttentionSupport as AttentionSupport
+    from layout_passes.pipelines.attention.varlen import AuxRequest as AuxRequest
+    from layout_passes.pipelines.attention.varlen import plan_varlen as plan_varlen
+    from layout_passes.pipelines.attention.varlen import varlen_attn as varlen_attn
+    from layout_passes.pipelines.attention.varlen import varlen_support as varlen_support
     from layout_passes.pipelines.compile import compile_file as compile_file
     from layout_passes.pipelines.compile import compile_module as compile_module
     from layout_passes.pipelines.compile import compile_string as compile_string
@@ -67,7 +72,8 @@ _HOMES = {
     "ArraySpec": "pipelines.attention.inputs",
     "AttentionError": "pipelines.errors",
     "AttentionPlan": "pipelines.attention.plan",
-    "AttentionSupport": "pipelines.attention.calls",
+    "AttentionSupport": "pipelines.attention.requests",
+    "AuxRequest": "pipelines.attention.varlen",
     "CacheWarning": "pipelines.errors",
     "CheapActivations": "tiling.activations",
     "CheapRounding": "tiling.softmax_steps",
@@ -100,6 +106,7 @@ _HOMES = {
     "SharedLayouts": "tiling.transfers",
     "SkipMaskedTiles": "tiling.masked_tiles",
     "SplitCache": "graph.split_cache",
+    "VarlenPlan": "pipelines.attention.plan",
     "VerifyBarriers": "guards.synchronisation",
     "VerifyConfigs": "guards.verify_configs",
     "VerifyLayouts": "guards.verify_layouts",
@@ -112,7 +119,10 @@ _HOMES = {
     "compile_string": "pipelines.compile",
     "compile_torch": "pipelines.compile",
     "plan_attention": "pipelines.attention.calls",
+    "plan_varlen": "pipelines.attention.varlen",
     "scaled_dot_product_attention": "pipelines.attention.calls",
+    "varlen_attn": "pipelines.attention.varlen",
+    "varlen_support": "pipelines.attention.varlen",
 }
 
 __all__ = list(_HOMES)

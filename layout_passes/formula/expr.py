@@ -238,6 +238,9 @@ def as_flag(integer: Expr) -> Expr:
 _NEUTRAL = {"arith.addi": 0, "arith.subi": 0, "arith.muli": 1, "arith.mulf": 1.0, "arith.addf": 0.0}
 
 
+ALWAYS = constant(1, "i1")
+
+
 def _folded(node: Expr) -> Expr:
     op, args = node.op, node.args
     numbers = [arg.number for arg in args]

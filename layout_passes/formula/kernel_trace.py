@@ -21,6 +21,7 @@ from layout_passes.dialect.fused_attention import masked_score_type
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.expr import (
+    ALWAYS,
     CONTRACT,
     REDUCE,
     ROW_MAX,
@@ -52,6 +53,7 @@ from layout_passes.ir.names import (
     BITCAST,
     DISPATCH_LOAD,
     DISPATCH_STORE,
+    MAP_STORE,
     SCORE_INDEX,
     SUBSPAN,
     WORKGROUPS,
@@ -87,6 +89,7 @@ class Store:
     target: Expr
     value: Expr
     dims: Indices
+    kept: Expr = ALWAYS  # Where it is false, nothing is written.
 
 
 class Cut(NamedTuple):
@@ -145,7 +148,8 @@ class _KernelTracer(Tracer):
         self._outermost: dict[ir.Operation, dict[int, Expr]] = {}
 
     def store(self, op: ir.Operation) -> Store:
-        value = op.operands[0]
+        scatter = defined_by(op.operands[0], MAP_STORE)
+        value = (scatter or op).operands[0]
         indices = tuple(_index(f"out{i}", size) for i, size in enumerate(self.shape(value)))
         try:
             element = self.element(value, indices)
@@ -155,10 +159,19 @@ class _KernelTracer(Tracer):
                 element = self.element(value, indices)
             except _Reordered:
                 raise Unsupported("it reads one contraction's result in two different orders") from None
-        target = self.element(op.operands[1], self.through_slice(op, value.type, indices))
+        *place, kept = self._scattered(scatter, indices) if scatter else (*indices, ALWAYS)
+        target = self.element(op.operands[1], self.through_slice(op, op.operands[0].type, tuple(place)))
+        is_fresh = scatter is None or defined_by(scatter.operands[1], "tensor.empty")
+        if scatter and not is_fresh and self.element(scatter.operands[1], tuple(place)) != target:
+            raise Unsupported("it scatters a result over another tensor")
         if target.op == "load" and target.type in _PACKED_TYPES:
             raise Unsupported(f"it writes elements of type {target.type}")
-        return Store(target, element, tuple(index for index in indices if index.op == "dim"))
+        return Store(target, element, tuple(index for index in indices if index.op == "dim"), kept)
+
+    def _scattered(self, scatter: ir.Operation, indices: Indices) -> Indices:
+        """Where a `map_store` puts an element, and then whether it does."""
+        trace = self.in_body(scatter, {}, indices.__getitem__)
+        return tuple(map(trace, terminator(body_of(scatter)).operands))
 
     def through_slice(self, op: ir.Operation, slice_type: ir.Type, indices: Indices) -> Indices:
         is_of_tensor = op.name == "tensor.extract_slice"

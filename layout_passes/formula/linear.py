@@ -24,7 +24,7 @@ from layout_passes.formula.expr import (
     relation_of,
     select,
 )
-from layout_passes.formula.polynomial import normalized
+from layout_passes.formula.polynomial import Polynomial, normalized
 from layout_passes.formula.ranges import Range, range_of, range_of_type
 from layout_passes.ir.dag import fold
 
@@ -143,6 +143,10 @@ class HalfPlanes:
             for factor, other in ((node.args[0], operands[1]), (node.args[1], operands[0])):
                 if (number := normalized(factor).number) is not None:
                     line = other.times(number)
+        if line.is_valid == _FALSE and (linear := Polynomial.of(node).split(self._dims)):
+            # Parts that are no lines may cancel, as in `16 * (key / 16) + (key - 16 * (key / 16))`.
+            slopes = tuple(slope.number for slope in linear[0])
+            line = line if None in slopes else _Line(slopes, linear[1])
         return line if max(map(abs, line.slopes)) <= _STEEPEST else self._no_line
 
     def _exact(self, line: _Line, type: str, is_unsigned: bool) -> _Line:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from layout_passes.formula.expr import CONTRACT, REDUCTIONS, Expr, apply, constant, dim
+from layout_passes.formula.expr import ALWAYS, CONTRACT, REDUCTIONS, ROW_SUM, Expr, apply, constant, dim
 from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.packing import with_plain_quotients
 from layout_passes.formula.polynomial import DIVISIONS, Polynomial, divide, divide_as_written
@@ -20,9 +20,11 @@ from layout_passes.ir.dag import fold
 
 
 def merge_dims(stores: list[Store]) -> list[Store]:
+    if any(store.kept != ALWAYS for store in stores):
+        return stores
     while pair := _adjacent_pair(stores):
         stores = [_merged(store, *pair, is_adjacent=True) for store in stores]
-    while pair := _parts_of_a_head(stores):
+    while pair := _parts_of_a_head(stores) or _pages_of_keys(stores):
         stores = [_merged(store, *pair, is_adjacent=False) for store in stores]
     return stores
 
@@ -126,6 +128,15 @@ def _parts_of_a_head(stores: list[Store]) -> tuple[Expr, Expr] | None:
             *others, fast = inner.reduced
             if others and fast.size.number and _are_together(others[-1], fast, _groups(stores)):
                 return others[-1], fast
+    return None
+
+
+def _pages_of_keys(stores: list[Store]) -> tuple[Expr, Expr] | None:
+    """Keys that go by page and by place in the page are one stream, which tiles and splits cut anywhere."""
+    for node in (node for node in _nodes(stores) if node.op == ROW_SUM):
+        *others, fast = node.reduced
+        if others and fast.size.number and _are_together(others[-1], fast, _groups(stores)):
+            return others[-1], fast
     return None
 
 

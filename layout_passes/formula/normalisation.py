@@ -2,14 +2,17 @@
 
 Taking off `max - d` in place of `max` multiplies the weighted sums and the row's sum by one factor, `e**d`.
 A formula's *degree* is the power of that factor that it gains. `sums / total` has degree 0, so any maximum
-will do for it. `sums / (total + 1)` has no degree, and needs the exact one.
+will do for it. `sums / (total + 1)` has no degree, and needs the exact one. In `max + log(total)` the two
+changes cancel.
 """
 
 from __future__ import annotations
 
 import math
 
-from layout_passes.formula.expr import CONTRACT, ROW_MAX, ROW_SUM, Expr
+import numpy as np
+
+from layout_passes.formula.expr import CONTRACT, ROW_MAX, ROW_SUM, Expr, apply, constant, is_zero, select
 from layout_passes.ir.dag import fold
 
 _NO_DEGREE = math.nan  # It equals nothing, and it spreads through sums.
@@ -22,7 +25,18 @@ def shows_maximum(result: Expr) -> bool:
 def _known_degree(node: Expr) -> float | None:
     if not node.has_reduction:
         return 0
+    if _is_log_sum_exp(node):
+        return 0
     return {CONTRACT: 1, ROW_SUM: 1, ROW_MAX: _NO_DEGREE}.get(node.op)
+
+
+def _is_log_sum_exp(node: Expr) -> bool:
+    """`max + log(total)`, where an `online_attention` keeps its maximum from falling below the lowest f32."""
+    if node.op != "arith.addf" or node.args[1].op != "math.log" or node.args[1].args[0].op != ROW_SUM:
+        return False
+    total, lowest = node.args[1].args[0], constant(float(np.finfo(np.float32).min), "f32")
+    maximum = apply("arith.maximumf", "f32", Expr(ROW_MAX, "f32", total.args), lowest)
+    return node.args[0] == select(is_zero(total), lowest, maximum)
 
 
 def _degree(node: Expr, degrees: list[float]) -> float:

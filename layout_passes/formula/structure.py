@@ -15,12 +15,24 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.formula.bands import Bound, separate_bounds
-from layout_passes.formula.expr import CONTRACT, REDUCTIONS, WEIGHTS, Expr, Unsupported, constant, dim
+from layout_passes.formula.expr import (
+    ALWAYS,
+    CONTRACT,
+    REDUCTIONS,
+    WEIGHTS,
+    Expr,
+    Unsupported,
+    compare,
+    constant,
+    dim,
+    select,
+)
 from layout_passes.formula.kernel_trace import Store
+from layout_passes.formula.lengths import is_read_from_memory, length_of_rows, length_of_stream
 from layout_passes.formula.merging import merge_dims, merge_groups
 from layout_passes.formula.packing import (
     Packed,
@@ -30,6 +42,7 @@ from layout_passes.formula.packing import (
     packed_of,
     with_plain_quotients,
 )
+from layout_passes.formula.paging import address_of
 from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of, strides_of
 from layout_passes.formula.ranges import range_of
 from layout_passes.ir.dag import reachable
@@ -71,6 +84,7 @@ class Structure:
     repeats: tuple[Expr, ...]  # Reduced one value at a time, around the stream.
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
+    lengths: dict[str, Expr] = field(default_factory=dict)  # Where a dimension ends before its size.
 
     def widened(self) -> Structure:
         """With operands that are unpacked as they are loaded."""
@@ -81,7 +95,7 @@ class Structure:
 
     def loads(self) -> list[Expr]:
         """Every place in memory that is read or written."""
-        roots = [root for store in self.stores for root in (store.value, store.target)]
+        roots = [root for store in self.stores for root in (store.value, store.target, store.kept)]
         roots += [each.load for term in self.terms for each in term.packed if each]
         return [node for node in reachable(roots, lambda node: node.operands) if node.op == "load"]
 
@@ -115,14 +129,8 @@ def extent_of(size: Expr) -> Extent:
 
 def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
     """The dimension along which a load is contiguous, and how many elements it can take at once."""
-    linear = Polynomial.of(load.args[0]).split(dims)
-    strides = [stride.number for stride in linear[0]] if linear else []
-    if linear is None or 1 not in strides:
-        return len(dims) - 1, 1
-    minor = len(strides) - 1 - strides[::-1].index(1)
-    others = [stride for i, stride in enumerate(linear[0]) if i != minor]
-    sizes = map(divisor_of, [linear[1], dims[minor].size, *others])
-    return minor, math.gcd(16 // (bits_of(load.type) // 8), *sizes)
+    address = address_of(load, dims)
+    return address.run(dims, load.type) if address else (len(dims) - 1, 1)
 
 
 def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = False) -> Structure:
@@ -184,9 +192,24 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
         raise Unsupported("it has a contraction beside its chain of contractions")
     batch = tuple(each for each in parallel if each not in dims.values())
     structure = _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
+    if STREAM in structure.lengths:
+        terms = [_cut_at_length(term, structure) for term in terms]
+        structure = _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
     structure = replace(structure, problem=replace(structure.problem, is_swapped=swapped and not inner))
     check_accesses(structure)
     return structure
+
+
+def _cut_at_length(term: Term, structure: Structure) -> Term:
+    """Loads in runs along the stream do not stop at its length, so such values are zeroed in registers."""
+    stream, product = structure.dims[STREAM], term.product
+    if product.gives_scores or product.other.minor != 0 or product.other.run == 1:
+        return term
+    other = select(
+        compare(stream, "slt", structure.lengths[STREAM]), term.other, constant(0, term.other.type)
+    )
+    tile = replace(product.other, is_copy=False, is_plane=False)
+    return replace(term, other=other, product=replace(product, other=tile))
 
 
 def check_accesses(structure: Structure) -> None:
@@ -238,7 +261,9 @@ def _check_results(structure: Structure) -> None:
         if not term.other.dims.isdisjoint(unspanned):
             raise Unsupported("one of its products varies along the columns of another")
     for store in stores:
-        if strides_of(store.target.args[0], [dims[name] for name in structure.stored_dims(store)]) is None:
+        address = address_of(store.target, [dims[name] for name in structure.stored_dims(store)])
+        may_scatter = structure.problem.is_chain and store.kept != ALWAYS
+        if address is None or (not may_scatter and (address.page or store.kept != ALWAYS)):
             raise Unsupported("it scatters a result")
     if structure.is_in_place:
         targets = {store.target for store in stores}
@@ -248,13 +273,20 @@ def _check_results(structure: Structure) -> None:
             raise Unsupported("it overwrites what other workgroups read")
 
 
+def strided_part(load: Expr, along: Expr, tile: int) -> tuple[Expr, int]:
+    """A load's stride, and the most elements of a tile that it holds for. A gather's is 0."""
+    if (address := address_of(load, [along])) is None:
+        return constant(0), tile
+    return address.strides[0], min(tile, address.page[0]) if address.page else tile
+
+
 def _check_reach(structure: Structure) -> None:
     """Refuses static strides that are too large for the largest tile. The host checks the others."""
     for load in structure.loads():
         reach = 1
         for each in structure.dims.values():
-            (stride,) = strides_of(load.args[0], [each]) or [constant(0)]
-            reach += (min(largest_of(each.size) or LARGEST_HEAD, LARGEST_HEAD) - 1) * abs(stride.number or 0)
+            stride, count = strided_part(load, each, LARGEST_HEAD)
+            reach += (min(largest_of(each.size) or count, count) - 1) * abs(stride.number or 0)
         if reach * bits_of(load.type) // 8 > TILE_REACH:
             raise Unsupported("the rows of one tile would lie more than 2 GiB apart")
 
@@ -271,10 +303,14 @@ def _with_problem(
     products = tuple(term.product for term in terms)
     draft = Structure(Problem(extents, products, ()), dims, batch, repeats, terms, stores)
     shapes = [(store, draft.stored_dims(store)) for store in stores]
-    results = tuple(_tile(store.target, (ROWS, names[1]), dims) for store, names in shapes if len(names) == 2)
+    tiles = (_result(store, (ROWS, names[1]), dims, stores) for store, names in shapes if len(names) == 2)
+    results = tuple(tiles)
     (scores, softmax), plane = _scores(terms), [dims[ROWS], dims[STREAM]]
     result_plane = [dims[ROWS], dims[terms[-1].product.produced]]
-    bounds = separate_bounds(scores[0], -math.inf if softmax else 0, plane)[0] if scores else []
+    bands = [separate_bounds(each, -math.inf if softmax else 0, plane)[0] for each in scores]
+    bounds = bands[0] if bands else []
+    common = [bound for bound in bounds if all(bound in band for band in bands)]
+    lengths = {ROWS: length_of_rows(plane[0], stores), STREAM: length_of_stream(plane[1], common)}
     problem = Problem(
         extents,
         products,
@@ -288,9 +324,20 @@ def _with_problem(
         result_work=0 if scores else work_of(stores),
         result_input_bytes=0 if scores else _mask_bytes([store.value for store in stores], result_plane),
         is_dots=len(terms) == 1 and terms[0].other.number == 1,
+        is_ragged=lengths[STREAM] is not None,
         score_inputs=tuple(_score_input(load, names, dims) for load, names in draft.score_inputs()),
     )
-    return Structure(problem, dims, batch, repeats, terms, stores)
+    found = {name: length for name, length in lengths.items() if length is not None}
+    return Structure(problem, dims, batch, repeats, terms, stores, found)
+
+
+def _result(store: Store, names: tuple[str, str], dims: dict[str, Expr], stores: Sequence[Store]) -> Tile:
+    tile = _tile(store.target, names, dims)
+    if store.kept == ALWAYS:
+        return tile
+    # Of results that may not be stored, only the first is worth a buffer. And a length may cut a run.
+    is_plane = tile.is_plane and store == stores[0] and tile.page is None
+    return replace(tile, is_plane=is_plane, run=tile.run if tile.minor else 1)
 
 
 def work_of(stores: Sequence[Store]) -> int:
@@ -345,6 +392,10 @@ def _density(bounds: list[Bound], plane: list[Expr], batch: tuple[Expr, ...]) ->
         values = {a: Polynomial.of(extent_of(a).typical if a.op == "scalar" else 0) for a in atoms}
         return int(Polynomial.of(offset).replaced(values).expr().number)
 
+    # Where an edge lies is not known if that is read from memory. A slanting one is taken to hide half.
+    unknown = [bound for bound in bounds if is_read_from_memory(bound.offset)]
+    bounds = [bound for bound in bounds if bound not in unknown]
+    share = 0.5 if any(all(bound.slopes) for bound in unknown) else 1.0
     kept = 0.0
     for row in ((rows - 1) * (2 * i + 1) / 16 for i in range(8)):
         first, end = 0.0, float(length)
@@ -353,7 +404,7 @@ def _density(bounds: list[Bound], plane: list[Expr], batch: tuple[Expr, ...]) ->
             first = max(first, -margin / slope) if slope > 0 else first
             end = min(end, margin / -slope + 1) if slope < 0 else end
         kept += max(0, end - first) / length / 8
-    return round(kept, 3) if kept > 0 else 1.0
+    return round(kept * share, 3) if kept > 0 else 1.0
 
 
 def _is_reduction(node: Expr) -> bool:
@@ -436,11 +487,14 @@ def _tile(formula: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:
     plane = [dims[name] for name in names]
     loads = [node for node in formula.nodes() if node.op == "load" and node.dims.issuperset(plane)]
     minor, run = run_of(loads[0], plane) if loads else (1, 1)
-    strides = strides_of(formula.args[0], plane) if formula in loads else None
+    address = address_of(loads[0], plane) if loads else None
+    strides = address.strides if address and formula in loads else None
     is_forward = strides is not None and all(range_of(stride).low >= 0 for stride in strides)
     is_plane = is_forward and all(map(_is_fixed, (*(strides or ()), *(each.size for each in plane))))
     run = min(run, 128 // bits_of(formula.type))
-    return Tile(names, formula.type, minor, run, strides is not None, is_plane)
+    return Tile(
+        names, formula.type, minor, run, strides is not None, is_plane, page=address.page if address else None
+    )
 
 
 def _is_fixed(amount: Expr) -> bool:

@@ -31,6 +31,7 @@ from layout_passes.formula.expr import (
     is_zero,
     select,
 )
+from layout_passes.formula.polynomial import linearize
 from layout_passes.formula.structure import extent_of
 from layout_passes.formula.trace import indexing_maps, loops_of
 from layout_passes.graph.dispatches import (
@@ -68,6 +69,7 @@ class SplitCache(FunctionPass):
     name = "split-cache"
 
     units: int = 0  # Split for so many units, and not for the GPU's own count.
+    old_kernels: bool = False  # Leave keys in several loops whole, as the plan files that say so expect.
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         hardware, split = hardware_of(function), False
@@ -75,6 +77,8 @@ class SplitCache(FunctionPass):
             try:
                 loops = _Loops(attention) if attention.name == ATTENTION else None
             except (Unsupported, RecursionError):
+                continue
+            if loops and self.old_kernels and len(loops.keys) > 1:
                 continue
             if loops and hardware and (wanted := loops.split_wanted(self.units or hardware.units)):
                 with attention.location:
@@ -101,17 +105,22 @@ class _Loops:
         self.keys, self.rows, self.batch = key - query - result, (query & result) - key, key & result
         of_scores = query | key | set(self.maps[MASK] if has_mask(attention) else ())
         self.has_mask = has_mask(attention)
+        # Keys in pages have a loop over those, and one within each.
+        along = [self.dims[loop] for loop in sorted(self.keys)]
+        self.key = linearize(along, [each.size for each in along])
+        self.key_count = math.prod((each.size for each in along), start=constant(1))
+        self.is_one_stream = bool(along) and all(each.size.number for each in along[1:])
         self.statistics = [loop for loop in self.maps[-1] if loop in of_scores]
 
     def split_wanted(self, units: int) -> KeySplit | None:
         rows = [self.dims[loop].size.number for loop in self.rows]
         is_empty = any(each.size.number == 0 for each in self.dims.values())
-        if is_empty or len(self.keys) != 1 or None in rows or math.prod(rows) > MOST_DECODE_ROWS:
+        if is_empty or not self.is_one_stream or None in rows or math.prod(rows) > MOST_DECODE_ROWS:
             return None
         subgroups = math.prod(self.dims[loop].size.number or 2 for loop in self.batch) * -(
             -math.prod(rows) // 16
         )
-        keys, wanted = extent_of(self.dims[min(self.keys)].size), units * _SUBGROUPS_PER_UNIT
+        keys, wanted = extent_of(self.key_count), units * _SUBGROUPS_PER_UNIT
         steps = keys.typical // _KEY_STEP
         most = min(_MOST_PARTS, wanted // subgroups, steps)
         if steps < 4 or most < 2:
@@ -140,7 +149,7 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, split: 
         sizes = sizes_along(builder, [dims[loop] for loop in query_loops])
         query = elementwise(builder, [(query, range(1, len(sizes)))], sizes, element_type(query), lambda x: x)
         mask_loops = list(
-            dict.fromkeys([part, *(loops.maps[MASK] if has_mask(attention) else ()), *loops.keys])
+            dict.fromkeys([part, *(loops.maps[MASK] if has_mask(attention) else ()), *sorted(loops.keys)])
         )
         formula = _part_mask(loops, split, dims[part], mask[0] if mask else None)
         operands = [query.result, key, value, scale, along(formula, mask_loops)]
@@ -164,8 +173,8 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, split: 
 
 def _part_mask(loops: _Loops, split: KeySplit, part: Expr, mask: ir.Value | None) -> Expr:
     """The op's own mask, and on top of it one that gives each part a run of the keys."""
-    key, step = loops.dims[min(loops.keys)], _KEY_STEP * split.parts
-    steps = apply("arith.divui", "index", key.size + (step - 1), constant(step))
+    key, step = loops.key, _KEY_STEP * split.parts
+    steps = apply("arith.divui", "index", loops.key_count + (step - 1), constant(step))
     length = steps * _KEY_STEP if split.part_keys is None else constant(split.part_keys)
     inside = both(at_least_zero(key - part * length), at_least_zero((part + 1) * length - 1 - key))
     if mask is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from iree.compiler import ir
 
@@ -11,13 +11,13 @@ from layout_passes.dialect.global_ops import GlobalOp
 from layout_passes.dialect.memory_ops import BufferOp, CopyOp, ReadOp
 from layout_passes.dialect.shared_layout import BUFFER_ALIGNMENT
 from layout_passes.dialect.to_layout import TO_LAYOUT
-from layout_passes.formula.expr import Expr, Unsupported
+from layout_passes.formula.expr import Expr, Unsupported, constant, dim
 from layout_passes.formula.polynomial import divisor_of
 from layout_passes.formula.ranges import range_of
-from layout_passes.formula.trace import Tracer
+from layout_passes.formula.trace import Tracer, indexing_maps, loops_of
 from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, anchors_on, layout_of, source_of
 from layout_passes.guards.roles import role_errors
-from layout_passes.ir.walking import defining_op, element_bytes, users
+from layout_passes.ir.walking import body_of, defining_op, element_bytes, users
 from layout_passes.isa import PLAIN_COPY, PLAIN_READ, copy_paths_of, reads_of
 from layout_passes.isa.hopper import CONTROL_BYTES
 from layout_passes.isa.traffic import VECTOR_BYTES
@@ -65,9 +65,9 @@ def _anchor_problems(anchor: ir.Operation, kernel: PlannedKernel) -> Iterator[st
         yield Mistake(f"this layout needs {layout.lane_count} lanes, but a subgroup has {lanes}", "use fewer")
     neighbours = [defining_op(anchor.operands[0]), *users(anchor.result)]
     is_multiplied = any(op is not None and "lowering_config" in op.attributes for op in neighbours)
-    for dim in (dim for dim, size in enumerate(shape) if layout.shape[dim] > size):
+    for axis in (axis for axis, size in enumerate(shape) if layout.shape[axis] > size):
         # Lanes past the end repeat the last run, which a copy can bear but a sum cannot.
-        if is_multiplied or shape[dim] % layout.element_tile[dim]:
+        if is_multiplied or shape[axis] % layout.element_tile[axis]:
             yield Mistake(
                 f"this layout covers {list(layout.shape)}, which overhangs its {anchor.result.type}",
                 "make it fit; only a copy's layout may overhang, by whole runs",
@@ -75,8 +75,14 @@ def _anchor_problems(anchor: ir.Operation, kernel: PlannedKernel) -> Iterator[st
 
 
 def _global_problems(access: GlobalOp, tracer: Tracer) -> Iterator[str]:
+    if access.page and (access.backward or not _is_by_position(defining_op(access.offset))):
+        yield Mistake(
+            "pages must be found by a linalg.generic without inputs, and have no negative stride",
+            "plan the kernel again",
+        )
+        return
     try:
-        offset = tracer.scalar(access.offset)
+        offset = _offset_of_page(access) if access.page else tracer.scalar(access.offset)
         sizes, strides, starts = (
             list(map(tracer.scalar, values)) for values in (access.sizes, access.strides, access.starts)
         )
@@ -85,7 +91,7 @@ def _global_problems(access: GlobalOp, tracer: Tracer) -> Iterator[str]:
         return
     minor, run = access.minor, access.run
     aligned = [offset, sizes[minor], *(stride for dim, stride in enumerate(strides) if dim != minor)]
-    aligned += starts[minor : minor + 1]
+    aligned += [*starts[minor : minor + 1], constant(access.page[minor] if access.page else 0)]
     fits = VECTOR_BYTES % (run * max(1, element_bytes(access.tile))) == 0
     is_evident = strides[minor].number == 1 and all(_is_multiple(each, run) for each in aligned)
     if run > 1 and not (fits and is_evident):
@@ -94,14 +100,34 @@ def _global_problems(access: GlobalOp, tracer: Tracer) -> Iterator[str]:
             f"does not show that so many are adjacent, aligned and within {VECTOR_BYTES} bytes",
             "lower run",
         )
-    for dim, stride in enumerate(strides):
-        if dim not in access.backward and range_of(stride).low < 0:
-            yield Mistake(f"the stride of dimension {dim} may be negative", "list it in backward")
+    for axis, stride in enumerate(strides):
+        if axis not in access.backward and range_of(stride).low < 0:
+            yield Mistake(f"the stride of dimension {axis} may be negative", "list it in backward")
+
+
+def _is_by_position(op: ir.Operation | None) -> bool:
+    """Whether it is an elementwise op that reads no tile, so that any thread can compute any element."""
+    if op is None or op.name != "linalg.generic" or len(op.operands) != 1:
+        return False
+    is_plain = loops_of(indexing_maps(op)[0]) == list(range(indexing_maps(op)[0].n_dims))
+    return is_plain and not users(body_of(op).arguments[0])
+
+
+class _PageTracer(Tracer):
+    """What is read from a table may be anything."""
+
+    def _scalar_op(self, op: ir.Operation, trace: Callable[[ir.Value], Expr]) -> Expr | None:
+        return self.outside_scalar(op.result) if op.name == "memref.load" else super()._scalar_op(op, trace)
+
+
+def _offset_of_page(access: GlobalOp) -> Expr:
+    counts = enumerate(access.offset.type.shape)
+    return _PageTracer().yielded(access.offset, {n: dim(f"page{n}", constant(count)) for n, count in counts})
 
 
 def _is_multiple(amount: Expr, run: int) -> bool:
     # Such is the size of a tile that may reach the end of its tensor.
-    if amount.op in ("arith.minsi", "arith.select"):
+    if amount.op in ("arith.minsi", "arith.minui", "arith.maxsi", "arith.select"):
         return all(_is_multiple(each, run) for each in amount.args[-2:])
     return divisor_of(amount) % run == 0
 
@@ -118,6 +144,8 @@ def _copy_errors(copy: CopyOp, kernel: PlannedKernel) -> Iterator[Diagnostic]:
         return
     elif source is None or source.minor != shared.minor:
         cause = f"{path.name} takes only a tile that is loaded as it is, along the rows of its buffer"
+    elif obstacle := path.page_obstacle(source.page, shared):
+        cause = f"{path.name} cannot copy the pages of {copy.buffer.operand}: {obstacle}"
     elif obstacle := path.obstacle(layout_of(anchors[0]), shared, source.run, kernel.hardware):
         cause = f"{path.name} cannot copy {copy.buffer.operand} as it is anchored: {obstacle}"
     else:

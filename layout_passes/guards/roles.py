@@ -33,7 +33,7 @@ from layout_passes.isa.hopper import MOST_CONSUMERS, MOST_RING_COPIES, WARPGROUP
 from layout_passes.isa.tma import store_obstacle
 from layout_passes.isa.wgmma import layouts_obstacle
 
-__all__ = ["bulk_accesses", "in_place_read", "registers_of", "role_errors"]
+__all__ = ["bulk_accesses", "in_place_read", "registers_of", "role_errors", "slides"]
 
 _Problem = tuple[ir.Operation, str]
 _PLAN_AGAIN = "plan the kernel again"
@@ -166,7 +166,7 @@ def _bulk(kernel: PlannedKernel, tracer: Tracer) -> Iterator[_Problem]:
         )
     for first, *others in accesses.values():
         for access in (first, *others):
-            fixed = [access.binding, *access.sizes, *access.strides]
+            fixed = [access.binding, *_fixed_part(access)]
             if not access.starts or access.backward or any(map(_is_counter, sources_of(fixed))):
                 cause = (
                     f"{BULK_COPY.name} needs starts in a plane that stays the same, with no negative stride"
@@ -196,12 +196,22 @@ def _bulk(kernel: PlannedKernel, tracer: Tracer) -> Iterator[_Problem]:
             )
 
 
+def slides(access: GlobalOp) -> bool:
+    """Whether its tensor map cannot hold the number of its plane's rows. See `isa/tma.py`."""
+    return access.page is not None or any(map(_is_counter, sources_of([access.sizes[1 - access.minor]])))
+
+
+def _fixed_part(access: GlobalOp) -> list[ir.Value]:
+    return [*([access.sizes[access.minor]] if slides(access) else access.sizes), *access.strides]
+
+
 def _plane(access: GlobalOp, tracer: Tracer) -> object:
     try:
         return (
             access.binding,
             access.minor,
-            [tracer.scalar(each) for each in (*access.sizes, *access.strides)],
+            access.page,
+            [tracer.scalar(each) for each in _fixed_part(access)],
         )
     except Unsupported:
         return access.op  # Its address is refused too.

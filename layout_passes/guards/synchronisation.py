@@ -34,7 +34,8 @@ from layout_passes.dialect.launch import PLANNED
 from layout_passes.dialect.memory_ops import BufferOp, CopyOp, HalfBarrierOp, ReadOp, SharedOp, WaitOp
 from layout_passes.guards.hand_offs import check_hand_offs
 from layout_passes.guards.planned_kernel import PlannedKernel, refusal
-from layout_passes.ir.walking import body_of, defined_by, defining_op, users
+from layout_passes.ir.names import ASSUME, ORDINAL, SUBSPAN
+from layout_passes.ir.walking import body_of, children, defined_by, defining_op, sources_of, users
 from layout_passes.isa import COPY_PATHS, family_of
 
 __all__ = ["BARRIER", "VerifyBarriers", "is_short"]
@@ -44,6 +45,7 @@ BARRIER = "gpu.barrier"
 _SHORT_LOOP = 8
 _PLACE = "run place-barriers after the passes that add or move copies"
 _ARITHMETIC = {"arith.addi": operator.add, "arith.subi": operator.sub}
+_THE_SAME_IN_ALL = ("arith.", "affine.apply", "hal.interface.", "memref.load", ASSUME, ORDINAL)
 _P = arith.CmpIPredicate
 _RELATIONS = {_P.slt: operator.lt, _P.sle: operator.le, _P.sgt: operator.gt, _P.sge: operator.ge}
 
@@ -63,6 +65,8 @@ class VerifyBarriers(FunctionPass):
             script = _Script(kernel)
             for steps in script.lengths():
                 _Run(script, steps).play()
+            if script.early_exit is not None:
+                _Run(script, 1, has_work=False).play()
         yield from ()
 
 
@@ -130,6 +134,8 @@ class _Script:
         for op in (op for op in walk(self.function) if op in relevant):
             self.blocks.setdefault(op.block, []).append(op)
         self.loops = [op for op in kernel.ops("scf.for") if op in relevant]
+        outermost = self.blocks.get(body_of(self.function), ())
+        self.early_exit = next((op for op in outermost if _is_taken_by_all_or_none(op)), None)
         copies = [buffer.copies for buffer in kernel.all(BufferOp)]
         self.period, self.settled = math.lcm(*copies), 2 * max(copies, default=1)  # Both in steps.
         self.can_stagger = family_of(kernel.hardware).can_stagger and kernel.subgroups > 1
@@ -140,6 +146,19 @@ class _Script:
         has_short = any(is_short(loop.operands[1]) for loop in open_ended)
         most = max(self.settled + 2, _SHORT_LOOP * has_short)
         return [*range(1, most + 1), 0, -1] if open_ended else [0]
+
+
+def _is_taken_by_all_or_none(op: ir.Operation) -> bool:
+    """A branch around a whole loop, on the workgroup's number and on memory that the kernel only reads."""
+    if op.name != "scf.if" or not any(each.name == "scf.for" for each in children(body_of(op))):
+        return False
+    sources = [defining_op(value) for value in sources_of([op.operands[0]])]
+    return all(
+        source is not None
+        and source.name.startswith(_THE_SAME_IN_ALL)
+        and (source.name != SUBSPAN or all(len(user.results) for user in users(source.result)))
+        for source in sources
+    )
 
 
 def is_short(stop: ir.Value) -> bool:
@@ -156,7 +175,8 @@ def _may_end_before_start(loop: ir.Operation) -> bool:
 class _Run:
     """One workgroup's way through a script, where each loop of unknown length takes `steps` steps."""
 
-    def __init__(self, script: _Script, steps: int) -> None:
+    def __init__(self, script: _Script, steps: int, has_work: bool = True) -> None:
+        self.has_work = has_work  # Whether it takes the branch around all the work, if there is one.
         self.script, self.numbers = script, dict[ir.Value, int]()
         self.unordered: list[_Played] = []
         self.contents: dict[tuple[ir.Value, int], _Played] = {}  # By buffer and copy.
@@ -229,6 +249,7 @@ class _Run:
                 self._loop(op, is_certain)
             else:
                 taken = self.outcome(op.operands[0]) if op.name == "scf.if" else None
+                taken = self.has_work if op == self.script.early_exit else taken
                 regions = list(op.regions) if taken is None else [op.regions[0 if taken else 1]]
                 for inner in (inner for region in regions for inner in region.blocks):
                     self._block(inner, is_certain and taken is not None)

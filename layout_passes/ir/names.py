@@ -2,6 +2,7 @@
 
 ATTENTIONS = ATTENTION, ONLINE_ATTENTION = "iree_linalg_ext.attention", "iree_linalg_ext.online_attention"
 SCORE_INDEX, GATHER = "iree_linalg_ext.index", "iree_linalg_ext.gather"
+MAP_STORE = "iree_linalg_ext.map_store"
 DISPATCHES = REGION, WORKGROUPS = "flow.dispatch.region", "flow.dispatch.workgroups"
 SUBSPAN, ASSUME = "hal.interface.binding.subspan", "util.assume.int"
 DISPATCH_LOAD = "iree_tensor_ext.dispatch.tensor.load"

@@ -101,6 +101,10 @@ class DirectToLds(CopyPath):
             return f"its rows cannot be interleaved, and are padded and swizzled only in runs of {width}"
         return None
 
+    def page_obstacle(self, page: tuple[int, ...] | None, shared: SharedLayout) -> str | None:
+        # Only a buffer resource fills with zeros, and all lanes share one.
+        return None if page in (None, shared.shape) else "the whole tile must lie in one page"
+
     def start(self, source: GlobalTile, writer: NestedLayout, buffer: SharedBuffer) -> None:
         from iree.compiler.dialects import amdgpu, rocdl
 

@@ -53,6 +53,10 @@ class CopyPath:
         """
         return None
 
+    def page_obstacle(self, page: tuple[int, ...] | None, shared: SharedLayout) -> str | None:
+        """Why it cannot copy a tile that is strided only within pages of this shape."""
+        return None
+
     def start(self, source: GlobalTile, writer: NestedLayout, buffer: SharedBuffer) -> None:
         raise NotImplementedError
 

@@ -5,10 +5,15 @@ A map describes one plane, such as the keys of one head. Two more dimensions, wi
 Each workgroup builds its maps when it starts, in the launch's scratch memory.
 
 A box that reaches past its plane is slow: on an H200, each row that lies outside takes about 10 cycles.
+
+A plane whose length differs from tile to tile, or that lies in pages, gets a map that *slides*. That has only
+the rows of one box, and starts so many rows before the binding. For a box of 16 rows of which 5 exist, it is
+moved to end right after those 5, and the box starts at its row 11. So the other 11 lie outside it.
 """
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -32,6 +37,7 @@ __all__ = ["MAP_BYTES", "TensorMap", "Tma", "store_obstacle"]
 
 MAP_BYTES = 128
 _MOST_BOX_ROWS = 256
+_FEWEST_ROWS = 8  # Of a box that is one page: the rows of one swizzle pattern.
 _LONGEST_STRIDE = (1 << 40) - VECTOR_BYTES
 _OFFSET_SIZES, _OFFSET_STRIDES = (1 << 28, 1 << 16), (VECTOR_BYTES, 1 << 32)
 _ELEMENT_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}  # A copy minds only the width.
@@ -52,6 +58,13 @@ class Tma(CopyPath):
         if shared.lines > _MOST_BOX_ROWS:
             return f"it moves at most {_MOST_BOX_ROWS} rows at once"
         return panel_obstacle(shared)
+
+    def page_obstacle(self, page: tuple[int, ...] | None, shared: SharedLayout) -> str | None:
+        if page and (
+            page[shared.minor] < shared.shape[shared.minor] or page[1 - shared.minor] % _FEWEST_ROWS
+        ):
+            return f"a page must have whole rows, and a multiple of {_FEWEST_ROWS}"
+        return None
 
 
 def store_obstacle(
@@ -87,6 +100,7 @@ class TensorMap:
     address: Int
     shared: SharedLayout
     rows: Int | int
+    slides: bool = False
 
     def build(self, binding: ir.Value, plane: Sequence[Int], draft: Int, lane: Int) -> None:
         """By one subgroup, in 128 bytes of shared memory at `draft`. `plane` is the sizes and the strides."""
@@ -125,11 +139,11 @@ class TensorMap:
         shared, minor = self.shared, self.shared.minor
         # No dimension of a map may be empty. `_coordinates` then stays outside it.
         sizes: list[Int | int] = [plane[minor].at_least(1), plane[1 - minor].at_least(1), *_OFFSET_SIZES]
-        # The host has checked every stride but that of a single row, which is never used.
-        between_rows = (
-            plane[3 - minor].at_most(_LONGEST_STRIDE // shared.element_bytes) * shared.element_bytes
-        )
-        replace("global_address", address_of(builder, binding, "i64"), type="i64")
+        between_rows = self._stride(plane[3 - minor]) * shared.element_bytes
+        start = address_of(builder, binding, "i64")
+        if self.slides:
+            sizes[1], start = self.rows, start - builder.integer(between_rows, "i64") * self.rows
+        replace("global_address", start, type="i64")
         replace("rank", len(sizes) - 1)
         for dim, (size, box) in enumerate(zip(sizes, (shared.pitch, self.rows, 1, 1), strict=True)):
             replace("global_dim", size, dim)
@@ -141,31 +155,57 @@ class TensorMap:
         choose("elemtype", _ELEMENT_TYPES[shared.element_bytes])
         choose("swizzle_mode", f"b{row_bytes(shared)}")
 
-    def _coordinates(self, access: GlobalOp, column: Int | int, row: Int | int) -> list[ir.Value]:
+    def _stride(self, between_rows: Int) -> Int:
+        """The host has checked every stride but that of a single row, which is never used."""
+        return between_rows.at_most(_LONGEST_STRIDE // self.shared.element_bytes)
+
+    def _coordinates(
+        self, access: GlobalOp, column: Int | int, row: Int | int, page: Int | None = None
+    ) -> list[ir.Value]:
+        """`page` is the offset of the tile's first element in that row."""
         builder, minor = self.address.builder, self.shared.minor
         starts = [builder.integer(each, "i32") for each in access.starts]
-        chunks = builder.integer(access.offset) // (VECTOR_BYTES // self.shared.element_bytes)
+        offset = (
+            builder.integer(access.offset) if page is None else page - builder.integer(access.starts[minor])
+        )
+        first_row, sizes = starts[1 - minor] + row, access.sizes
+        if self.slides:
+            present = (builder.integer(sizes[1 - minor], "i32") - first_row).at_most(self.rows).at_least(0)
+            rows_to_end = present if page is not None else first_row + present
+            stride = self._stride(builder.integer(access.strides[1 - minor]))
+            offset = offset + builder.integer(rows_to_end) * stride
+            first_row, sizes = builder.integer(self.rows, "i32") - present, [sizes[minor]]
+        chunks = offset // (VECTOR_BYTES // self.shared.element_bytes)
         low, high = (
             builder.integer(x, "i32") for x in (chunks & _OFFSET_SIZES[0] - 1, chunks // _OFFSET_SIZES[0])
         )
-        has_elements = builder.all_of([builder.integer(size).compare("gt", 0) for size in access.sizes])
+        has_elements = builder.all_of([builder.integer(size).compare("gt", 0) for size in sizes])
         high_or_outside = builder.select(has_elements, high.value, builder.constant(_OFFSET_SIZES[1], "i32"))
-        return [(starts[minor] + column).value, (starts[1 - minor] + row).value, low.value, high_or_outside]
+        return [(starts[minor] + column).value, first_row.value, low.value, high_or_outside]
 
-    def load(self, access: GlobalOp, target: Int, arrival: Int) -> None:
-        """Fills the buffer at `target`, and tells the mbarrier at `arrival` of each byte."""
+    def load(self, access: GlobalOp, target: Int, arrival: Int, pages: Sequence[Int] = ()) -> None:
+        """Fills the buffer at `target`, and tells the mbarrier at `arrival` of each byte.
+
+        `pages` are the offsets of the tile's pages, if it has any.
+        """
         from iree.compiler.dialects import llvm, nvvm
 
         builder, shared = target.builder, self.shared
-        size = builder.integer(self.rows * (shared.size // shared.lines * shared.element_bytes), "i32").value
+        rows = shared.lines if pages else self.rows
+        size = builder.integer(rows * (shared.size // shared.lines * shared.element_bytes), "i32").value
         builder.make(nvvm.MBarrierArriveExpectTxOp, pointer(arrival, "shared"), size)
-        for column in range(0, shared.shape[shared.minor], shared.pitch):
-            panel = pointer(target + shared.in_panels(column) * shared.element_bytes, "shared")
+        boxes: list[tuple[int, Int | None]] = [
+            (number * shared.lines // len(pages), page) for number, page in enumerate(pages)
+        ]
+        columns = range(0, shared.shape[shared.minor], shared.pitch)
+        for (row, page), column in itertools.product(boxes or [(0, None)], columns):
+            place = shared.row_start(row) + shared.in_panels(column)
+            panel = pointer(target + place * shared.element_bytes, "shared")
             builder.make(
                 nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp,
                 builder.value(llvm.AddrSpaceCastOp, builder.type("!llvm.ptr<7>"), panel),
                 pointer(self.address, "generic"),
-                self._coordinates(access, column, 0),
+                self._coordinates(access, column, row, page),
                 pointer(arrival, "shared"),
                 [],
             )

@@ -175,7 +175,10 @@ def _transfer_mistake(
     path = paths[transfer.path]
     if path.is_async and not (role.tile.is_copy and shared.minor == copy.minor):
         return f"{path.name} takes only a tile that is loaded as it is, and cannot transpose it"
-    if obstacle := path.obstacle(copy.layout(*block), shared, role.tile.run, hardware):
+    if transfer.page not in (0, page := role.tile.lookup(copy.shape)):
+        return f"page is {transfer.page}, but must be {page} for this operand in tiles of this size"
+    obstacle = path.page_obstacle(role.tile.page_in(copy.shape), shared)
+    if obstacle := obstacle or path.obstacle(copy.layout(*block), shared, role.tile.run, hardware):
         return f"{path.name} cannot be used, as {obstacle}"
     obstacle = reads[transfer.read].obstacle(anchor_of(problem, plan, role), shared)
     return obstacle and f"{transfer.read} cannot be used, as {obstacle}"

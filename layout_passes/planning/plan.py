@@ -84,6 +84,7 @@ class Transfer:
     copies: int = 1  # Of the buffer.
     reread: bool = False  # Whether a tile that stays is read at every step, which frees its registers.
     shared: SharedLayout | None = None
+    page: Natural = 0  # For a paged operand: the rows that one lookup in its table finds.
 
     @property
     def is_staged(self) -> bool:

@@ -23,10 +23,10 @@ from layout_passes.planning.problem import PRODUCT_DIMS
 __all__ = ["PlanFile", "format_plans", "plan_to_json", "read_plans"]
 
 # Each version added keys, whose defaults mean what the one before did.
-FORMAT, VERSION = "layout-passes-plan", 4
+FORMAT, VERSION = "layout-passes-plan", 5
 _SINCE_CHECKSUMS = {"pipelined": False, "ping_pong": False, "staggered": False, "fold": 1}
 _SINCE_CHECKSUMS |= {"producers": 0, "persistent": False, "panelled": False}
-_SINCE_CHECKSUMS |= {"producer_registers": 0, "stage_inputs": False, "swapped": False}
+_SINCE_CHECKSUMS |= {"producer_registers": 0, "stage_inputs": False, "swapped": False, "page": 0}
 _REFORMED_VERSION = 4
 _MOST_BYTES = 64 << 20
 

@@ -90,6 +90,15 @@ class Tile:
         False  # Whether it is a copy whose strides are not negative, and the same in every batch.
     )
     packing: Packing | None = None
+    page: tuple[int, ...] | None = None  # If it is strided only within pages: their shape, 0 for no limit.
+
+    def page_in(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The part of a tile of that shape that one lookup finds."""
+        return self.page and tuple(map(math.gcd, self.page, shape))
+
+    def lookup(self, shape: tuple[int, ...]) -> int:
+        """The length of that part along the dimension that has pages, or 0."""
+        return math.gcd(max(self.page), shape[self.page.index(max(self.page))]) if self.page else 0
 
     @cached_property
     def element_bytes(self) -> int:
@@ -160,6 +169,7 @@ class Problem:
     result_work: int = 0  # The instructions between a matmul's sum and what it stores.
     result_input_bytes: int = 0  # What those load for each sum, such as a residual.
     is_swapped: bool = False  # Whether a matmul's rows are those of its second operand.
+    is_ragged: bool = False  # Whether each batch entry reads the length of its stream from memory.
 
     def extent(self, name: str) -> Extent:
         fine, factor = split_name(name)

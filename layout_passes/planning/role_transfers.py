@@ -51,6 +51,7 @@ def role_transfer(problem: Problem, plan: Plan, role: Role, copy: TileCopy, hard
     paths = [BULK_COPY] * may_go_in_bulk + [
         each for each in copy_paths_of(hardware).values() if not each.is_bulk
     ]
+    paths = [each for each in paths if not each.page_obstacle(tile.page_in(copy.shape), shared)]
     usable = (each for each in paths if tile.is_copy or not each.is_async)
     path = next(each for each in usable if each.obstacle(writer, shared, tile.run, hardware) is None)
     if role.side == 2 and not path.is_async and ONE not in tile.dims:
@@ -59,7 +60,10 @@ def role_transfer(problem: Problem, plan: Plan, role: Role, copy: TileCopy, hard
     read = next(each for each in reads_of(hardware).values() if each.obstacle(anchor, shared) is None)
     if reread or (role.kind == "streams" and role.side < 2 and not tile.packing):
         read = IN_PLACE
-    return Transfer(role.name, path.name, copy.minor, *block, read.name, reread=reread, shared=shared)
+    page = tile.lookup(copy.shape)
+    return Transfer(
+        role.name, path.name, copy.minor, *block, read.name, reread=reread, shared=shared, page=page
+    )
 
 
 def _parts_of_result(plan: Plan, copy: TileCopy) -> Iterator[SharedLayout]:

@@ -58,8 +58,10 @@ def _inbound(role: Role, copy: TileCopy, reader: NestedLayout, reread: bool, har
     block, path = copy.best_block(role.tile.run, depth), PLAIN_COPY
     if depth == 1 and role.tile.is_copy:
         writer, paths = copy.layout(*block), copy_paths_of(hardware).values()
-        path = next(each for each in paths if each.obstacle(writer, rows, block[0], hardware) is None)
-    return Transfer(role.name, path.name, copy.minor, *block, read.name, reread=reread)
+        usable = (each for each in paths if not each.page_obstacle(role.tile.page_in(copy.shape), rows))
+        path = next(each for each in usable if each.obstacle(writer, rows, block[0], hardware) is None)
+    page = role.tile.lookup(copy.shape)
+    return Transfer(role.name, path.name, copy.minor, *block, read.name, reread=reread, page=page)
 
 
 def buffered(problem: Problem, plan: Plan, buffers: int) -> Plan:

@@ -20,7 +20,7 @@ from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.global_ops import BulkStoreOp, GlobalOp, ScratchOp
 from layout_passes.dialect.memory_ops import CopyOp
 from layout_passes.guards.planned_kernel import PlannedKernel, is_product, source_of
-from layout_passes.guards.roles import bulk_accesses
+from layout_passes.guards.roles import bulk_accesses, slides
 from layout_passes.ir.builder import Int
 from layout_passes.ir.rewriting import clone_ops, with_producers
 from layout_passes.ir.walking import body_of, sources_of, users
@@ -56,6 +56,8 @@ def set_up_bulk_copies(
         size = constant_of(access.sizes[1 - buffer.layout.minor])
         if isinstance(access, BulkStoreOp):
             rows //= kernel.subgroups if buffer.layout.minor == 1 else 1
+        elif slides(access):
+            rows = access.page[1 - access.minor] if access.page else rows
         elif memref in streamed and size is not None and 0 < size < rows:
             rows = size
             _clear(kernel, buffer)
@@ -89,14 +91,15 @@ def _built(
 ) -> TensorMap:
     """The map at that place in the workgroup's scratch. Without `rows`, it has those of the last tile."""
     thread, builder, layout = buffer.thread, buffer.thread.builder, buffer.layout
-    wanted = [kernel.all(ScratchOp)[0].binding, access.binding, *access.sizes, *access.strides]
+    sizes = [access.sizes[access.minor]] * 2 if slides(access) else access.sizes
+    wanted = [kernel.all(ScratchOp)[0].binding, access.binding, *sizes, *access.strides]
     here = clone_ops(with_producers(kernel.function, wanted), builder.point, {})
     scratch, binding, *plane = (here[each] for each in wanted)
     workgroup = builder.integer(builder.make(hal.InterfaceWorkgroupIDOp, 0).result, "i64")
     address = address_of(builder, scratch, "i64") + (workgroup * scratch.type.shape[1] + place) * MAP_BYTES
     numbers, whose = [builder.integer(each) for each in plane], place % kernel.producers
     box = rows or (builder.integer(numbers[1 - layout.minor], "i32") % layout.lines).at_least(1)
-    tensor_map = TensorMap(address, layout, box)
+    tensor_map = TensorMap(address, layout, box, slides(access))
     build = partial(tensor_map.build, binding, numbers, drafts + whose * MAP_BYTES, thread.lane)
     builder.only_if(thread.subgroup.compare("eq", kernel.subgroups + whose), build)
     return tensor_map

@@ -4,6 +4,9 @@ Say a tile of 64x64 has only 40 rows inside its tensor, and a lane's next run is
 `48 * stride + column`, and it is not valid, as 48 is not below 40. On AMD its index is then moved past the
 end of the buffer resource, where a load gives zero and a store is dropped. On NVIDIA a load reads the tile's
 first element and discards it, and a store is branched around.
+
+In a tile with pages, an access starts from its page's offset. A buffer resource serves a whole subgroup, so
+where its lanes may be in different pages, AMD does as NVIDIA does.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ from layout_passes.ir.builder import Int
 from layout_passes.ir.walking import element_type, users
 from layout_passes.isa.traffic import Elements, global_width, groups_of, highest_origin, inside
 from layout_passes.planning.limits import TILE_REACH
+from layout_passes.threads.pages import offset_of_page, page_and_place
 from layout_passes.threads.registers import Registers, Thread
 
 __all__ = ["GlobalTile", "Place"]
@@ -37,6 +41,7 @@ class Place:
     memref: ir.Value
     index: ir.Value
     valid: ir.Value | None
+    start: ir.Value  # Of the tile or the page, which a load may read in its place.
 
 
 class GlobalTile:
@@ -46,6 +51,7 @@ class GlobalTile:
         self.thread, self.binding, self.offset = thread, access.binding, access.offset
         self.shape, self.element = tuple(access.tile.type.shape), element_type(access.tile)
         self.minor, self.run, self.backward = access.minor, access.run, access.backward
+        self.page = access.page
         self.sizes, self.strides = (
             tuple(map(_number_or_value, each)) for each in (access.sizes, access.strides)
         )
@@ -58,7 +64,7 @@ class GlobalTile:
             [builder.integer(x) for x in each] for each in (access.starts, access.sizes, access.strides)
         )
         steps = (start * stride for start, stride in zip(starts, strides, strict=True))
-        self.offset = sum(steps, builder.integer(self.offset)).value
+        self.offset = self.offset if self.page else sum(steps, builder.integer(self.offset)).value
         dims = zip(sizes, starts, self.shape, strict=True)
         self.sizes = tuple((size - start).at_most(tile).value for size, start, tile in dims)
 
@@ -98,17 +104,28 @@ class GlobalTile:
                     builder.integer(origin[dim], "i32").compare("lt", self._word(size) - offsets[dim])
                 )
         valid = builder.all_of(checks) if checks else None
+        start, is_shared = self.offset, True
+        if self.page:
+            whole = all(high < size for high, size in zip(highest, self.shape, strict=True))
+            numbers, origin, offsets = page_and_place(
+                self.shape, self.page, layout if whole else None, origin, offsets
+            )
+            start = offset_of_page(builder, self.offset, numbers).value
+            is_shared = all(isinstance(number, int) for number in numbers)
         own, fixed = (sum(a * b for a, b in zip(each, strides, strict=True)) for each in (origin, offsets))
-        if thread.hardware.buffer_loads:
+        if thread.hardware.buffer_loads and is_shared:
             index = builder.integer(own + self._behind() + fixed, "i32").value
             if valid is not None:
                 at_2_gib = wrapped((1 << 34) // bits_of(self.element), "i32")
                 index = builder.select(valid, index, builder.constant(at_2_gib, "i32"))
+            resource = self._resource(start)
             return Place(
-                self._resource(), builder.value(arith.IndexCastUIOp, builder.type("index"), index), None
+                resource, builder.value(arith.IndexCastUIOp, builder.type("index"), index), None, start
             )
-        start = Int(builder, self.offset) + builder.integer(own) + builder.integer(fixed)
-        return Place(self.binding, start.value, valid)
+        place = Int(builder, start) + builder.integer(own) + builder.integer(fixed)
+        # A page past the tile's end may be anywhere, but the first is in the tensor.
+        first = offset_of_page(builder, self.offset, [0] * layout.rank).value if self.page else start
+        return Place(self.binding, place.value, valid, first)
 
     def _behind(self) -> Int | int:
         """How many elements the tile's lowest address lies before its first element."""
@@ -124,7 +141,7 @@ class GlobalTile:
 
         Each of its rows must end before the next one starts.
         """
-        if not self.thread.hardware.buffer_loads or len(self.shape) != 2:
+        if not self.thread.hardware.buffer_loads or len(self.shape) != 2 or self.page:
             return None
         major = 1 - self.minor
         between, along, size = self.strides[major], self.strides[self.minor], self.sizes[major]
@@ -145,7 +162,7 @@ class GlobalTile:
         size = (builder.integer(self.sizes[dim], "i32") * row_bytes).at_least(0)
         return builder.value(arith.ExtUIOp, builder.type("i64"), size.value)
 
-    def _resource(self) -> ir.Value:
+    def _resource(self, offset: ir.Value) -> ir.Value:
         """A buffer resource that starts at the tile, so that offsets fit in 32 bits in any binding.
 
         It covers at most `TILE_REACH` bytes, so an access at 2 GiB falls outside.
@@ -154,7 +171,7 @@ class GlobalTile:
 
         def make() -> ir.Value:
             length = builder.constant(TILE_REACH * 8 // bits_of(self.element), "index")
-            start = Int(builder, self.offset) - (builder.integer(self._behind()) if self.backward else 0)
+            start = Int(builder, offset) - (builder.integer(self._behind()) if self.backward else 0)
             whole, unknown = self.binding.type, ir.ShapedType.get_dynamic_size()
             onward = ir.MemRefType.get(
                 [unknown], whole.element_type, ir.StridedLayoutAttr.get(unknown, [1]), whole.memory_space
@@ -177,7 +194,7 @@ class GlobalTile:
             (
                 "resource",
                 self.binding,
-                self.offset,
+                offset,
                 self._valid_bytes(),
                 self.backward and (self.backward, self.sizes, self.strides),
             ),
@@ -205,7 +222,7 @@ class GlobalTile:
         if is_stored:  # Reading the first element instead would race with the thread that stores it.
             zeros = builder.constant(0, self.element, result.shape[0])
             return builder.branch(place.valid, lambda: [load(place.index)], [zeros]).result
-        loaded = load(builder.select(place.valid, place.index, self.offset))
+        loaded = load(builder.select(place.valid, place.index, place.start))
         return builder.select(place.valid, loaded, builder.constant(0, self.element, result.shape[0]))
 
     def store(self, held: Registers) -> None:

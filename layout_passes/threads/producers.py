@@ -21,6 +21,7 @@ from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, layou
 from layout_passes.isa import COPY_PATHS
 from layout_passes.isa.hopper import Hopper
 from layout_passes.isa.tma import TensorMap
+from layout_passes.threads.pages import offsets_of_pages
 from layout_passes.threads.registers import Thread
 from layout_passes.threads.role import Common, Role
 
@@ -94,10 +95,12 @@ class Producer(Role):
         ring, source = self._ring(copy.memref), source_of(copy)
 
         def fill() -> None:
-            ring.wait_until_free()
             if ring.path.is_bulk and source is not None:
-                self._map_for(copy, source).load(source, ring.current.address, ring.full)
+                pages = offsets_of_pages(self.builder, source)  # The table is read during the wait.
+                ring.wait_until_free()
+                self._map_for(copy, source).load(source, ring.current.address, ring.full, pages)
             else:
+                ring.wait_until_free()
                 super(Producer, self)._copy(copy)
                 ring.report_copy()
 

@@ -136,6 +136,9 @@ class _Placement:
         for op in children(block):
             if op.name == "scf.for":
                 uses = self._through_loop(op, uses, may_add)
+            elif op.name == "scf.if" and any(each.name == "scf.for" for each in children(body_of(op))):
+                # A workgroup without rows skips all its work.
+                uses |= self.through_block(body_of(op), uses, may_add)
             elif op.name == BARRIER:
                 uses = self._through_barrier(op, uses)
             elif self._uses_in(op):

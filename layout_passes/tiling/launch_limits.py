@@ -18,9 +18,9 @@ from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, Unsupported, apply, both, compare, constant, select
 from layout_passes.formula.kernel_trace import Cut, Shapes
-from layout_passes.formula.polynomial import normalized, strides_of
+from layout_passes.formula.polynomial import normalized
 from layout_passes.formula.ranges import range_of
-from layout_passes.formula.structure import Structure
+from layout_passes.formula.structure import Structure, strided_part
 from layout_passes.formula.trace import Tracer
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import ORDINAL
@@ -104,8 +104,8 @@ def _amounts(structure: Structure, plan: Plan, hardware: Hardware) -> Iterator[t
     for load in structure.loads():
         reach = constant(1)
         for each, tile in tiles.items():
-            (stride,) = strides_of(load.args[0], [each]) or [constant(0)]
-            reach = reach + _magnitude(stride) * (_at_most(_magnitude(each.size), tile) - 1)
+            stride, most = strided_part(load, each, tile)
+            reach = reach + _magnitude(stride) * (_at_most(_magnitude(each.size), most) - 1)
         yield (
             reach,
             TILE_REACH * 8 // bits_of(load.type),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial, reduce
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -15,7 +16,19 @@ from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.launch import PLANNED, Launch
 from layout_passes.dialect.memory_ops import StepOp, TransferOp, TransposedTransferOp
 from layout_passes.formula.bands import Bound, separate_bounds
-from layout_passes.formula.expr import ROW_MAX, ROW_SUM, Expr, constant, laid_out_like
+from layout_passes.formula.expr import (
+    ALWAYS,
+    ROW_MAX,
+    ROW_SUM,
+    Expr,
+    apply,
+    both,
+    compare,
+    constant,
+    laid_out_like,
+)
+from layout_passes.formula.kernel_trace import Store
+from layout_passes.formula.lengths import is_length, when_stored
 from layout_passes.formula.normalisation import shows_maximum
 from layout_passes.formula.structure import Structure, Term
 from layout_passes.guards.planned_kernel import MOVEMENT, Movement
@@ -55,7 +68,9 @@ def replacing_body(
     """The block writes the new body. The function is then a planned kernel."""
     old, builder = children(body_of(function))[:-1], Builder.before(terminator(body_of(function)))
     with at:
-        tiles = Tiles(builder, family_of(hardware), structure.dims, dict(plan.tiles), {}, {}, {})
+        tiles = Tiles(
+            builder, family_of(hardware), structure.dims, dict(plan.tiles), {}, {}, {}, structure.lengths
+        )
         yield replace(tiles, buffers=_buffers(structure, tiles))
     erase_unused(old)
     size, workgroups = hardware.subgroup_size, plan.resident(hardware)
@@ -100,6 +115,9 @@ class _Tiler:
         self.skippable = [
             bound for bound in (each[0] if each else ()) if all(bound in other for other in each)
         ]
+        # These give the stream its length, whose own tail takes their place.
+        self.ends = [bound for bound in self.skippable if is_length(bound) and bound.is_certain]
+        self.skippable = [bound for bound in self.skippable if bound not in self.ends]
         self.softmax = None
         if structure.problem.softmax:
             exact_maximum = any(shows_maximum(store.value) for store in structure.stores)
@@ -119,13 +137,24 @@ class _Tiler:
         resident = self.plan.resident(self.hardware)
         grid = Grid(tiles, self.structure, self.hardware, self.skippable, resident)
         if self.plan.schedule is None or not self.plan.schedule.persistent:
-            self._rows(tiles.at(grid.one_workgroup_each()))
+            self._rows_if_stored(tiles.at(grid.one_workgroup_each()))
             return
         most = self.hardware.units * resident
         if maps := sum(transfer.is_bulk for transfer in self.plan.transfers):
             edges = 0 if self.structure.problem.is_chain else 2 * len(self.outer)  # One for each operand.
             add_scratch(builder, self.function, most, maps + edges)
-        grid.in_rounds(most, lambda starts: self._rows(tiles.at(starts)))
+        grid.in_rounds(most, lambda starts: self._rows_if_stored(tiles.at(starts)))
+
+    def _rows_if_stored(self, tiles: Tiles) -> None:
+        rows = self.dims[ROWS]
+        conditions = (when_stored(store, rows) for store in self.structure.stores)
+        is_stored = reduce(partial(apply, "arith.ori", "i1"), conditions)
+        if ROWS in tiles.lengths:
+            is_stored = both(is_stored, compare(rows, "slt", tiles.lengths[ROWS]))
+        self._only_if(tiles, is_stored, partial(self._rows, tiles))
+
+    def _only_if(self, tiles: Tiles, condition: Expr, effect: Callable[[], None]) -> None:
+        self.builder.only_if(None if condition == ALWAYS else tiles.uniform(condition), effect)
 
     def _rows(self, tiles: Tiles) -> None:
         """All the work for one tile of rows."""
@@ -188,7 +217,7 @@ class _Tiler:
         return tiles
 
     def _banded(self, tiles: Tiles, formula: Expr, bounds: list[Bound], fill: float) -> ir.Value:
-        bounds = bounds + tiles.tail(_PLANE, STREAM)
+        bounds = [bound for bound in bounds if bound not in self.ends] + tiles.tail(_PLANE, STREAM)
         return tiles.masked(_laid_out(tiles, formula, _PLANE), _PLANE, bounds, fill, self.skippable)
 
     def _product(self, tiles: Tiles, term: Term, own: ir.Value | None, start: ir.Value) -> ir.Value:
@@ -241,15 +270,21 @@ class _Tiler:
                 maximum: self.softmax.maximum_unit
             }
         stores, scaled = self.structure.stores, {n: n * constant(s, "f32") for n, s in scales.items()}
-        results = [(s.target, s.value.substitute(scaled), self.structure.stored_dims(s)) for s in stores]
-        computed: Iterable[ir.Value] = (_laid_out(tiles, value, names) for _, value, names in results)
-        if self.structure.is_in_place:
-            # In place, every result is computed before the first overwrites what the others read.
-            computed = list(computed)
         roles = (role for role in self.structure.problem.roles if role.kind == "result")
-        for (target, _, names), tile in zip(results, computed, strict=True):
-            transfer = self.plan.transfer(next(roles).name) if len(names) == 2 else None
-            tiles.store(target, tile, names, transfer)
+
+        def computed(store: Store) -> ir.Value:
+            return _laid_out(tiles, store.value.substitute(scaled), self.structure.stored_dims(store))
+
+        def write(store: Store) -> None:
+            names, tile = self.structure.stored_dims(store), early.get(store) or computed(store)
+            tiles.store(
+                store.target, tile, names, self.plan.transfer(next(roles).name) if names[1:] else None
+            )
+
+        # In place, every result is computed before the first overwrites what the others read.
+        early = {store: computed(store) for store in stores if self.structure.is_in_place}
+        for store in stores:
+            self._only_if(tiles, when_stored(store, self.dims[ROWS]), partial(write, store))
 
 
 def _laid_out(tiles: Tiles, value: Expr, names: tuple[str, ...]) -> ir.Value:

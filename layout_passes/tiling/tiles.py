@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import memref
+from iree.compiler.dialects import arith, memref
 
 from layout_passes.dialect.compute_ops import BandMaskOp
 from layout_passes.dialect.global_ops import LoadOp, StoreOp
@@ -16,9 +16,9 @@ from layout_passes.dialect.memory_ops import TransferOp
 from layout_passes.formula.bands import Bound
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import REDUCTIONS, Expr, both, compare, constant, select
-from layout_passes.formula.polynomial import divisor_of, normalized, strides_of
+from layout_passes.formula.paging import Address, address_of
+from layout_passes.formula.polynomial import divisor_of, normalized
 from layout_passes.formula.ranges import range_of
-from layout_passes.formula.structure import run_of
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.dag import fold
 from layout_passes.ir.tensors import elementwise, loop_index
@@ -43,6 +43,10 @@ class Tiles:
     buffers: Mapping[Expr | object, ir.Value]  # By the `detail` and the type of a load.
     starts: Mapping[Expr, Int]
     known: Mapping[Expr, tuple[ir.Value, Names]]
+    lengths: Mapping[str, Expr] = field(default_factory=dict)  # Where a dimension ends before its size.
+
+    def length(self, name: str) -> Expr:
+        return self.lengths.get(name, self.dims[name].size)
 
     def at(self, starts: Mapping[Expr, Int]) -> Tiles:
         return replace(self, starts={**self.starts, **starts})
@@ -72,21 +76,21 @@ class Tiles:
     def count(self, name: str) -> Int | int:
         """How many tiles cover a dimension."""
         tile = self.sizes[name]
-        return (self.integer(self.dims[name].size) + (tile - 1)) // tile
+        return (self.integer(self.length(name)) + (tile - 1)) // tile
 
     def is_ragged(self, name: str) -> bool:
         """Whether some tile reaches past the end of the dimension."""
-        size = self.dims[name].size
+        size = self.length(name)
         may_be_empty = size.number is None and range_of(normalized(size)).low < 1
         return divisor_of(size) % self.sizes[name] != 0 or may_be_empty
 
     def tail(self, names: Names, name: str) -> list[Bound]:
         """The bound that keeps what lies within dimension `name`, if any is needed."""
         slopes = tuple(-(each == name) for each in names)
-        return [Bound(slopes, self.dims[name].size - 1)] if self.is_ragged(name) else []
+        return [Bound(slopes, self.length(name) - 1)] if self.is_ragged(name) else []
 
     def _extent(self, name: str) -> Int | int:
-        size, tile = self.dims[name].size, self.sizes[name]
+        size, tile = self.length(name), self.sizes[name]
         if not self.is_ragged(name) or (size.number is not None and size.number <= tile):
             return min(tile, size.number or tile)
         if name != STREAM or size.number is not None or not self.family.spares_vector_unit:
@@ -97,28 +101,91 @@ class Tiles:
         is_last = self.starts[self.dims[name]].compare("eq", last)
         return Int(builder, builder.select(is_last, (length - last).value, builder.constant(tile, "index")))
 
-    def _view(self, load: Expr, names: Names, in_plane: bool) -> tuple[list[ir.Value], dict[str, object]]:
+    def _view(
+        self, access: Expr, names: Names, in_plane: bool, is_store: bool = False
+    ) -> tuple[list[ir.Value], dict[str, object]]:
         """The operands and the fields of a load or a store. `in_plane` gives it starts."""
         plane = [self.dims[name] for name in names]
-        steps = strides_of(load.args[0], plane)
-        assert steps is not None
+        address = address_of(access, plane)
+        assert address is not None
+        minor, run = address.run(plane, access.type)
+        if run > 1 and names[minor] in self.lengths:
+            # A length may cut a run. A load then goes on to the tensor's end, and its user masks the rest.
+            if not is_store:
+                lengths = {name: length for name, length in self.lengths.items() if name != names[minor]}
+                return replace(self, lengths=lengths)._view(access, names, in_plane)
+            run = 1
         if in_plane:
-            offset = normalized(load.args[0].substitute(dict.fromkeys(plane, constant(0))))
-            amounts = [self.integer(each) for each in (offset, *(d.size for d in plane), *steps, *plane)]
+            offset = normalized(address.offset.substitute(dict.fromkeys(plane, constant(0))))
+            sizes_and_more = (*map(self.length, names), *address.strides, *plane)
+            amounts = [
+                self.integer(each) for each in (constant(0) if address.page else offset, *sizes_and_more)
+            ]
         else:
-            sizes_and_strides = [*map(self._extent, names), *map(self.integer, steps)]
-            amounts = [self.uniform(load.args[0]), *sizes_and_strides]
+            sizes_and_strides = [*map(self._extent, names), *map(self.integer, address.strides)]
+            amounts = [0 if address.page else self.uniform(address.offset), *sizes_and_strides]
         numbers = [self.builder.integer(each).value for each in amounts]
-        minor, run = run_of(load, plane)
-        backward = tuple(axis for axis, step in enumerate(steps) if range_of(step).low < 0)
+        if address.page:
+            numbers[0] = self._pages(access, address, names, run)
+        backward = tuple(axis for axis, step in enumerate(address.strides) if range_of(step).low < 0)
         fields = {"minor": minor, "run": math.gcd(run, self.sizes[names[minor]]), "backward": backward}
-        return [self.buffers[load.detail, load.type], *numbers], fields
+        return [self.buffers[access.detail, access.type], *numbers], fields
+
+    def _pages(self, access: Expr, address: Address, names: Names, run: int) -> ir.Value:
+        """The offset of each page of the tile. Whatever a table says, a page stays inside its buffer."""
+        assert address.page is not None
+        builder, plane = self.builder, [self.dims[name] for name in names]
+        page = list(map(math.gcd, address.page, self.shape(names)))
+        offset = _without_division_by_padding(address.offset)
+        nodes = offset.nodes(lambda node: node.dims.isdisjoint(plane))
+        scalars = {node: self.uniform(node) for node in nodes if node.dims.isdisjoint(plane)}
+        highest = self._last_page(access, address, names, run) if address.is_looked_up else None
+
+        def body() -> ir.Value:
+            places = {
+                each: self.starts[each] + loop_index(builder, loop) * size
+                if size < tile
+                else self.starts[each]
+                for loop, (each, size, tile) in enumerate(zip(plane, page, self.shape(names), strict=True))
+            }
+            found = Int(builder, self._element(offset, scalars, places.__getitem__))
+            return (found if highest is None else found.apply(arith.MinUIOp, highest)).value
+
+        counts = [tile // size for tile, size in zip(self.shape(names), page, strict=True)]
+        return elementwise(builder, (), counts, "index", body).result
+
+    def _last_page(self, access: Expr, address: Address, names: Names, run: int) -> Int:
+        """The highest offset from which a page lies inside the buffer."""
+        assert address.page is not None
+        room = Int(self.builder, self.uniform(access.args[1])) - 1
+        for name, size, stride in zip(names, address.page, address.strides, strict=True):
+            extent = math.gcd(size, self.sizes[name]) if size else self._extent(name)
+            room = room - (self.builder.integer(extent) - 1) * self.integer(stride)
+        return room.at_least(0) // run * run
+
+    def _element(
+        self, formula: Expr, values: Mapping[Expr, ir.Value], position: Callable[[Expr], Int]
+    ) -> ir.Value:
+        """Within the body of an elementwise op, which has `values` for parts of the formula."""
+
+        def given(node: Expr) -> ir.Value | None:
+            if node not in values and node.op == "dim":
+                return position(node).value
+            if node not in values and node.op == "load":
+                # A gather. Padding may compute any offset, so it is kept inside the buffer.
+                offset, end = (Int(self.builder, emit(self.builder, arg, given)) for arg in node.args)
+                inside = offset.at_most(end - 1).at_least(0)
+                return self.builder.value(memref.LoadOp, self.buffers[node.detail, node.type], [inside.value])
+            return values.get(node)
+
+        return emit(self.builder, formula, given)
 
     def is_copy(self, formula: Expr, names: Names) -> bool:
-        """Whether the formula is a strided tile of a binding."""
+        """Whether the formula is a tile of a binding that is strided, at least within pages of its rows."""
         plane = [self.dims[name] for name in names]
         is_load = formula.op == "load" and formula.dims.issuperset(plane)
-        return is_load and strides_of(formula.args[0], plane) is not None
+        address = address_of(formula, plane) if is_load else None
+        return address is not None and (address.page is None or len(names) == 2)
 
     def tile(self, formula: Expr, names: Names, in_plane: bool = False) -> ir.Value:
         """The tile of `formula` over the dimensions `names`. Loads past the end of a dimension give zero."""
@@ -160,23 +227,12 @@ class Tiles:
         tiled = [node for node in inputs if spanned(node)]
         operands = [(self.tile(n, spanned(n)), [names.index(name) for name in spanned(n)]) for n in tiled]
 
+        def position(node: Expr) -> Int:
+            loop = next(i for i, name in enumerate(names) if self.dims[name] == node)
+            return loop_index(self.builder, loop) + self.starts[node]
+
         def body(*arguments: ir.Value) -> ir.Value:
-            values = scalars | dict(zip(tiled, arguments, strict=True))
-
-            def given(node: Expr) -> ir.Value | None:
-                if node not in values and node.op == "dim":
-                    loop = next(i for i, name in enumerate(names) if self.dims[name] == node)
-                    return (loop_index(self.builder, loop) + self.starts[node]).value
-                if node not in values and node.op == "load":
-                    # A gather. Padding may compute any offset, so it is kept inside the buffer.
-                    offset, end = (Int(self.builder, emit(self.builder, arg, given)) for arg in node.args)
-                    inside = offset.at_most(end - 1).at_least(0)
-                    return self.builder.value(
-                        memref.LoadOp, self.buffers[node.detail, node.type], [inside.value]
-                    )
-                return values.get(node)
-
-            return emit(self.builder, formula, given)
+            return self._element(formula, scalars | dict(zip(tiled, arguments, strict=True)), position)
 
         return elementwise(self.builder, operands, self.shape(names), formula.type, body).result
 
@@ -217,7 +273,7 @@ class Tiles:
         return builder.branch(wraps, as_written, [tile]).result
 
     def store(self, target: Expr, tile: ir.Value, names: Names, transfer: Transfer | None) -> None:
-        view, fields = self._view(target, names, transfer is not None and transfer.is_bulk)
+        view, fields = self._view(target, names, transfer is not None and transfer.is_bulk, is_store=True)
         if transfer is not None and transfer.is_staged:
             tile = TransferOp.create(self.builder.point, tile, transfer.operand).result
         StoreOp.create(self.builder.point, tile, view, **fields)

@@ -26,6 +26,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import hal, iree_codegen
@@ -58,7 +59,7 @@ class Grid:
         self.tiles, self.structure, self.hardware, self.skippable = tiles, structure, hardware, skippable
         self.builder = builder = tiles.builder
         self.parts = [builder.integer(tiles.count(name)) for name in structure.problem.columns]
-        self.rows = builder.integer(tiles.count(ROWS))
+        self.rows = builder.integer(replace(tiles, lengths={}).count(ROWS))
         self.columns = functools.reduce(Int.at_least, self.parts)
         self.sizes = [builder.integer(tiles.integer(each.size)) for each in structure.batch]
         self.batch = math.prod(self.sizes, start=builder.integer(1))
@@ -76,7 +77,8 @@ class Grid:
     def one_workgroup_each(self) -> dict[Expr, Int]:
         """Where this workgroup's tile is."""
         builder, number, chiplets = self.builder, self._launch(self.total), self.hardware.chiplets
-        if chiplets > 1:
+        # Where sequences differ in length, a range of its own would leave one chiplet with the longest.
+        if chiplets > 1 and not self.structure.lengths:
             sets = _greatest_common_divisor(self.batch, chiplets) if self.skippable else chiplets
             number = _in_one_range_for_each(number, self.total, builder.integer(sets))
         if self.stripe > 1:

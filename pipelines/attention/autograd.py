@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 
-from layout_passes.pipelines.attention.inputs import NO_MASK_GRADIENT, check_plain
+from layout_passes.pipelines.attention.inputs import DIFFERENTIABLE, check_gradients, check_plain
 from layout_passes.pipelines.attention.variant import Job
 from layout_passes.pipelines.errors import AttentionError
 
 Run = Callable[[Job, dict[str, Any]], list[Any]]
 
-_NAMES = ("query", "key", "value", "attn_mask")
-
 
 class _AttentionFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, run: Run, *inputs: Any) -> tuple[Any, Any]:
-        output, lse = run("forward+lse", dict(zip(_NAMES, inputs, strict=False)))
-        ctx.run = run
+    def forward(ctx: Any, run: Run, names: tuple[str, ...], *inputs: Any) -> tuple[Any, Any]:
+        output, lse = run("forward+lse", dict(zip(names, inputs, strict=True)))
+        ctx.run, ctx.names = run, names
         ctx.save_for_backward(output, lse, *inputs)
         ctx.mark_non_differentiable(lse)
         ctx.set_materialize_grads(False)
@@ -32,17 +30,17 @@ class _AttentionFunction(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled():
             raise AttentionError("attention has no second derivative here: drop create_graph=True")
         if (gradient := gradients[0]) is None:
-            return (None,) * (1 + len(inputs))
+            return (None,) * (2 + len(inputs))
         if gradient.is_neg() or gradient._is_zerotensor():  # Autograd's doing, which the caller cannot undo.
             gradient = gradient.clone()
-        arrays = dict(zip(_NAMES, inputs, strict=False))
+        arrays = dict(zip(ctx.names, inputs, strict=True))
         arrays |= {"output": output, "grad_output": gradient, "lse": lse}
         check_plain(arrays)
         # The gradient of a sum is one number, broadcast. A copy costs less than a kernel that gathers.
         if gradient.stride(-1) != 1:
             arrays["grad_output"] = gradient.contiguous()
-        results = ctx.run("backward", arrays)
-        return (None, *results, *[None] * (len(inputs) - 3))
+        results = dict(zip(DIFFERENTIABLE, ctx.run("backward", arrays), strict=False))
+        return (None, None, *map(results.get, ctx.names))
 
 
 def differentiable(run: Run, inputs: dict[str, Any]) -> tuple[Any, Any]:
@@ -52,8 +50,7 @@ def differentiable(run: Run, inputs: dict[str, Any]) -> tuple[Any, Any]:
             raise AttentionError(
                 f"{name} is a {type(array).__name__}, but autograd needs every input to be a tensor"
             )
-    if "attn_mask" in inputs and inputs["attn_mask"].requires_grad:
-        raise AttentionError(NO_MASK_GRADIENT)
+    check_gradients(inputs)
     function: Any = _AttentionFunction
-    output, lse = function.apply(run, *inputs.values())
+    output, lse = function.apply(run, tuple(inputs), *inputs.values())
     return output, lse

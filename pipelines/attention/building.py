@@ -66,17 +66,21 @@ def _with_program(variant: Variant, stages: list[Stage]) -> list[Stage]:
     from layout_passes.pipelines.driver.stages import Stage
 
     def build(compilation: Compilation) -> None:
-        build_main(compilation.module, variant)
+        hardware = find_target(str(compilation.options.target))
+        build_main(compilation.module, variant, hardware)
         # IREE gives each of a backward pass's row sums a workgroup, which takes four times as long.
         compilation.plans_row_sums = variant.job == "backward"
-        compilation.typical_length = variant.typical_length(find_target(str(compilation.options.target)))
+        compilation.typical_length = variant.typical_length(hardware)
 
+    if variant.chunk or variant.splits:  # Its dispatches are as they should be.
+        stages = [stage for stage in stages if stage.name not in ("regions", "graph", "merges")]
     return [Stage("program", "start", build), *stages]
 
 
 def _check_is_planned(variant: Variant, result: CompileResult) -> None:
-    """Left to IREE, the same program would hold every score in memory."""
-    chains = sum(bool(kernel.planning and kernel.planning.problem.is_chain) for kernel in result.kernels)
-    if chains != (wanted := 2 if variant.job == "backward" else 1):
+    """Left to IREE, the same program would hold every score in memory, and read past each length."""
+    problems = [kernel.planning.problem for kernel in result.kernels if kernel.planning]
+    chains = sum(problem.is_chain and (problem.is_ragged or not variant.chunk) for problem in problems)
+    if chains != (wanted := 2 if variant.job == "backward" or variant.splits else 1):
         message = f"the planner took {chains} of the {wanted} attention kernels; drop any IREE flags"
         raise LayoutError([Diagnostic("error", _SOURCE_NAME, 0, 0, message)])

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.execution import Execution, bind, without_kernels
 from layout_passes.pipelines.attention.inputs import plain_inputs
-from layout_passes.pipelines.attention.problem import CausalMask, Settings, describe
+from layout_passes.pipelines.attention.packed import NO_CACHE_GRADIENT, TABLES, check_entries, describe_packed
+from layout_passes.pipelines.attention.problem import Call, CausalMask, describe
+from layout_passes.pipelines.attention.settings import Longest, Settings
 from layout_passes.pipelines.attention.variant import Job, Variant
+from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.runtime.arrays import Library, View, is_tensor, library_of
 from layout_passes.pipelines.runtime.devices import Destination, common_place
-from layout_passes.pipelines.runtime.memory import Place
+from layout_passes.pipelines.runtime.memory import HOST, ArrayLayout, Place
 
 _MOST_EXECUTIONS = 512
+
+_CAST_INPUTS = ("query", "key", "value", "attn_mask")
+
+Known = CausalMask | Longest | None
+"""What a call says of its sequences, besides its arrays."""
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -35,6 +43,22 @@ def outside_torch_compile(function: Callable[_Arguments, Any]) -> Callable[_Argu
     return call
 
 
+def described(job: Job, operands: Mapping[str, ArrayLayout], settings: Settings, known: Known) -> Call:
+    if isinstance(known, Longest):
+        return describe_packed(job, operands, settings, known)
+    return describe(job, operands, settings, known)
+
+
+def check_tables(job: Job, views: Mapping[str, View], settings: Settings, longest: Longest) -> Longest:
+    """For host arrays. If some token is in no sequence, the result picks the program that zeroes it."""
+    operands = {name: view.layout for name, view in views.items()}
+    describe_packed(job, operands, settings, longest)
+    tables = {name: views[name].data for name in TABLES if name in views}
+    check_entries(tables, operands, longest)
+    is_covered = tables["cu_seq_q"][-1] - tables["cu_seq_q"][0] == operands["query"].shape[0]
+    return longest if is_covered else longest._replace(queries=max(2, longest.queries))
+
+
 class Caller:
     """Attention with fixed settings. `program_for` gives a program that covers a variant, for a device."""
 
@@ -47,10 +71,14 @@ class Caller:
         self._settings, self._device_for, self._program_for = settings, device_for, program_for
         self._executions: dict[object, Execution] = {}
 
-    def attend(self, inputs: dict[str, Any], return_lse: bool) -> Any:
+    def attend(self, inputs: dict[str, Any], return_lse: bool, longest: Longest | None = None) -> Any:
         """The forward pass, recorded for autograd where torch would record its own."""
         inputs, causal_mask = plain_inputs(inputs)
-        run = functools.partial(self._run, causal_mask)
+        run = functools.partial(self._run, longest or causal_mask)
+        if return_lse and "sinks" in inputs and 0 in getattr(inputs["key"], "shape", ()):
+            raise AttentionError(
+                "key is empty, so no kernel runs: the log-sum-exp is that of the sinks alone"
+            )
         if is_tensor(inputs["query"]):
             torch = sys.modules["torch"]
             kind = "cuda" if inputs["query"].is_cuda else "cpu"
@@ -58,37 +86,39 @@ class Caller:
                 dtype = torch.get_autocast_dtype(kind)
                 castable = (torch.float16, torch.bfloat16, torch.float32)
                 inputs = {
-                    name: x.to(dtype) if is_tensor(x) and x.dtype in castable else x
+                    name: x.to(dtype) if name in _CAST_INPUTS and is_tensor(x) and x.dtype in castable else x
                     for name, x in inputs.items()
                 }
             if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs.values()):
                 with NO_FORK:
                     from layout_passes.pipelines.attention.autograd import differentiable
 
+                if "seqused_k" in inputs:
+                    raise AttentionError(NO_CACHE_GRADIENT)
                 output, lse = differentiable(run, inputs)
                 return (output, lse) if return_lse else output
         return tuple(run("forward+lse", inputs)) if return_lse else run("forward", inputs)[0]
 
-    def gradients(self, inputs: dict[str, Any]) -> list[Any]:
+    def gradients(self, inputs: dict[str, Any], longest: Longest | None = None) -> list[Any]:
         inputs, causal_mask = plain_inputs(inputs)
-        return self._run(causal_mask, "backward", inputs)
+        return self._run(longest or causal_mask, "backward", inputs)
 
-    def _run(self, causal_mask: CausalMask | None, job: Job, inputs: dict[str, Any]) -> list[Any]:
-        execution, library, views = self.bound(causal_mask, job, inputs)
+    def _run(self, known: Known, job: Job, inputs: dict[str, Any]) -> list[Any]:
+        execution, library, views = self.bound(known, job, inputs)
         return execution(library, views)
 
-    def bound(
-        self, causal_mask: CausalMask | None, job: Job, inputs: dict[str, Any]
-    ) -> tuple[Execution, Library, list[View]]:
+    def bound(self, known: Known, job: Job, inputs: dict[str, Any]) -> tuple[Execution, Library, list[View]]:
         library = library_of(inputs["query"])
         views = [library.view(name, array) for name, array in inputs.items()]
-        kind = (job, causal_mask, *[view[:2] for view in views])
+        if isinstance(known, Longest) and all(view.place == HOST for view in views):
+            known = check_tables(job, dict(zip(inputs, views, strict=True)), self._settings, known)
+        kind = (job, known, *inputs, *[view[:2] for view in views])
         execution = self._executions.get(kind)
         if execution is None:
             named = dict(zip(inputs, views, strict=True))
             place = common_place({name: view.place for name, view in named.items()})
             operands = {name: view.layout for name, view in named.items()}
-            call = describe(job, operands, self._settings, causal_mask)
+            call = described(job, operands, self._settings, known)
             device = self._device_for(place)
             if call.is_empty:
                 execution = without_kernels(call)

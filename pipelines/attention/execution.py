@@ -41,9 +41,13 @@ class Execution(Protocol):
 
 def bind(call: Call, compiled: Compiled, device: Destination) -> Execution:
     lengths = [each.span + each.skew // ITEM_BYTES[each.dtype] for each in call.operands.values()]
-    (scale,) = struct.unpack("I", struct.pack("f", call.scale))
-    work = compiled.schedule.evaluate([*lengths, *call.integers(compiled.variant), scale])
-    launches = [fitted(each, compiled.kernels[each.kernel], device.target) for each in work.launches]
+    variant = compiled.variant
+    factors = [*[call.settings.v_scale] * variant.scales_values, call.scale]
+    bits = struct.unpack(f"{len(factors)}I", struct.pack(f"{len(factors)}f", *factors))
+    work = compiled.schedule.evaluate([*lengths, *call.on(variant, device.hardware).integers(variant), *bits])
+    launches = [
+        fitted(each, compiled.kernels[each.kernel], device.target) for each in work.launches if all(each.grid)
+    ]
     work = work._replace(launches=launches)
     execution: Execution = (
         functools.partial(_in_simulator, call, compiled, work)
@@ -70,7 +74,7 @@ def _as_zeros_and_ones(mask: View) -> View:
 
 def without_kernels(call: Call) -> Execution:
     """With no rows there is nothing to compute, and with no keys every row is fully masked."""
-    values = (0, 0, 0) if call.variant.job == "backward" else (0, -math.inf)
+    values = (0,) * len(call.results) if call.variant.job == "backward" else (0, -math.inf)
     return lambda library, _: [library.full(*pair) for pair in zip(call.results, values, strict=False)]
 
 

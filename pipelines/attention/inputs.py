@@ -13,13 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from layout_passes.pipelines.attention.packed import TABLES
 from layout_passes.pipelines.attention.problem import CausalMask
+from layout_passes.pipelines.attention.settings import is_array
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.arrays import dtype_name, is_tensor
 from layout_passes.pipelines.runtime.memory import ArrayLayout
 
 _NUMPY_TYPES = (np.ndarray, np.memmap, np.matrix)
-NO_MASK_GRADIENT = "attn_mask requires a gradient, which would be as large as the scores: detach it"
+HEAD_INPUTS = ("sinks", "alibi_slopes", "k_scale", "v_scale")
+DIFFERENTIABLE = ("query", "key", "value", "sinks")
+"""In the order of the backward pass's results."""
 # Stands for "any length". It is odd, so that no alignment is inferred from it.
 _SOME_LENGTH = 1021
 
@@ -31,8 +35,11 @@ class ArraySpec:
     shape: Sequence[int | None]
     dtype: Any
 
-    def layout(self, name: str, has_heads: bool) -> ArrayLayout:
-        fixed = [] if name == "attn_mask" else [*self.shape[-1:], *list(self.shape[-3:-2]) * has_heads]
+    def layout(self, name: str, has_heads: bool, is_packed: bool = False) -> ArrayLayout:
+        if name in HEAD_INPUTS or is_packed:
+            fixed = [] if name in TABLES else list(self.shape[-1:] if name in HEAD_INPUTS else self.shape[1:])
+        else:
+            fixed = [] if name == "attn_mask" else [*self.shape[-1:], *list(self.shape[-3:-2]) * has_heads]
         if None in fixed or not all(
             size is None or (isinstance(size, int | np.integer) and size >= 0) for size in self.shape
         ):
@@ -40,13 +47,41 @@ class ArraySpec:
                 f"{name} has shape {tuple(self.shape)}, but sizes must be whole numbers, and only batch "
                 "sizes and lengths may be None"
             )
-        shape = [_SOME_LENGTH if size is None else int(size) for size in self.shape]
+        shape = [_SOME_LENGTH + name.startswith("cu_") if size is None else int(size) for size in self.shape]
         return ArrayLayout.dense(shape, dtype_name(self.dtype))
 
 
-def named_inputs(query: Any, key: Any, value: Any, attn_mask: Any) -> dict[str, Any]:
+def named_inputs(query: Any, key: Any, value: Any, attn_mask: Any, *of_heads: Any) -> dict[str, Any]:
+    """Those that are given. `of_heads` are as in `HEAD_INPUTS`."""
     inputs = {"query": query, "key": key, "value": value}
-    return inputs if attn_mask is None else inputs | {"attn_mask": attn_mask}
+    if attn_mask is not None:
+        inputs["attn_mask"] = attn_mask
+    for name, array in zip(HEAD_INPUTS, of_heads, strict=False):
+        if array is not None and (is_array(array) or not name.endswith("scale")):
+            inputs[name] = array
+    return inputs
+
+
+def packed_inputs(query: Any, key: Any, value: Any, *others: Any) -> dict[str, Any]:
+    """`others` are as in `TABLES`, and then as in `HEAD_INPUTS`. Pages leave no use for `cu_seq_k`."""
+    given = zip(TABLES, others, strict=False)
+    tables = {name: table for name, table in given if table is not None or name == "cu_seq_q"}
+    if "block_table" in tables:
+        tables.pop("cu_seq_k", None)
+    return named_inputs(query, key, value, None, *others[len(TABLES) :]) | tables
+
+
+def wants_lse(return_aux: Any) -> bool:
+    if return_aux is not None and not hasattr(return_aux, "lse"):
+        raise AttentionError(f"return_aux is {return_aux!r}, but must be an AuxRequest, or None")
+    return return_aux is not None and bool(return_aux.lse)
+
+
+def check_gradients(inputs: Mapping[str, Any]) -> None:
+    for name in (name for name, array in inputs.items() if getattr(array, "requires_grad", False)):
+        if name not in DIFFERENTIABLE:
+            why = "would be as large as the scores" if name == "attn_mask" else "is not computed here"
+            raise AttentionError(f"{name} requires a gradient, which {why}: detach it")
 
 
 def plain_inputs(

@@ -1,7 +1,7 @@
 """Builds `@main` for a variant, out of tensors whose dimensions are named loops.
 
-    query = builder.read("query")                                   # batch0, head, row, depth
-    scores = builder.contract(("batch0", HEAD, ROW, KEY), query, builder.read("key"))
+    query, key = frame.read("query"), frame.read("key")             # batch0, head, row or key, depth
+    scores = builder.contract(("batch0", HEAD, ROW, KEY), query, key)
 
 The names give each op its indexing maps: here `depth` is summed, as the result lacks it. Loops of size 1 are
 left out. Each input is a flat buffer, read through strides that are known only at run time. So one program
@@ -11,13 +11,18 @@ serves every length, every transposition and every broadcast, and no input is co
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, linalg, tensor, util
 
-from layout_passes.ir.builder import Builder
-from layout_passes.ir.tensors import generic, loop_index, tensor_type
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.ir.builder import Builder, Int
+from layout_passes.ir.names import MAP_STORE
+from layout_passes.ir.tensors import generic, loop_index, loop_maps, score_index, tensor_type
+from layout_passes.pipelines.attention.parts import MOST_PARTS
+from layout_passes.pipelines.attention.small_floats import converts, from_byte
 from layout_passes.pipelines.attention.variant import (
     COLUMN,
     DEPTH,
@@ -26,12 +31,15 @@ from layout_passes.pipelines.attention.variant import (
     HEAD,
     KEY,
     LONGEST,
-    Reading,
+    MERGES,
+    PAGE,
+    PART,
     Variant,
 )
 
 Loops = Sequence[str]
 Body = Callable[..., ir.Value]
+IndexOf = Callable[[str], Int]
 
 
 class Indexed(NamedTuple):
@@ -42,9 +50,11 @@ class Indexed(NamedTuple):
 
 
 class MainBuilder(Builder):
-    """`@main` takes the buffers, the dynamic sizes, each buffer's offset and strides, and the scale."""
+    """`@main` takes the buffers, the dynamic sizes and other numbers, each buffer's offset and strides, and
+    the factors, of which the scale is the last.
+    """
 
-    def __init__(self, module: ir.Operation, variant: Variant) -> None:
+    def __init__(self, module: ir.Operation, variant: Variant, hardware: Hardware) -> None:
         at_end = ir.InsertionPoint(module.regions[0].blocks[0])
         untyped = ir.TypeAttr.get(ir.FunctionType.get([], []))
         self._function = util.FuncOp("main", untyped, sym_visibility="public", ip=at_end)
@@ -52,20 +62,29 @@ class MainBuilder(Builder):
         super().__init__(ir.InsertionPoint(self._entry))
         self.variant = variant
         self._static_sizes = variant.sizes
-        self._loops: tuple[str, ...] = ()  # Those of the op whose body is being built.
+        self._hardware = hardware
+        # The loops of the op whose body is being built, and what gives the position along one.
+        self._loops: tuple[str, ...] = ()
+        self._position: Callable[[int], Int] = partial(loop_index, self)
         self._readings = {each.name: each for each in variant.inputs}
 
-        self._buffers = {each.name: self._argument(tensor_type([None], each.type)) for each in variant.inputs}
+        self._buffers = {
+            name: self._argument(tensor_type([None], self.type_of(name))) for name in self._readings
+        }
         self.dynamic_sizes: dict[str, ir.Value] = {}
         for loop in (loop for loop, size in variant.sizes.items() if size is None):
             divisor = max(variant.mask.run, 1) if variant.mask and loop == KEY else 1
-            self.dynamic_sizes[loop] = self._bounded_argument(divisor, divisor, LONGEST)
+            divisor = variant.page or divisor if loop == KEY else divisor
+            least, most = {MERGES: (0, 1), PART: (1, MOST_PARTS)}.get(loop, (divisor, LONGEST))
+            self.dynamic_sizes[loop] = self._bounded_argument(divisor & -divisor, least, most)
+        self.numbers = {name: Int(self, self._bounded_argument(1, 0, LONGEST)) for name in variant.numbers}
         self._offsets, self._strides = {}, {}
         for reading in variant.inputs:
             self._offsets[reading.name] = self._bounded_argument(reading.run, 0, LONGEST)
             for loop in variant.strided_loops(reading):
-                most = FURTHEST if loop in (*variant.batch, HEAD, GROUP) else LONGEST
+                most = FURTHEST if loop in (*variant.batch, HEAD, GROUP, PAGE) else LONGEST
                 self._strides[reading.name, loop] = self._bounded_argument(reading.run, 0, most)
+        self.factors = {"v_scale": self._argument("f32")} if variant.scales_values else {}
         given_scale = self._argument("f32")
         self.scale = self.number(variant.depth**-0.5) if variant.default_scale else given_scale
 
@@ -87,6 +106,9 @@ class MainBuilder(Builder):
     def number(self, value: float) -> ir.Value:
         return self.constant(value, "f32")
 
+    def equals(self, value: ir.Value, number: float) -> ir.Value:
+        return self.value(arith.CmpFOp, arith.CmpFPredicate.OEQ, value, self.number(number))
+
     def widen(self, value: ir.Value) -> ir.Value:
         return value if value.type == self.type("f32") else self.value(arith.ExtFOp, self.type("f32"), value)
 
@@ -94,11 +116,14 @@ class MainBuilder(Builder):
         element = self.type(self.variant.type)
         return value if value.type == element else self.value(arith.TruncFOp, element, value)
 
-    def index(self, loop: str) -> ir.Value:
+    def index(self, loop: str) -> Int:
         """Within a body, the position along a loop."""
         if loop not in self._loops:
-            return self.constant(0, "index")
-        return loop_index(self, self._loops.index(loop)).value
+            return self.integer(0)
+        return self.once(("index", loop), lambda: self._position(self._loops.index(loop)))
+
+    def size(self, loop: str) -> Int:
+        return self.integer(self._static_sizes[loop] or self.dynamic_sizes[loop])
 
     def _kept(self, loops: Loops) -> tuple[str, ...]:
         # The sums keep their loops, so that they stay contractions.
@@ -129,6 +154,7 @@ class MainBuilder(Builder):
         return Indexed(op.result, empty.loops)
 
     def _generic(self, inputs: Sequence[Indexed], start: Indexed, body: Body) -> Indexed:
+        self._position = partial(loop_index, self)
         self._loops = loops = tuple(dict.fromkeys(loop for each in (start, *inputs) for loop in each.loops))
         init, *operands = ((each.value, list(map(loops.index, each.loops))) for each in (start, *inputs))
         return Indexed(generic(self, operands, init, len(loops), body).result, start.loops)
@@ -144,37 +170,66 @@ class MainBuilder(Builder):
 
         return self._generic([lhs, rhs], self.filled(loops, 0), body)
 
-    def attention(self, name: str, inputs: Sequence[Indexed], starts: Sequence[Indexed]) -> list[Indexed]:
+    def attention(
+        self, name: str, inputs: Sequence[Indexed], starts: Sequence[Indexed], region: Body
+    ) -> list[Indexed]:
         """One of IREE's two attention ops. `inputs` are the query, key, value and any mask."""
-        loops = self._kept(list(self.variant.sizes))
         operands = [*inputs[:3], Indexed(self.scale, ()), *inputs[3:], *starts]
-        dims = ([ir.AffineDimExpr.get(loops.index(loop)) for loop in each.loops] for each in operands)
-        maps = [ir.AffineMapAttr.get(ir.AffineMap.get(len(loops), 0, used)) for used in dims]
-        attributes = {"indexing_maps": ir.ArrayAttr.get(maps)}
+        loops = tuple(loop for loop in self._static_sizes if any(loop in each.loops for each in operands))
+        attributes = {"indexing_maps": loop_maps(len(loops), (map(loops.index, x.loops) for x in operands))}
         if len(starts) > 1:  # So that the maximum and the sum give a natural logarithm.
             attributes["decomposition_config"] = ir.DictAttr.get({"use_exp2": ir.BoolAttr.get(False)})
         types, values = [each.value.type for each in starts], [each.value for each in operands]
         op = self.op(name, types, values, attributes, regions=1)
-        with self.inside(op.regions[0], ["f32"]) as score:
-            self.op("iree_linalg_ext.yield", (), score)
+        self._loops, self._position = loops, partial(score_index, self)
+        with self.inside(op.regions[0], ["f32"]) as (score,):
+            self.op("iree_linalg_ext.yield", (), [region(score)])
         return _results(op, starts)
 
-    def read(self, name: str) -> Indexed:
-        reading = self._readings[name]
-        loops = self.variant.loops_of(reading)
-        return self.map(loops, reading.type, [], lambda: self._element(reading, self.index))
+    def scatter(
+        self, value: Indexed, whole: Indexed, index_of: IndexOf, conditions: Callable[[], list[ir.Value]]
+    ) -> Indexed:
+        """`whole` with the elements of `value` that meet the conditions, each at its indices."""
+        op = self.op(MAP_STORE, [whole.value.type], [value.value, whole.value], regions=1)
+        with self.inside(op.regions[0], ["index"] * len(value.loops)) as position:
+            self._loops, self._position = value.loops, lambda loop: Int(self, position[loop])
+            place = [index_of(loop).value for loop in whole.loops]
+            self.op("iree_linalg_ext.yield", (), [*place, self.all_of(conditions())])
+        return Indexed(op.result, whole.loops)
 
-    def _element(self, reading: Reading, index_of: Callable[[str], ir.Value]) -> ir.Value:
-        offset = self._offsets[reading.name]
+    def extract(self, source: Indexed, index_of: IndexOf) -> ir.Value:
+        return self.value(tensor.ExtractOp, source.value, [index_of(loop).value for loop in source.loops])
+
+    def type_of(self, name: str) -> str:
+        """What an input is loaded as: bytes, for an fp8 that the GPU does not know."""
+        element = self._readings[name].type
+        return "i8" if element.startswith("f8") and not converts(self._hardware, element) else element
+
+    def decoded(self, name: str, read: Indexed) -> Indexed:
+        """Keys or values in the query's type, which holds every fp8."""
+        element = self._readings[name].type
+
+        def widened(value: ir.Value) -> ir.Value:
+            if self.type_of(name) != element:
+                value = from_byte(self, value, element)
+            elif self.variant.type == "f16":
+                value = self.value(arith.ExtFOp, self.type("f16"), value)
+            return value if str(value.type) == self.variant.type else self.narrow(self.widen(value))
+
+        return (
+            read if element == self.variant.type else self.map(read.loops, self.variant.type, [read], widened)
+        )
+
+    def element(self, name: str, index_of: IndexOf) -> ir.Value:
+        """Of an input."""
+        reading, offset = self._readings[name], self._offsets[name]
         for loop in self.variant.strided_loops(reading):
-            index = index_of(loop)
-            if loop == HEAD and reading.repeat > 1:
-                index = self.value(arith.DivUIOp, index, self.constant(reading.repeat, "index"))
-            step = self.value(arith.MulIOp, index, self._strides[reading.name, loop])
+            index = index_of(loop) // (reading.repeat if loop == HEAD else 1)
+            step = self.value(arith.MulIOp, index.value, self._strides[name, loop])
             offset = self.value(arith.AddIOp, offset, step)
         if reading.run:
-            offset = self.value(arith.AddIOp, offset, index_of(self.variant.loops_of(reading)[-1]))
-        return self.value(tensor.ExtractOp, self._buffers[reading.name], [offset])
+            offset = self.value(arith.AddIOp, offset, index_of(self.variant.loops_of(name)[-1]).value)
+        return self.value(tensor.ExtractOp, self._buffers[name], [offset])
 
 
 def _results(op: ir.Operation, like: Sequence[Indexed]) -> list[Indexed]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from layout_passes.dialect.hardware import Hardware
+from layout_passes.pipelines.attention.parts import Split, split_as_asked, split_for_decode, split_for_prefill
+from layout_passes.pipelines.attention.settings import Longest, Settings
 from layout_passes.pipelines.attention.variant import (
     ANY_STRIDE,
     COLUMN,
@@ -15,29 +18,39 @@ from layout_passes.pipelines.attention.variant import (
     GROUP,
     HEAD,
     KEY,
+    KEY_SLOT,
     LONGEST,
+    MERGES,
+    PART,
     ROW,
+    SEQUENCE,
+    SLOT,
     Job,
     Reading,
     Variant,
 )
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.arrays import Result
-from layout_passes.pipelines.runtime.memory import ITEM_BYTES, ArrayLayout, Shape
+from layout_passes.pipelines.runtime.memory import FP8, ITEM_BYTES, ArrayLayout, Shape
 from layout_passes.planning.limits import LARGEST_HEAD, TILE_REACH
 
-ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "bool": "i8"}
+ELEMENTS = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "bool": "i8",
+    "int32": "i32",
+    "int64": "i64",
+}
+ELEMENTS |= {name: f"f8{name.removeprefix('float8_').upper()}" for name in FP8}
 
+_FLOATS = ("float16", "bfloat16", "float32")
+_LARGEST_SCALE = 1e38
+_DECODE_TILE = 16  # Rows.
 _WIDEST_LOAD = 16
 _MASK_RUN = 8
 _LARGE_LENGTH, _LARGE_ROWS = 2048, 1 << 17  # The latter counts every head and batch entry.
 _LARGEST_TILE = {GROUP: 512, ROW: 512, **dict.fromkeys((KEY, DEPTH, COLUMN), LARGEST_HEAD)}
-
-
-class Settings(NamedTuple):
-    is_causal: bool = False
-    scale: float | None = None
-    enable_gqa: bool = False
 
 
 class CausalMask(NamedTuple):
@@ -58,29 +71,58 @@ class Call:
     strides: Mapping[str, Mapping[str, int]]
     scale: float
     results: tuple[Result, ...]
+    settings: Settings
+    longest: Longest | None = None
+    numbers: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:
         return 0 in self.sizes.values()
 
+    def on(self, variant: Variant, hardware: Hardware) -> Call:
+        """With the sizes and numbers that depend on the program and the GPU."""
+        sizes, numbers = dict(self.sizes), dict(zip(("left", "right"), self.settings.window, strict=True))
+        if variant.chunk:
+            # Two more sequences hold the tokens that are in none.
+            listed = sizes[SEQUENCE] + 2
+            sizes[SLOT] = sizes[SEQUENCE] if variant.one_row else sizes[ROW] // variant.chunk + listed
+            sizes[KEY_SLOT], numbers["halvings"] = sizes[KEY] // variant.chunk + listed, listed.bit_length()
+        if variant.splits:
+            sizes[PART], numbers["least"] = self._split(variant, hardware.units)
+            sizes[MERGES] = int(sizes[PART] > 1)
+        return replace(self, sizes=sizes, numbers=numbers)
+
+    def _split(self, variant: Variant, units: int) -> Split:
+        sizes, longest = self.sizes, self.longest or Longest(1, self.sizes[KEY], None)
+        if longest.splits:
+            return split_as_asked(longest.splits)
+        keys, (left, right) = min(longest.keys, sizes[KEY]), self.settings.window
+        if left >= 0 and (variant.one_row or right >= 0):
+            keys = min(keys, left + max(variant.chunk, 1) + right * (not variant.one_row))
+        if variant.one_row:
+            entries = sizes[SEQUENCE] if variant.chunk else math.prod(sizes[loop] for loop in variant.batch)
+            workgroups = entries * variant.heads * -(-variant.group // _DECODE_TILE)
+            return split_for_decode(workgroups, keys, units, is_ragged=bool(variant.chunk))
+        workgroups = -(-sizes[ROW] // variant.chunk) * variant.heads
+        return split_for_prefill(
+            workgroups, (longest.queries, keys), units, 4 * math.prod(self.results[0].shape)
+        )
+
     def integers(self, variant: Variant) -> list[int]:
         """The integer arguments of the program of `variant`, which must cover this problem's."""
         integers = [self.sizes[loop] for loop, size in variant.sizes.items() if size is None]
+        integers += [self.numbers[name] for name in variant.numbers]
         for access in variant.inputs:
             operand, strides = self.operands[access.name], self.strides[access.name]
             integers.append(operand.skew // ITEM_BYTES[operand.dtype])
             integers += [strides[loop] for loop in variant.strided_loops(access)]
         return integers
 
-    def for_backward(self, settings: Settings, causal_mask: CausalMask | None = None) -> Call:
-        """The backward pass of a forward problem, given a dense gradient."""
+    def for_backward(self) -> dict[str, ArrayLayout]:
+        """The operands of a forward problem's backward pass, given a dense gradient."""
         output = ArrayLayout.dense(self.results[0].shape, self.results[0].dtype)
-        saved = {
-            "output": output,
-            "grad_output": output,
-            "lse": ArrayLayout.dense(output.shape[:-1], "float32"),
-        }
-        return describe("backward", {**self.operands, **saved}, settings, causal_mask)
+        lse = ArrayLayout.dense(output.shape[1::-1] if self.longest else output.shape[:-1], "float32")
+        return {**self.operands, "output": output, "grad_output": output, "lse": lse}
 
 
 def describe(
@@ -88,7 +130,7 @@ def describe(
 ) -> Call:
     """`operands` are in the order of `Variant.inputs`. Raises AttentionError."""
     query, key, value = operands["query"], operands["key"], operands["value"]
-    _check_types(operands, settings)
+    check_types(operands, settings)
     _check_matrices(query, key, value)
     rank = max(len(query.shape), len(key.shape), len(value.shape))
     has_heads = rank > 3 or settings.enable_gqa
@@ -104,11 +146,12 @@ def describe(
     rows, depth, keys, columns = *query.shape[-2:], *value.shape[-2:]
     leading = tuple([*batch, heads] if has_heads else batch)[: None if rank > 2 else 0][-(rank - 2) :]
     output = (*leading, rows, columns)
-    _check_others(operands, (*leading, rows, keys), output)
+    check_others(operands, (*leading, rows, keys), output, output[:-1])
     if causal_mask:
         _check_causal_mask(causal_mask, rows, keys, settings)
     is_causal = settings.is_causal or causal_mask is not None
     lower_right = causal_mask is not None and causal_mask.corner == "lower right"
+    lower_right |= not is_causal and (max(settings.window) >= 0 or "alibi_slopes" in operands)
 
     sizes = {f"batch{i}": size for i, size in enumerate(batch)}
     outer = tuple(sizes)
@@ -116,6 +159,13 @@ def describe(
     one_row = rows == 1 and (lower_right or not is_causal) and job != "backward"
     strides, accesses = {}, []
     for name, operand in operands.items():
+        if name not in _MATRIX_LOOPS:
+            entries = dict(zip(outer, batch, strict=True))
+            of_keys = shapes["value" if name == "v_scale" else "key"][-3]
+            strides[name], access = head_input(name, operand, entries, sizes, of_keys)
+            check_reach(name, operand, strides[name], sizes, ())
+            accesses.append(access)
+            continue
         shape, steps = operand.shape, operand.strides
         if name == "lse":
             shape, steps = (*shape, 1), (*steps, 0)
@@ -127,27 +177,79 @@ def describe(
         else:
             own |= {HEAD: own[HEAD] * sizes[GROUP] * (shared > 1), GROUP: own[HEAD] * (sizes[GROUP] > 1)}
         inner = ROW if name == "lse" else _MATRIX_LOOPS[name][1]
-        own[inner] = own[inner] if sizes[inner] > 1 else 1
+        access = reading_of(name, operand, own, inner, sizes)
         if 0 not in sizes.values():
-            _check_reach(name, operand, own, sizes, one_row)
-        has_rows = name != "attn_mask" or own[ROW] != 0
-        run = _run(name, operand, own, inner, sizes[inner])
-        accesses.append(Reading(name, ELEMENTS[operand.dtype], run, has_rows, repeat))
+            check_reach(name, operand, own, sizes, (GROUP if one_row else ROW,))
+        accesses.append(replace(access, has_rows=name != "attn_mask" or own[ROW] != 0, repeat=repeat))
         strides[name] = own
 
-    scale = depth**-0.5 if settings.scale is None else settings.scale
-    default_scale = math.isclose(scale, depth**-0.5, rel_tol=1e-7)
+    scale, default_scale = scale_of(settings, depth)
     heads_and_sizes = (shared, sizes[GROUP], depth, columns)
     is_large = min(sizes[ROW], sizes[KEY]) >= _LARGE_LENGTH and math.prod(output[:-1]) >= _LARGE_ROWS
     kinds = (one_row, is_causal, default_scale, lower_right, is_large)
     variant = Variant(job, tuple(accesses), len(batch), *heads_and_sizes, *kinds)
+    window = settings.window[0] >= 0, settings.window[1] >= 0 and not (is_causal or one_row)
+    variant = replace(
+        variant, window=window, softcap=settings.softcap, scales_values=settings.v_scale != 1, splits=one_row
+    )
     results = [Result(output, query.dtype, output), Result(output[:-1], "float32", output[:-1])]
     if job == "backward":
         results = [
             _gradient(operands[name], shapes[name], batch, heads if name == "query" else shared)
             for name in shapes
         ]
-    return Call(variant, operands, sizes, strides, scale, tuple(results[: 1 if job == "forward" else None]))
+        results = [each._replace(dtype=query.dtype) for each in results]
+        results += sink_terms(operands, (*batch, heads, rows), len(batch))
+    wanted = tuple(results[: 1 if job == "forward" else None])
+    return Call(variant, operands, sizes, strides, scale, wanted, settings)
+
+
+def scale_of(settings: Settings, depth: int) -> tuple[float, bool]:
+    """With a number for `k_scale` in it, and whether that is the default."""
+    scale = (depth**-0.5 if settings.scale is None else settings.scale) * settings.k_scale
+    if not abs(scale) < _LARGEST_SCALE:
+        raise AttentionError(f"scale times k_scale is {scale}, but must be in float32's range")
+    return scale, math.isclose(scale, depth**-0.5, rel_tol=1e-7)
+
+
+def reading_of(
+    name: str, operand: ArrayLayout, strides: dict[str, int], inner: str, sizes: Mapping[str, int]
+) -> Reading:
+    """An innermost dimension of size 1 counts as contiguous, also in `strides`."""
+    strides[inner] = strides[inner] if sizes[inner] > 1 else 1
+    return Reading(name, ELEMENTS[operand.dtype], _run(name, operand, strides, inner, sizes[inner]))
+
+
+def head_input(
+    name: str, operand: ArrayLayout, entries: Mapping[str, int], sizes: Mapping[str, int], key_heads: int
+) -> tuple[dict[str, int], Reading]:
+    """The strides and reading of an input with a number for each head. `entries` are the batch's loops."""
+    is_scale = name.endswith("scale")
+    wanted = {HEAD: key_heads} if is_scale else {HEAD: sizes[HEAD] * sizes[GROUP]}
+    wanted = {**entries, **wanted} if name == "alibi_slopes" else wanted
+    if operand.dtype not in _FLOATS:
+        raise AttentionError(f"{name} is {operand.dtype}: convert it to float16, bfloat16 or float32")
+    shape, full = operand.shape, tuple(wanted.values())
+    if not _broadcasts(shape, full) or (name == "sinks" and shape != full):
+        form = "one number, or one for each key head" if is_scale else "a number for each query head"
+        raise AttentionError(f"{name} has shape {shape}, but must have {form}, as in {full}")
+    steps = [step * (size > 1) for size, step in zip(shape, operand.strides, strict=True)]
+    strides = dict(zip(wanted, [0] * (len(full) - len(shape)) + steps, strict=True))
+    if not is_scale:
+        strides |= {HEAD: strides[HEAD] * sizes[GROUP], GROUP: strides[HEAD]}
+    repeat = sizes[HEAD] // key_heads if is_scale and key_heads > 1 else 1
+    return strides, Reading(name, ELEMENTS[operand.dtype], ANY_STRIDE, repeat=repeat)
+
+
+def sink_terms(operands: Mapping[str, ArrayLayout], rows: Shape, head_axis: int) -> list[Result]:
+    """The gradient of any sinks, which is written as a term for each row."""
+    summed = tuple(axis for axis in range(len(rows)) if axis != head_axis)
+    return [Result(operands["sinks"].shape, "float32", rows, summed)] if "sinks" in operands else []
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 _MATRIX_LOOPS = {
@@ -159,12 +261,13 @@ _MATRIX_LOOPS = {
 }
 
 
-def _check_types(operands: Mapping[str, ArrayLayout], settings: Settings) -> None:
+def check_types(operands: Mapping[str, ArrayLayout], settings: Settings) -> None:
     dtype = operands["query"].dtype
     for name in ("key", "value", "output", "grad_output"):
-        if name in operands and operands[name].dtype != dtype:
+        allowed = (dtype, *FP8) if name in ("key", "value") else (dtype,)
+        if name in operands and operands[name].dtype not in allowed:
             raise AttentionError(f"query is {dtype} but {name} is {operands[name].dtype}: give them one type")
-    if dtype == "bool" or dtype not in ELEMENTS:
+    if dtype not in _FLOATS:
         raise AttentionError(
             f"query, key and value are {dtype}: convert them to float16, bfloat16 or float32"
         )
@@ -173,8 +276,8 @@ def _check_types(operands: Mapping[str, ArrayLayout], settings: Settings) -> Non
             f"lse is {operands['lse'].dtype}, but must be float32, as the forward pass gave it"
         )
     if mask := operands.get("attn_mask"):
-        if mask.dtype not in (allowed := dict.fromkeys(("bool", "float32", dtype))):
-            raise AttentionError(f"attn_mask is {mask.dtype}, but must be {' or '.join(allowed)}")
+        if mask.dtype not in (of_masks := dict.fromkeys(("bool", "float32", dtype))):
+            raise AttentionError(f"attn_mask is {mask.dtype}, but must be {' or '.join(of_masks)}")
         if settings.is_causal:
             raise AttentionError("attn_mask and is_causal=True are both given: put the triangle in the mask")
 
@@ -220,12 +323,10 @@ def _leading_sizes(
     return [min(sizes, default=1) for sizes in distinct]
 
 
-def _check_others(operands: Mapping[str, ArrayLayout], scores: Shape, output: Shape) -> None:
-    if mask := operands.get("attn_mask"):
-        pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-        if len(mask.shape) > len(scores) or any(size not in (1, wanted) for size, wanted in pairs):
-            raise AttentionError(f"attn_mask {mask.shape} does not broadcast to the scores' shape {scores}")
-    for name, wanted in (("output", output), ("grad_output", output), ("lse", output[:-1])):
+def check_others(operands: Mapping[str, ArrayLayout], scores: Shape, output: Shape, lse: Shape) -> None:
+    if (mask := operands.get("attn_mask")) and not _broadcasts(mask.shape, scores):
+        raise AttentionError(f"attn_mask {mask.shape} does not broadcast to the scores' shape {scores}")
+    for name, wanted in (("output", output), ("grad_output", output), ("lse", lse)):
         if name in operands and operands[name].shape != wanted:
             raise AttentionError(f"{name} has shape {operands[name].shape}, but these inputs give {wanted}")
 
@@ -241,9 +342,10 @@ def _check_causal_mask(mask: CausalMask, rows: int, keys: int, settings: Setting
         )
 
 
-def _check_reach(
-    name: str, operand: ArrayLayout, strides: Mapping[str, int], sizes: Mapping[str, int], one_row: bool
+def check_reach(
+    name: str, operand: ArrayLayout, strides: Mapping[str, int], sizes: Mapping[str, int], rows: Sequence[str]
 ) -> None:
+    """`rows` are the loops that a tile's rows run along."""
     item, remedy = ITEM_BYTES[operand.dtype], "pass a contiguous copy"
     if min(strides.values()) < 0:
         raise AttentionError(
@@ -259,7 +361,7 @@ def _check_reach(
         raise AttentionError(
             f"{name} has the strides {operand.strides}, and none may be above 2^48: {remedy}"
         )
-    tiled = (GROUP if one_row else ROW, KEY, DEPTH, COLUMN)
+    tiled = (*rows, KEY, DEPTH, COLUMN)
     reach = sum(strides.get(loop, 0) * min(sizes[loop], _LARGEST_TILE[loop]) for loop in tiled)
     if reach > min(LONGEST, TILE_REACH // item):
         if name == "attn_mask":  # Its rows are this far apart even when it is contiguous.

@@ -15,6 +15,12 @@ Job = Literal["forward", "forward+lse", "backward"]
 HEAD, GROUP, ROW, KEY, DEPTH, COLUMN = "head", "group", "row", "key", "depth", "column"
 """The loops after the batch. A key head serves a `group` of query heads; Q.K sums over `depth`."""
 
+SEQUENCE, PAGE, SLOT, KEY_SLOT, CHUNK, FIELD = "sequence", "page", "slot", "key slot", "chunk", "field"
+"""Those of a packed batch, where `row` and `key` count all its tokens. `sequences.py` has the slots."""
+
+PART, MERGES, BLANK = "part", "merges", "blank"
+"""Those of keys that are split. `forward.py` has them."""
+
 LONGEST = (1 << 30) - 1
 """The largest size of a loop, and stride within a tile. Kernels count those in 32 bits."""
 
@@ -26,6 +32,16 @@ ANY_STRIDE = 0
 
 _SHORT, _LONG = 1024, 4096
 _NARROW_HEAD = 64
+_CHUNK_ROWS, _CHUNK_ROWS_ON_CDNA = 128, 256  # Those of the tallest tile that pays.
+_ESSENTIAL = ("attn_mask", "output", "grad_output", "lse")
+_FIELDS = 6  # Of `sequences.Chunk`.
+_BLANK = 4  # The merge's head, which is all zeros. A lane takes as many columns at once.
+_SMALL_INPUTS: dict[str, tuple[str, ...]] = {
+    "sinks": (HEAD, GROUP),
+    **dict.fromkeys(("k_scale", "v_scale"), (HEAD,)),
+    **dict.fromkeys(("cu_seq_q", "cu_seq_k", "seqused_k"), (SEQUENCE,)),
+    "block_table": (SEQUENCE, PAGE),
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +59,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Variant:
-    """`inputs` are query, key, value and any mask; a backward pass adds output, grad_output and lse."""
+    """`inputs` are query, key, value, any mask, and what else is given; a backward pass's three come last."""
 
     job: Job
     inputs: tuple[Reading, ...]
@@ -56,9 +72,28 @@ class Variant:
     is_causal: bool
     default_scale: bool
     lower_right: bool = False
-    """Whether the causal triangle's diagonal ends at the last key, and need not start at the first."""
+    """Whether the diagonal of a triangle or a window ends at the last key, wherever it starts."""
     is_large: bool = False
     """Whether it is planned for long sequences that fill the GPU many times. It still takes any."""
+    window: tuple[bool, bool] = (False, False)
+    """Whether a window ends to the left, and to the right. How far away is known only at run time."""
+    softcap: float = 0.0
+    scales_values: bool = False
+    """Whether `v_scale` is a number, and not an array."""
+    splits: bool = False
+    """Whether the host chooses into how many parts the keys are split."""
+    chunk: int = 0
+    """For a packed batch, the most tokens that one slot has."""
+    page: int = 0
+    """For a paged cache, the tokens of a page."""
+
+    def has(self, name: str) -> bool:
+        return any(each.name == name for each in self.inputs)
+
+    @property
+    def rows_of_token(self) -> int:
+        """In a chunk. The backward pass gives each head a workgroup, as its rows have statistics to load."""
+        return 1 if self.job == "backward" else self.group
 
     @property
     def type(self) -> str:
@@ -75,33 +110,64 @@ class Variant:
     @property
     def sizes(self) -> dict[str, int | None]:
         """Every loop's size. The program takes those that are None as its first scalars, in this order."""
+        is_packed = bool(self.chunk)
+        slots = (SLOT, KEY_SLOT) if self.job == "backward" else (SLOT,)
         return {
-            **dict.fromkeys(self.batch),
+            **dict.fromkeys((MERGES,) * self.splits),
+            **dict.fromkeys((*slots, SEQUENCE) if is_packed else self.batch),
+            **dict.fromkeys((PART,) * self.splits),
             HEAD: self.heads,
             GROUP: self.group,
-            ROW: 1 if self.one_row else None,
+            ROW: 1 if self.one_row and not is_packed else None,
+            CHUNK: self.chunk * self.rows_of_token,
             KEY: None,
             DEPTH: self.depth,
             COLUMN: self.columns,
+            FIELD: _FIELDS,
+            BLANK: _BLANK,
         }
 
-    def loops_of(self, access: Reading) -> tuple[str, ...]:
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """The other integers that the program takes, after the sizes."""
+        has_list = bool(self.chunk) and not self.one_row
+        wanted = {"left": self.window[0], "right": self.window[1], "least": self.splits, "halvings": has_list}
+        return tuple(name for name, is_wanted in wanted.items() if is_wanted)
+
+    def loops_of(self, name: str) -> tuple[str, ...]:
         """The loops that index an input. The last is its innermost dimension."""
+        if name in _SMALL_INPUTS:
+            return _SMALL_INPUTS[name]
+        pages, mask = (PAGE,) * bool(self.page), self.mask
         inner = {
             "query": (GROUP, ROW, DEPTH),
-            "key": (KEY, DEPTH),
-            "value": (KEY, COLUMN),
-            "attn_mask": (GROUP, ROW, KEY) if access.has_rows else (GROUP, KEY),
+            "key": (*pages, KEY, DEPTH),
+            "value": (*pages, KEY, COLUMN),
+            "attn_mask": (GROUP, ROW, KEY) if mask and mask.has_rows else (GROUP, KEY),
+            "alibi_slopes": (GROUP, *(SEQUENCE,) * bool(self.chunk)),
             "output": (GROUP, ROW, COLUMN),
             "grad_output": (GROUP, ROW, COLUMN),
             "lse": (GROUP, ROW),
         }
-        return (*self.batch, HEAD, *inner[access.name])
+        return (*self.batch, HEAD, *inner[name])
+
+    @property
+    def results(self) -> tuple[tuple[str, ...], ...]:
+        """The dimensions of the output and the log-sum-exp, or of the three gradients."""
+        of_queries: tuple[str, ...]
+        of_keys: tuple[str, ...]
+        if self.chunk:
+            of_queries, of_keys = (ROW, HEAD, GROUP), (KEY, HEAD)
+        else:
+            of_queries, of_keys = (*self.batch, HEAD, GROUP, ROW), (*self.batch, HEAD, KEY)
+        if self.job == "backward":
+            return (*of_queries, DEPTH), (*of_keys, DEPTH), (*of_keys, COLUMN)
+        return (*of_queries, COLUMN), self.loops_of("lse")
 
     def strided_loops(self, access: Reading) -> tuple[str, ...]:
         """The loops whose strides the program takes as scalars, after the input's offset."""
-        loops, sizes = self.loops_of(access), self.sizes
-        return tuple(loop for loop in (loops[:-1] if access.run else loops) if sizes[loop] != 1)
+        loops, sizes = self.loops_of(access.name), self.sizes
+        return tuple(loop for loop in (loops[:-1] if access.run else loops) if sizes.get(loop) != 1)
 
     def typical_length(self, hardware: Hardware) -> int | None:
         """What the planner is to expect, where its usual guess would not do.
@@ -109,12 +175,15 @@ class Variant:
         With wgmma and a narrow head, tiles of 192 rows are a tenth faster than those of 128 on long
         sequences, and up to a third slower on short ones.
         """
-        if self.job == "backward" or self.one_row or not family_of(hardware).has_roles:
+        if self.job == "backward" or self.one_row or self.chunk or not family_of(hardware).has_roles:
             return None
         return _LONG if self.is_large and max(self.depth, self.columns) <= _NARROW_HEAD else _SHORT
 
     def on(self, hardware: Hardware) -> Variant:
-        """Without a distinction that would give the same program twice."""
+        """With chunks that suit the GPU, and without a distinction that would give one program twice."""
+        if self.chunk and not self.one_row:
+            rows = _CHUNK_ROWS_ON_CDNA if family_of(hardware).hides_vector_work else _CHUNK_ROWS
+            return replace(self, chunk=max(1, rows // self.rows_of_token))
         return replace(self, is_large=self.typical_length(hardware) == _LONG)
 
     def widenings(self) -> Iterator[Variant]:
@@ -127,7 +196,9 @@ class Variant:
         sizes = (self.is_large, not self.is_large)
         for job, one_row, wider, is_large in itertools.product(jobs, (self.one_row, False), masks, sizes):
             inputs = tuple(wider if wider and each is mask else each for each in self.inputs)
-            yield replace(self, job=job, one_row=one_row, inputs=inputs, is_large=is_large)
+            splits = self.splits and (one_row or bool(self.chunk))
+            if one_row == self.one_row or not (any(self.window) or self.chunk):
+                yield replace(self, job=job, one_row=one_row, inputs=inputs, is_large=is_large, splits=splits)
 
     def misfit(self, wanted: Variant) -> str | None:
         """Why this variant's program cannot compute a problem of the variant `wanted`, or None if it can."""
@@ -137,7 +208,7 @@ class Variant:
             )
             return f"it is for {'; '.join(differences)}"
         if self.one_row and not wanted.one_row:
-            return "it is for one query row"
+            return "it is for one query row" + ", and for splits" * bool(self.chunk)
         for have, need in zip(self.inputs, wanted.inputs, strict=True):
             if need.has_rows and not have.has_rows:
                 return "it is for a mask that is the same for every query"
@@ -151,7 +222,7 @@ class Variant:
 
     def _essentials(self) -> dict[str, object]:
         key, value = self.inputs[1:3]
-        causal = "causal from the lower right" if self.lower_right else "causal" if self.is_causal else None
+        causal = ("causal from the lower right" if self.lower_right else "causal") if self.is_causal else None
         return {
             "type": self.type,
             "mask": self.mask.type.replace("i8", "bool") if self.mask else causal,
@@ -159,9 +230,13 @@ class Variant:
             "query heads": self.heads * self.group,
             "key and value heads": (self.heads // key.repeat, self.heads // value.repeat),
             "head sizes": (self.depth, self.columns),
+            "key and value types": (key.type, value.type),
+            "further inputs": [f"{x.name} of {x.type}" for x in self.inputs[3:] if x.name not in _ESSENTIAL],
+            "pages of": self.page,
         }
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> Variant:
         fields: dict[str, Any] = {**stored, "inputs": tuple(Reading(**each) for each in stored["inputs"])}
+        fields["window"] = tuple(stored.get("window", (False, False)))
         return Variant(**fields)

@@ -7,6 +7,7 @@ from layout_passes.base import walk
 from layout_passes.diagnostics import Diagnostic, LayoutError, Severity
 from layout_passes.dialect.fused_attention import was_fused
 from layout_passes.dialect.intrinsic import Intrinsic
+from layout_passes.dialect.key_split import merged_parts
 from layout_passes.dialect.merged import has_merged
 from layout_passes.dialect.target import target_of
 from layout_passes.formula.expr import Unsupported
@@ -92,7 +93,8 @@ def rewrite_graph(compilation: Compilation) -> None:
     if FuseMasks.name not in compilation.options.disabled_passes:
         for warning in WarnStoredMasks().warnings(compilation.module):
             compilation.report(warning)
-    compilation.apply_to_module(SplitCache(units=compilation.plan_file.units))
+    given = compilation.plan_file
+    compilation.apply_to_module(SplitCache(units=given.units, old_kernels=given.has_old_kernels))
 
 
 def note_workloads(compilation: Compilation) -> None:
@@ -236,7 +238,8 @@ def _preferences(
     compilation: Compilation, kernel: Kernel, tileable: Tileable, bar: Bar | None
 ) -> Preferences:
     options, spare = compilation.options, compilation.lessons.spare_registers.get(kernel.name, 0)
-    if compilation.plans_row_sums and not tileable.structure.problem.is_chain:
+    is_merge = any(merged_parts(op) is not None for op in ops_named(kernel.function, ONLINE_ATTENTION))
+    if is_merge or (compilation.plans_row_sums and not tileable.structure.problem.is_chain):
         return Preferences("tile", None, spare)
     intrinsic = Intrinsic.named(options.intrinsic) if options.intrinsic else None
     return Preferences(options.forced_kernel, intrinsic, spare, compilation.typical_length, bar)

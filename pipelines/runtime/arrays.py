@@ -45,7 +45,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    return np.dtype(getattr(ml_dtypes, dtype, dtype))
 
 
 def meta_layout(tensor: Any) -> ArrayLayout:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from layout_passes.pipelines.errors import AttentionError
-from layout_passes.pipelines.runtime.memory import HOST, ITEM_BYTES, ArrayLayout, Place, Shape
+from layout_passes.pipelines.runtime.memory import FP8, HOST, ITEM_BYTES, ArrayLayout, Place, Shape
 
 # DLDeviceType. Pinned memory counts as the host's, and managed memory as the GPU's.
 _PLACES = {1: "cpu", 3: "cpu", 11: "cpu", 2: "cuda", 13: "cuda", 10: "hip"}
 _DEVICE_TYPES = {"cuda": 2, "hip": 10}
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BFLOAT, _BOOL = 4, 6
+_BFLOAT = 4
+_BYTE_TYPES = {6: "bool", **dict(enumerate(FP8, 10))}
 
 
 class _DLTensor(ctypes.Structure):
@@ -61,7 +62,7 @@ def borrow(name: str, array: Any, stream: int | None) -> tuple[ArrayLayout, int,
         raise AttentionError(f"{name} cannot be passed through DLPack: {error}") from None
     tensor = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
     kind = _TYPE_CODES.get(tensor.code, f"DLPack type {tensor.code}, of width ")
-    dtype = "bool" if (tensor.code, tensor.bits) == (_BOOL, 8) else f"{kind}{tensor.bits}"
+    dtype = (tensor.bits == 8 and _BYTE_TYPES.get(tensor.code)) or f"{kind}{tensor.bits}"
     layout = ArrayLayout.dense(
         tensor.shape[: tensor.ndim], dtype if tensor.lanes == 1 else f"vectors of {tensor.lanes} {dtype}"
     )

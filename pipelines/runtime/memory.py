@@ -11,7 +11,9 @@ Place = tuple[str, int]
 """Where an array's memory is: ("cpu", 0), or a kind of GPU and its number."""
 
 HOST: Place = ("cpu", 0)
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "bool": 1}
+FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "bool": 1, "int32": 4, "int64": 8}
+ITEM_BYTES |= dict.fromkeys(FP8, 1)
 
 
 class ArrayLayout(NamedTuple):

@@ -44,13 +44,14 @@ def simulate_work(
         Dispatch(name, (x, y, z), tuple(constants), tuple(span(*binding) for binding in bindings))
         for name, (x, y, z), constants, bindings in work.launches
     ]
-    seconds = sum(estimated_seconds(program.kernel(launch.kernel), launch) for launch in launches)
-    if seconds > _MOST_SECONDS:
-        raise TooLargeError(
-            f"simulating this attention would take about {seconds:,.0f} s, over the limit of "
-            f"{_MOST_SECONDS} s; use smaller arrays, or device='hip' or 'cuda'"
-        )
-    for launch in launches:
+    seconds = 0.0
+    for launch in launches:  # One may write the lengths that decide how long the next takes.
+        seconds += estimated_seconds(program.kernel(launch.kernel), launch)
+        if seconds > _MOST_SECONDS:
+            raise TooLargeError(
+                f"simulating this attention would take about {seconds:,.0f} s or more, over the limit of "
+                f"{_MOST_SECONDS} s; use smaller arrays, or device='hip' or 'cuda'"
+            )
         SimulatedDevice(program).submit(launch)
     results: list[Array] = []
     for size, (number, offset) in zip(sizes, work.results, strict=False):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from mock_gpu import Driver, build_library
 
-from layout_passes.pipelines.attention import calls
+from layout_passes.pipelines.attention import requests
 from layout_passes.pipelines.runtime import drivers
 
 
@@ -28,7 +28,7 @@ def use_library(monkeypatch):
 
     def forget():
         drivers.open_gpu.cache_clear()
-        calls._shared_request.cache_clear()
+        requests._shared_request.cache_clear()
 
     forget()
     yield use

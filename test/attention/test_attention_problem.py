@@ -42,7 +42,7 @@ def as_the_program_reads(problem, views):
     variant, integers = problem.variant, iter(problem.integers(problem.variant))
     sizes = {loop: size or next(integers) for loop, size in variant.sizes.items()}
     for access, view in zip(variant.inputs, views, strict=True):
-        loops = variant.loops_of(access)
+        loops = variant.loops_of(access.name)
         indices = dict(zip(loops, np.indices([sizes[loop] for loop in loops]), strict=True))
         indices["head"] //= access.repeat
         offset = next(integers) + indices[loops[-1]] * bool(access.run)

@@ -58,8 +58,10 @@ def address_of(access: Expr, dims: Sequence[Expr]) -> Address | None:
     )
     rest, strides = (offset - strided).expr(), strides_of(strided.expr(), dims)
     along = [each for each in dims if each in rest.dims]
-    if len(along) != 1 or strides is None:
+    if len(along) > 1 or strides is None:
         return None
+    if not along:  # The pages lie back to back.
+        return Address(offset.expr(), tuple(strides))
     size = coarseness(rest, along[0])
     is_looked_up = any(node.op == "load" and along[0] in node.dims for node in rest.nodes())
     if is_looked_up:  # Only a page that the program reads whole is known to lie within its tensor.

@@ -11,13 +11,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow
 
 from layout_passes.base import FunctionPass
 from layout_passes.diagnostics import Diagnostic
+from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.key_split import KeySplit, mark_merge
 from layout_passes.formula.expr import (
     Expr,
@@ -50,7 +51,8 @@ from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import ATTENTION, ONLINE_ATTENTION
 from layout_passes.ir.rewriting import clone_ops, replace_op
 from layout_passes.ir.tensors import elementwise, loop_maps
-from layout_passes.ir.walking import body_of, children, element_type, inputs_of, producers_in
+from layout_passes.ir.walking import body_of, children, element_bytes, element_type, inputs_of, producers_in
+from layout_passes.planning.decode import DECODE_TILE, resident_workgroups, split_for_decode
 from layout_passes.planning.limits import MOST_DECODE_ROWS
 from layout_passes.tiling.softmax import LOWEST
 
@@ -69,18 +71,17 @@ class SplitCache(FunctionPass):
     name = "split-cache"
 
     units: int = 0  # Split for so many units, and not for the GPU's own count.
-    old_kernels: bool = False  # Leave keys in several loops whole, as the plan files that say so expect.
+    old_kernels: bool = False  # Split as the plan files that say so expect.
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         hardware, split = hardware_of(function), False
+        hardware = replace(hardware, units=self.units) if hardware and self.units else hardware
         for dispatch, attention in attention_dispatches(function) if hardware else ():
             try:
                 loops = _Loops(attention) if attention.name == ATTENTION else None
             except (Unsupported, RecursionError):
                 continue
-            if loops and self.old_kernels and len(loops.keys) > 1:
-                continue
-            if loops and hardware and (wanted := loops.split_wanted(self.units or hardware.units)):
+            if loops and hardware and (wanted := loops.split_wanted(hardware, self.old_kernels)):
                 with attention.location:
                     region = open_region(dispatch)
                     _split(region, attention, loops, wanted)
@@ -103,6 +104,8 @@ class _Loops:
         }
         query, key, result = (set(self.maps[i]) for i in (0, 1, -1))
         self.keys, self.rows, self.batch = key - query - result, (query & result) - key, key & result
+        self.heads = (query - result) | (result - query)  # That of the keys, and that of the values.
+        self.element_bytes = element_bytes(attention.operands[1])
         of_scores = query | key | set(self.maps[MASK] if has_mask(attention) else ())
         self.has_mask = has_mask(attention)
         # Keys in pages have a loop over those, and one within each.
@@ -112,17 +115,26 @@ class _Loops:
         self.is_one_stream = bool(along) and all(each.size.number for each in along[1:])
         self.statistics = [loop for loop in self.maps[-1] if loop in of_scores]
 
-    def split_wanted(self, units: int) -> KeySplit | None:
+    def split_wanted(self, hardware: Hardware, as_before: bool) -> KeySplit | None:
         rows = [self.dims[loop].size.number for loop in self.rows]
         is_empty = any(each.size.number == 0 for each in self.dims.values())
-        if is_empty or not self.is_one_stream or None in rows or math.prod(rows) > MOST_DECODE_ROWS:
+        is_one_stream = len(self.keys) == 1 if as_before else self.is_one_stream
+        if is_empty or not is_one_stream or None in rows or math.prod(rows) > MOST_DECODE_ROWS:
             return None
         subgroups = math.prod(self.dims[loop].size.number or 2 for loop in self.batch) * -(
             -math.prod(rows) // 16
         )
-        keys, wanted = extent_of(self.key_count), units * _SUBGROUPS_PER_UNIT
+        keys, wanted = extent_of(self.key_count), hardware.units * _SUBGROUPS_PER_UNIT
         steps = keys.typical // _KEY_STEP
         most = min(_MOST_PARTS, wanted // subgroups, steps)
+        sizes = [each.size.number for each in self.dims.values()]
+        if hardware.is_timed and not as_before and None not in sizes and math.prod(rows) <= DECODE_TILE:
+            heads = sum(self.dims[loop].size.number for loop in self.heads)
+            split = split_for_decode(subgroups, keys.typical, heads * self.element_bytes, hardware, False)
+            most, wanted = (
+                min(_MOST_PARTS, split.parts, steps),
+                max(subgroups * split.parts, resident_workgroups(hardware)),
+            )
         if steps < 4 or most < 2:
             return None
         parts = -(-steps // -(-steps // most))

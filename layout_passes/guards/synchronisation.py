@@ -65,7 +65,7 @@ class VerifyBarriers(FunctionPass):
             script = _Script(kernel)
             for steps in script.lengths():
                 _Run(script, steps).play()
-            if script.early_exit is not None:
+            if script.early_exit:
                 _Run(script, 1, has_work=False).play()
         yield from ()
 
@@ -135,7 +135,7 @@ class _Script:
             self.blocks.setdefault(op.block, []).append(op)
         self.loops = [op for op in kernel.ops("scf.for") if op in relevant]
         outermost = self.blocks.get(body_of(self.function), ())
-        self.early_exit = next((op for op in outermost if _is_taken_by_all_or_none(op)), None)
+        self.early_exit = list(filter(_is_taken_by_all_or_none, outermost))[:1]
         copies = [buffer.copies for buffer in kernel.all(BufferOp)]
         self.period, self.settled = math.lcm(*copies), 2 * max(copies, default=1)  # Both in steps.
         self.can_stagger = family_of(kernel.hardware).can_stagger and kernel.subgroups > 1
@@ -249,7 +249,7 @@ class _Run:
                 self._loop(op, is_certain)
             else:
                 taken = self.outcome(op.operands[0]) if op.name == "scf.if" else None
-                taken = self.has_work if op == self.script.early_exit else taken
+                taken = self.has_work if op in self.script.early_exit else taken
                 regions = list(op.regions) if taken is None else [op.regions[0 if taken else 1]]
                 for inner in (inner for region in regions for inner in region.blocks):
                     self._block(inner, is_certain and taken is not None)

@@ -7,13 +7,14 @@ Each workgroup builds its maps when it starts, in the launch's scratch memory.
 A box that reaches past its plane is slow: on an H200, each row that lies outside takes about 10 cycles.
 
 A plane whose length differs from tile to tile, or that lies in pages, gets a map that *slides*. That has only
-the rows of one box, and starts so many rows before the binding. For a box of 16 rows of which 5 exist, it is
-moved to end right after those 5, and the box starts at its row 11. So the other 11 lie outside it.
+the rows of one box. For a box of 16 rows of which 5 exist, it is moved to end right after those 5, and the
+box starts at its row 11. So the other 11 lie outside it. Its offset can then be negative, so its last two
+dimensions span all 2**64 bytes, and wrap. The map's own address cannot be lowered instead: an H100 faults if
+that is not mapped, even where no box reaches it.
 """
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -37,9 +38,10 @@ __all__ = ["MAP_BYTES", "TensorMap", "Tma", "store_obstacle"]
 
 MAP_BYTES = 128
 _MOST_BOX_ROWS = 256
-_FEWEST_ROWS = 8  # Of a box that is one page: the rows of one swizzle pattern.
+_BOX_ALIGNMENT = 128  # In shared memory.
+_MOST_PAGES = 32  # Of a tile. Each lane of a subgroup looks one up, and has it copied.
 _LONGEST_STRIDE = (1 << 40) - VECTOR_BYTES
-_OFFSET_SIZES, _OFFSET_STRIDES = (1 << 28, 1 << 16), (VECTOR_BYTES, 1 << 32)
+_OFFSET_SIZES, _SLIDING_SIZES = (1 << 28, 1 << 16), (1 << 30, 1 << 30)
 _ELEMENT_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}  # A copy minds only the width.
 
 
@@ -60,11 +62,12 @@ class Tma(CopyPath):
         return panel_obstacle(shared)
 
     def page_obstacle(self, page: tuple[int, ...] | None, shared: SharedLayout) -> str | None:
-        if page and (
-            page[shared.minor] < shared.shape[shared.minor] or page[1 - shared.minor] % _FEWEST_ROWS
-        ):
-            return f"a page must have whole rows, and a multiple of {_FEWEST_ROWS}"
-        return None
+        if page is None:
+            return None
+        rows = page[1 - shared.minor]
+        if page[shared.minor] < shared.shape[shared.minor] or rows * row_bytes(shared) % _BOX_ALIGNMENT:
+            return f"a page must have whole rows, and a multiple of {_BOX_ALIGNMENT} bytes in each panel"
+        return f"a tile can have at most {_MOST_PAGES} pages" if shared.lines > _MOST_PAGES * rows else None
 
 
 def store_obstacle(
@@ -102,6 +105,10 @@ class TensorMap:
     rows: Int | int
     slides: bool = False
 
+    @property
+    def _offset_sizes(self) -> tuple[int, int]:
+        return _SLIDING_SIZES if self.slides else _OFFSET_SIZES
+
     def build(self, binding: ir.Value, plane: Sequence[Int], draft: Int, lane: Int) -> None:
         """By one subgroup, in 128 bytes of shared memory at `draft`. `plane` is the sizes and the strides."""
         from iree.compiler.dialects import llvm, nvvm
@@ -138,18 +145,17 @@ class TensorMap:
 
         shared, minor = self.shared, self.shared.minor
         # No dimension of a map may be empty. `_coordinates` then stays outside it.
-        sizes: list[Int | int] = [plane[minor].at_least(1), plane[1 - minor].at_least(1), *_OFFSET_SIZES]
+        sizes: list[Int | int] = [plane[minor].at_least(1), plane[1 - minor].at_least(1), *self._offset_sizes]
         between_rows = self._stride(plane[3 - minor]) * shared.element_bytes
-        start = address_of(builder, binding, "i64")
         if self.slides:
-            sizes[1], start = self.rows, start - builder.integer(between_rows, "i64") * self.rows
-        replace("global_address", start, type="i64")
+            sizes[1] = self.rows
+        replace("global_address", address_of(builder, binding, "i64"), type="i64")
         replace("rank", len(sizes) - 1)
         for dim, (size, box) in enumerate(zip(sizes, (shared.pitch, self.rows, 1, 1), strict=True)):
             replace("global_dim", size, dim)
             replace("box_dim", box, dim)
             replace("element_stride", 1, dim)
-        strides: list[Int | int] = [between_rows, *_OFFSET_STRIDES]
+        strides: list[Int | int] = [between_rows, VECTOR_BYTES, VECTOR_BYTES * self._offset_sizes[0]]
         for dim, stride in enumerate(strides):
             replace("global_stride", stride, dim, "i64")
         choose("elemtype", _ELEMENT_TYPES[shared.element_bytes])
@@ -171,34 +177,31 @@ class TensorMap:
         first_row, sizes = starts[1 - minor] + row, access.sizes
         if self.slides:
             present = (builder.integer(sizes[1 - minor], "i32") - first_row).at_most(self.rows).at_least(0)
-            rows_to_end = present if page is not None else first_row + present
+            map_row = (present if page is not None else first_row + present) - self.rows
             stride = self._stride(builder.integer(access.strides[1 - minor]))
-            offset = offset + builder.integer(rows_to_end) * stride
+            offset = offset + builder.integer(map_row) * stride
             first_row, sizes = builder.integer(self.rows, "i32") - present, [sizes[minor]]
         chunks = offset // (VECTOR_BYTES // self.shared.element_bytes)
-        low, high = (
-            builder.integer(x, "i32") for x in (chunks & _OFFSET_SIZES[0] - 1, chunks // _OFFSET_SIZES[0])
-        )
+        lows, highs = self._offset_sizes
+        low, high = chunks & lows - 1, chunks // lows & highs - 1 if self.slides else chunks // lows
+        low, high = (builder.integer(each, "i32") for each in (low, high))
         has_elements = builder.all_of([builder.integer(size).compare("gt", 0) for size in sizes])
-        high_or_outside = builder.select(has_elements, high.value, builder.constant(_OFFSET_SIZES[1], "i32"))
+        high_or_outside = builder.select(has_elements, high.value, builder.constant(highs, "i32"))
         return [(starts[minor] + column).value, first_row.value, low.value, high_or_outside]
 
-    def load(self, access: GlobalOp, target: Int, arrival: Int, pages: Sequence[Int] = ()) -> None:
+    def load(
+        self, access: GlobalOp, target: Int, arrival: Int, row: Int | int = 0, page: Int | None = None
+    ) -> None:
         """Fills the buffer at `target`, and tells the mbarrier at `arrival` of each byte.
 
-        `pages` are the offsets of the tile's pages, if it has any.
+        Given the offset of a `page`, it fills only that page's rows, which start at `row`.
         """
         from iree.compiler.dialects import llvm, nvvm
 
         builder, shared = target.builder, self.shared
-        rows = shared.lines if pages else self.rows
-        size = builder.integer(rows * (shared.size // shared.lines * shared.element_bytes), "i32").value
+        size = builder.integer(self.rows * (shared.size // shared.lines * shared.element_bytes), "i32").value
         builder.make(nvvm.MBarrierArriveExpectTxOp, pointer(arrival, "shared"), size)
-        boxes: list[tuple[int, Int | None]] = [
-            (number * shared.lines // len(pages), page) for number, page in enumerate(pages)
-        ]
-        columns = range(0, shared.shape[shared.minor], shared.pitch)
-        for (row, page), column in itertools.product(boxes or [(0, None)], columns):
+        for column in range(0, shared.shape[shared.minor], shared.pitch):
             place = shared.row_start(row) + shared.in_panels(column)
             panel = pointer(target + place * shared.element_bytes, "shared")
             builder.make(

@@ -24,6 +24,7 @@ from layout_passes.planning.candidates import (
     residences,
 )
 from layout_passes.planning.cost import Estimate, estimate
+from layout_passes.planning.decode import is_decode, merge_tiling, suits_decode
 from layout_passes.planning.limits import MOST_DECODE_ROWS, SHORT_WARPGROUP_STEP
 from layout_passes.planning.matmul_cost import estimate_matmul
 from layout_passes.planning.needs import Needs, needs_of
@@ -73,6 +74,7 @@ class Preferences:
     spare_registers: int = 0
     typical_length: int | None = None  # Of dynamic sizes, for a plan with producers.
     bar: Bar | None = None  # What a matmul's plan must be no worse than.
+    merges_parts: bool = False  # Whether it is the attention that merges the parts of split keys.
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,12 @@ class _Ranking:
             if fits and needs.registers(plan) <= _register_limit(plan, hardware):
                 yield Candidate(plan, _model_for(problem, plan)(problem, plan, hardware, needs))
 
+    def for_decode(self, tilings: Iterable[Plan]) -> list[Candidate]:
+        """The one that was measured to be best, if it fits: two buffers, which are all the shared memory."""
+        suited = (tiling for tiling in tilings if suits_decode(self.problem, tiling))
+        forms = (each for tiling in suited for each in self.variants(tiling, [False]))
+        return [each for each in forms if (each.plan.buffers, each.plan.residence) == (2, "direct")][:1]
+
     def screened(self, tiling: Plan) -> Candidate | None:
         """The first variant that hides its stalls, or else the best of those that fit."""
         tried = []
@@ -264,9 +272,12 @@ class _Ranking:
             return replace(candidate, plan=plan)
         used = math.ceil(math.ceil(found.workgroups / hardware.units) * plan.subgroups / hardware.simds)
         asked = min(hardware.most_subgroups_asked, found.subgroups_per_simd, max(2, used))
+        asked = min(asked, 2) if is_decode(self.problem, hardware) and plan.steps else asked
         return replace(candidate, plan=replace(plan, subgroups_per_simd=asked))
 
     def reason(self, loser: Candidate, winner: Candidate) -> str:
+        if is_decode(self.problem, self.hardware) and suits_decode(self.problem, winner.plan):
+            return "a decode was measured to be fastest with two subgroups that share the copying"
         lonely, waits, _ = (a > b for a, b in zip(self.key(loser), self.key(winner), strict=True))
         return why_it_lost(self.problem, loser, winner, lonely, waits)
 
@@ -294,6 +305,7 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
         raise NoPlan(obstacle)
     rows, is_long = problem.extent(ROWS).typical, problem.extent(STREAM).typical >= _SHORTEST_CACHE
     few_rows = problem.is_chain and rows < _FEWEST_MMA_ROWS and is_long and not forced
+    few_rows &= not is_decode(problem, hardware)
     ranking, ranked = _Ranking(problem, hardware, preferences.spare_registers, preferences.bar), []
     if preferences.kernel != "tile" and not obstacle and not few_rows:
         ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic))
@@ -301,6 +313,9 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
             ranked = ranking.rank(mma_tilings(problem, hardware, preferences.intrinsic, overshoot=True))
         with_roles = ranking.with_roles(warpgroup_tilings(problem, hardware, preferences.intrinsic))
         ranked = _merged(ranked, with_roles)
+        if is_decode(problem, hardware):
+            first = ranking.for_decode(mma_tilings(problem, hardware, preferences.intrinsic, overshoot=True))
+            ranked = first + [each for each in ranked if each not in first]
         if not ranked and preferences.bar:
             free = choose_plan(problem, hardware, replace(preferences, bar=None)).chosen.plan
             worse = shortfall(problem, free, preferences.bar, hardware.units)
@@ -314,7 +329,10 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
     if not ranked:
         problem = problem.widened()
         ranking = _Ranking(problem, hardware, preferences.spare_registers, None)
-        ranked = ranking.rank(plain_tilings(problem, hardware))
+        is_merge = preferences.merges_parts
+        ranked = ranking.rank(
+            [merge_tiling(problem, hardware)] if is_merge else plain_tilings(problem, hardware)
+        )
     if not ranked:
         raise NoPlan(f"no tiling fits the registers and shared memory of {hardware.arch}")
     best, *others = map(ranking.finished, ranked[: _RUNNERS_UP + 1])

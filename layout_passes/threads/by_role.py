@@ -16,7 +16,7 @@ from iree.compiler.dialects import llvm, nvvm, scf
 
 from layout_passes.dialect.memory_ops import BufferOp, CopyOp, ReadOp
 from layout_passes.guards.copies import buffer_starts
-from layout_passes.guards.planned_kernel import PlannedKernel
+from layout_passes.guards.planned_kernel import PlannedKernel, source_of
 from layout_passes.guards.roles import registers_of
 from layout_passes.ir.rewriting import skeleton_of
 from layout_passes.ir.walking import body_of, users
@@ -25,6 +25,7 @@ from layout_passes.isa.family import CopyPath
 from layout_passes.isa.hopper import CONTROL_BYTES, MBARRIER_BYTES, Hopper
 from layout_passes.threads.bulk_set_up import TensorMaps, set_up_bulk_copies
 from layout_passes.threads.consumers import Consumer
+from layout_passes.threads.pages import count_of_pages
 from layout_passes.threads.producers import Crew, Producer, crews_of
 from layout_passes.threads.registers import Thread
 from layout_passes.threads.rings import Ring
@@ -90,9 +91,15 @@ def _set_up(kernel: PlannedKernel, thread: Thread, crews: Sequence[Crew]) -> Com
     builder.only_if((pool & (alignment - 1)).compare("ne", 0), partial(builder.make, llvm.Trap))
 
     def prepare() -> None:
-        sizes = {copy.memref: len(crew.subgroups) for crew in crews for copy in crew.copies}
+        fillers = {
+            copy.memref: count_of_pages(source_of(copy))
+            if paths[copy.memref].is_bulk
+            else len(crew.subgroups) * kernel.hardware.subgroup_size
+            for crew in crews
+            for copy in crew.copies
+        }
         for memref, ring in rings.items():
-            ring.prepare(sizes[memref] * kernel.hardware.subgroup_size, kernel.subgroups)
+            ring.prepare(fillers[memref], kernel.subgroups)
         builder.make(nvvm.FenceMbarrierInitOp)
 
     builder.only_if(builder.all_of([x.compare("eq", 0) for x in (thread.subgroup, thread.lane)]), prepare)

@@ -7,7 +7,6 @@ each would have to work out its own page.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -20,7 +19,7 @@ from layout_passes.ir.rewriting import clone_ops
 from layout_passes.ir.walking import body_of, children
 from layout_passes.isa.traffic import highest_origin
 
-__all__ = ["offset_of_page", "offsets_of_pages", "page_and_place"]
+__all__ = ["count_of_pages", "offset_of_page", "page_and_place"]
 
 _Position = tuple[Int | int, ...]
 
@@ -38,11 +37,8 @@ def offset_of_page(builder: Builder, pages: ir.Value, numbers: Sequence[Int | in
     return Int(builder, builder.once(("page", pages, position), look_up))
 
 
-def offsets_of_pages(builder: Builder, access: GlobalOp) -> list[Int]:
-    if access.page is None:
-        return []
-    numbers = itertools.product(*map(range, access.offset.type.shape))
-    return [offset_of_page(builder, access.offset, each) for each in numbers]
+def count_of_pages(access: GlobalOp | None) -> int:
+    return math.prod(access.offset.type.shape) if access is not None and access.page else 1
 
 
 def page_and_place(

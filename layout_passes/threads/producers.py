@@ -18,11 +18,13 @@ from iree.compiler.dialects import nvvm
 from layout_passes.dialect.global_ops import LoadOp
 from layout_passes.dialect.memory_ops import CopyOp
 from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, layout_of, source_of
+from layout_passes.ir.builder import Int
 from layout_passes.isa import COPY_PATHS
 from layout_passes.isa.hopper import Hopper
 from layout_passes.isa.tma import TensorMap
-from layout_passes.threads.pages import offsets_of_pages
+from layout_passes.threads.pages import count_of_pages, offset_of_page
 from layout_passes.threads.registers import Thread
+from layout_passes.threads.rings import Ring
 from layout_passes.threads.role import Common, Role
 
 __all__ = ["Crew", "Producer", "crews_of"]
@@ -41,7 +43,10 @@ class Crew:
 def crews_of(kernel: PlannedKernel) -> list[Crew]:
     copies = kernel.all(CopyOp)
     by_lanes = [copy for copy in copies if not COPY_PATHS[copy.path].is_bulk]
-    if any(layout_of(anchor).subgroup_count > 1 for copy in by_lanes for anchor in anchors_of(copy.tile)):
+    # A subgroup starts its lanes' bulk copies one by one, and alone could not keep up with small pages.
+    has_pages = any(count_of_pages(source_of(copy)) > 1 for copy in copies)
+    anchors = (anchor for copy in by_lanes for anchor in anchors_of(copy.tile))
+    if has_pages or any(layout_of(anchor).subgroup_count > 1 for anchor in anchors):
         return [Crew(range(kernel.producers), copies)]
     others = itertools.cycle(range(1, kernel.producers))
     whose = dict(zip(dict.fromkeys(copy.memref for copy in by_lanes), others, strict=False))
@@ -57,11 +62,12 @@ def crews_of(kernel: PlannedKernel) -> list[Crew]:
 
 
 class Producer(Role):
-    """A thread of a crew. Where all its copies are bulk ones, a single thread makes them."""
+    """A thread of a crew. Where all its copies are bulk ones without pages, a single thread makes them."""
 
     def __init__(self, kernel: PlannedKernel, thread: Thread, common: Common, crew: Crew) -> None:
         super().__init__(kernel, thread, common)
-        self.is_alone = all(COPY_PATHS[copy.path].is_bulk for copy in crew.copies)
+        has_pages = any(source and source.page for source in map(source_of, crew.copies))
+        self.is_alone = all(COPY_PATHS[copy.path].is_bulk for copy in crew.copies) and not has_pages
 
     def produce(self, ops: Sequence[ir.Operation]) -> None:
         if self.is_alone:
@@ -91,20 +97,31 @@ class Producer(Role):
         has_zeros = step.compare("ge", self.buffers[copy.memref].copies)
         return whole.unless(builder.all_of([(size - start).compare("eq", edge.rows), has_zeros]), edge)
 
+    def _copy_page(self, copy: CopyOp, source: LoadOp, ring: Ring, number: Int) -> None:
+        """One thread would take a page's registers for each, or else wait for one lookup after another."""
+        assert source.page is not None
+        across = 1 - source.minor
+        offset = offset_of_page(self.builder, source.offset, (0, number) if across else (number, 0))
+        ring.wait_until_free()
+        row = number * source.page[across]
+        self._map_for(copy, source).load(source, ring.current.address, ring.full, row, offset)
+
     def _copy(self, copy: CopyOp) -> None:
         ring, source = self._ring(copy.memref), source_of(copy)
 
         def fill() -> None:
+            ring.wait_until_free()
             if ring.path.is_bulk and source is not None:
-                pages = offsets_of_pages(self.builder, source)  # The table is read during the wait.
-                ring.wait_until_free()
-                self._map_for(copy, source).load(source, ring.current.address, ring.full, pages)
+                self._map_for(copy, source).load(source, ring.current.address, ring.full)
             else:
-                ring.wait_until_free()
                 super(Producer, self)._copy(copy)
                 ring.report_copy()
 
-        if ring.path.is_bulk and not self.is_alone:
+        if ring.path.is_bulk and source is not None and source.page:
+            number = self.thread.lane * self.thread.subgroups + self.thread.subgroup
+            has_page = number.compare("lt", count_of_pages(source))
+            self.builder.only_if(has_page, partial(self._copy_page, copy, source, ring, number))
+        elif ring.path.is_bulk and not self.is_alone:
             self._in_one_thread(fill)
         else:
             fill()

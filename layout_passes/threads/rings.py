@@ -62,9 +62,8 @@ class Ring:
             return following & (period - 1)
         return following.unless(following.compare("eq", period), 0)
 
-    def prepare(self, producer_threads: int, consumers: int) -> None:
-        """By one thread, before either role begins."""
-        fillers = 1 if self.path.is_bulk else producer_threads
+    def prepare(self, fillers: int, consumers: int) -> None:
+        """By one thread, before either role begins. So many threads report each tile."""
         readers = consumers * (self.buffer.thread.hardware.subgroup_size if self._is_freed_by_all else 1)
         for place, arrivals in enumerate([fillers] * self.buffer.copies + [readers] * self.buffer.copies):
             Hopper.expect(self.mbarriers + place * MBARRIER_BYTES, arrivals)

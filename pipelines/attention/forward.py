@@ -21,10 +21,10 @@ from layout_passes.ir.builder import Int
 from layout_passes.ir.names import ATTENTION, ONLINE_ATTENTION
 from layout_passes.pipelines.attention.frames import Frame, OfQueries
 from layout_passes.pipelines.attention.named_loops import Indexed, Loops, MainBuilder
-from layout_passes.pipelines.attention.parts import KEY_GRAIN
 from layout_passes.pipelines.attention.scores import forward_mask, forward_region, scaled_by
 from layout_passes.pipelines.attention.sequences import chunks_of
 from layout_passes.pipelines.attention.variant import BLANK, COLUMN, GROUP, HEAD, MERGES, PART, ROW
+from layout_passes.planning.decode import KEY_GRAIN
 
 __all__ = ["forward"]
 
@@ -97,7 +97,7 @@ def _finished(
 
 
 class _Part:
-    """Within the body of an op. The keys that a chunk can see are dealt out evenly, in whole grains."""
+    """Within the body of an op. The keys that a chunk can see are dealt out as `Split` says."""
 
     def __init__(self, frame: Frame) -> None:
         b, (has_left, has_right) = frame.b, frame.variant.window
@@ -107,8 +107,11 @@ class _Part:
         if has_right:
             high = high.at_most(frame.diagonal() + frame.token_count() + b.numbers["right"])
         self._b, self._span = b, (high - low).at_least(0)
-        grains = _rounded_up_quotient(b, self._span, b.size(PART) * KEY_GRAIN)
-        self._size = (grains * KEY_GRAIN).at_least(b.numbers["least"])
+        shortest, even = (
+            _rounded_up_quotient(b, self._span, parts * KEY_GRAIN) * KEY_GRAIN
+            for parts in (b.size(PART), b.numbers["even"])
+        )
+        self._size = even.at_most(b.numbers["longest"]).at_least(shortest).at_least(KEY_GRAIN)
         self._skipped = b.index(PART) * self._size
         self.first = low + self._skipped
         self.end = (self.first + self._size).at_most(high)

@@ -21,7 +21,6 @@ from layout_passes.dialect.hardware import Hardware
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.names import MAP_STORE
 from layout_passes.ir.tensors import generic, loop_index, loop_maps, score_index, tensor_type
-from layout_passes.pipelines.attention.parts import MOST_PARTS
 from layout_passes.pipelines.attention.small_floats import converts, from_byte
 from layout_passes.pipelines.attention.variant import (
     COLUMN,
@@ -36,6 +35,7 @@ from layout_passes.pipelines.attention.variant import (
     PART,
     Variant,
 )
+from layout_passes.planning.decode import MOST_PARTS
 
 Loops = Sequence[str]
 Body = Callable[..., ir.Value]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from layout_passes.dialect.hardware import Hardware
-from layout_passes.pipelines.attention.parts import Split, split_as_asked, split_for_decode, split_for_prefill
 from layout_passes.pipelines.attention.settings import Longest, Settings
 from layout_passes.pipelines.attention.variant import (
     ANY_STRIDE,
@@ -32,6 +31,13 @@ from layout_passes.pipelines.attention.variant import (
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.arrays import Result
 from layout_passes.pipelines.runtime.memory import FP8, ITEM_BYTES, ArrayLayout, Shape
+from layout_passes.planning.decode import (
+    DECODE_TILE,
+    Split,
+    split_as_asked,
+    split_for_decode,
+    split_for_prefill,
+)
 from layout_passes.planning.limits import LARGEST_HEAD, TILE_REACH
 
 ELEMENTS = {
@@ -46,7 +52,7 @@ ELEMENTS |= {name: f"f8{name.removeprefix('float8_').upper()}" for name in FP8}
 
 _FLOATS = ("float16", "bfloat16", "float32")
 _LARGEST_SCALE = 1e38
-_DECODE_TILE = 16  # Rows.
+
 _WIDEST_LOAD = 16
 _MASK_RUN = 8
 _LARGE_LENGTH, _LARGE_ROWS = 2048, 1 << 17  # The latter counts every head and batch entry.
@@ -88,11 +94,11 @@ class Call:
             sizes[SLOT] = sizes[SEQUENCE] if variant.one_row else sizes[ROW] // variant.chunk + listed
             sizes[KEY_SLOT], numbers["halvings"] = sizes[KEY] // variant.chunk + listed, listed.bit_length()
         if variant.splits:
-            sizes[PART], numbers["least"] = self._split(variant, hardware.units)
+            sizes[PART], numbers["even"], numbers["longest"] = self._split(variant, hardware)
             sizes[MERGES] = int(sizes[PART] > 1)
         return replace(self, sizes=sizes, numbers=numbers)
 
-    def _split(self, variant: Variant, units: int) -> Split:
+    def _split(self, variant: Variant, hardware: Hardware) -> Split:
         sizes, longest = self.sizes, self.longest or Longest(1, self.sizes[KEY], None)
         if longest.splits:
             return split_as_asked(longest.splits)
@@ -101,11 +107,12 @@ class Call:
             keys = min(keys, left + max(variant.chunk, 1) + right * (not variant.one_row))
         if variant.one_row:
             entries = sizes[SEQUENCE] if variant.chunk else math.prod(sizes[loop] for loop in variant.batch)
-            workgroups = entries * variant.heads * -(-variant.group // _DECODE_TILE)
-            return split_for_decode(workgroups, keys, units, is_ragged=bool(variant.chunk))
+            workgroups = entries * variant.heads * -(-variant.group // DECODE_TILE)
+            key_bytes = (variant.depth + variant.columns) * ITEM_BYTES[self.operands["key"].dtype]
+            return split_for_decode(workgroups, keys, key_bytes, hardware, is_ragged=bool(variant.chunk))
         workgroups = -(-sizes[ROW] // variant.chunk) * variant.heads
         return split_for_prefill(
-            workgroups, (longest.queries, keys), units, 4 * math.prod(self.results[0].shape)
+            workgroups, (longest.queries, keys), hardware.units, 4 * math.prod(self.results[0].shape)
         )
 
     def integers(self, variant: Variant) -> list[int]:

@@ -131,7 +131,8 @@ class Variant:
     def numbers(self) -> tuple[str, ...]:
         """The other integers that the program takes, after the sizes."""
         has_list = bool(self.chunk) and not self.one_row
-        wanted = {"left": self.window[0], "right": self.window[1], "least": self.splits, "halvings": has_list}
+        wanted = {"left": self.window[0], "right": self.window[1], "halvings": has_list}
+        wanted |= dict.fromkeys(("even", "longest"), self.splits)
         return tuple(name for name, is_wanted in wanted.items() if is_wanted)
 
     def loops_of(self, name: str) -> tuple[str, ...]:

@@ -240,7 +240,7 @@ def _preferences(
     options, spare = compilation.options, compilation.lessons.spare_registers.get(kernel.name, 0)
     is_merge = any(merged_parts(op) is not None for op in ops_named(kernel.function, ONLINE_ATTENTION))
     if is_merge or (compilation.plans_row_sums and not tileable.structure.problem.is_chain):
-        return Preferences("tile", None, spare)
+        return Preferences("tile", None, spare, merges_parts=is_merge)
     intrinsic = Intrinsic.named(options.intrinsic) if options.intrinsic else None
     return Preferences(options.forced_kernel, intrinsic, spare, compilation.typical_length, bar)
 

@@ -10,7 +10,7 @@ from layout_passes.simulator.device.batch import Batch
 from layout_passes.simulator.device.clocked.clocks import WARP, Work
 from layout_passes.simulator.device.clocked.tensor_maps import FIELDS, MAP_BYTES, TensorMap
 from layout_passes.simulator.device.shared_memory import CHUNK
-from layout_passes.simulator.errors import LaneFault
+from layout_passes.simulator.errors import LaneFault, blaming
 from layout_passes.simulator.instructions.nvidia.barriers import effect
 from layout_passes.simulator.instructions.registry import Context, Cost, Operation, lowers, unknown
 from layout_passes.simulator.llvm.ir import Instruction
@@ -91,12 +91,19 @@ def _check_box(lane: int, tensor: TensorMap, tile: int, corner: list[int], is_lo
         raise LaneFault("out-of-bounds", f"a TMA store may not start at {corner}, before the tensor", 0, lane)
 
 
+def _check_address(batch: Batch, lane: int, tensor: TensorMap) -> None:
+    """An H100 faults on a map whose own address is not mapped, also if the box lies elsewhere."""
+    with blaming(lane):
+        batch.memory.span_at(tensor.address, 1, "has a tensor map that starts at")
+
+
 def _load(batch: Batch, by: Instruction, lane: int, operands: list[int], corner: list[int]) -> None:
     workgroup, (tile, pointer, address) = batch.workgroup, operands
     tensor, published = workgroup.maps.use(lane, address)
     _check_box(lane, tensor, tile, corner, is_load=True)
     box, data = tensor.inside(corner), np.zeros((tensor.rows, tensor.row_bytes), np.uint8)
     if len(box.rows):
+        _check_address(batch, lane, tensor)
         size = box.columns.stop - box.columns.start
         data[box.rows, box.columns] = batch.memory.read_rows(by, lane, box.addresses, size)
     mbarrier = workgroup.mbarrier(lane, pointer, by.text)
@@ -115,6 +122,7 @@ def _store(batch: Batch, by: Instruction, lane: int, operands: list[int], corner
     # What is clipped reaches no result, so it may be uninitialised; the reruns with other garbage show that.
     data = workgroup.shared.read_chunks(tensor.chunks(tile), lane, {lane // WARP: stamp}, by.text)
     if len(box.rows):
+        _check_address(batch, lane, tensor)
         batch.memory.write_rows(by, lane, box.addresses, data.reshape(tensor.rows, -1)[box.rows, box.columns])
     published.uses[stamp.agent] = stamp.time
     workgroup.last_copies[stamp.agent] = stamp, lane, by.text

@@ -14,6 +14,14 @@ OPSET = "torch.onnx_meta.opset_version"
 _PREFIX = "torch.onnx."
 
 
+class Remediable(Unsupported):
+    """A refusal for which there is a better remedy than to spell the op out."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
 class Node:
     """A `torch.operator`, and a builder of the torch ops that will replace it. Methods raise Unsupported."""
 
@@ -44,6 +52,21 @@ class Node:
         if not isinstance(attribute, kind) or (allowed is not None and attribute.value not in allowed):
             raise Unsupported(f"its {name} of {getattr(attribute, 'value', attribute)} has no meaning")
         return attribute.value
+
+    def text(self, name: str, default: str) -> str:
+        if _PREFIX + name not in self.op.attributes:
+            return default
+        attribute = self.op.attributes[_PREFIX + name]
+        return str(getattr(attribute, "value", attribute))
+
+    def input_pair(self, first: int, names: str) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Two inputs in a row, which come together or not at all."""
+        one, other = self.input(first), self.input(first + 1)
+        if one and other:
+            return one, other
+        if one or other:
+            raise Unsupported(f"it has only one of {names}")
+        return None, None
 
     def input(self, number: int) -> Tensor | None:
         operands = self.op.operands

@@ -193,6 +193,10 @@ class TorchBuilder:
             return self.builder.integer(static)
         return Int(self.builder, size_of(self.builder, self.to_builtin(tensor), dim % tensor.rank))
 
+    def from_index(self, index: Int | int) -> ir.Value:
+        """An index as a torch int."""
+        return self.builder.pure("torch_c.from_i64", "!torch.int", self.builder.integer(index, "i64").value)
+
     def to_builtin(self, tensor: Tensor) -> ir.Value:
         if tensor.dtype == "unk":
             raise Unsupported("the element type of an operand is not known")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from model_support import attention_kernels, compiled, import_onnx, matrix_instructions, run_torch
+from onnx_support import RANDOM, by_onnx_runtime, floats, model_of
 from support.arrays import relative_error
 
 from layout_passes.pipelines import RunError
@@ -10,11 +11,6 @@ from layout_passes.pipelines import RunError
 pytestmark = pytest.mark.torch
 
 BATCH, HEADS, ROWS, KEYS, PAST, SIZE = 2, 4, 20, 36, 13, 16
-RANDOM = np.random.default_rng(0)
-
-
-def floats(*shape):
-    return RANDOM.standard_normal(shape).astype(np.float16)
 
 
 def flags(*shape):
@@ -39,41 +35,6 @@ def joined(heads=HEADS, keys=KEYS, rows=ROWS):
 
 def past(heads=HEADS):
     return [floats(BATCH, heads, PAST, SIZE), floats(BATCH, heads, PAST, SIZE)]
-
-
-def widened(arrays):
-    return [
-        each.astype(np.float32) if each is not None and each.dtype == np.float16 else each for each in arrays
-    ]
-
-
-def model_of(op, inputs, attributes, opset, outputs, dynamic=()):
-    """One node. An input of None is left out, and the sizes in `dynamic` are left open."""
-    from onnx import helper
-
-    def described(name, array):
-        shape = [f"{name}_{dim}" if size in dynamic else size for dim, size in enumerate(array.shape)]
-        return helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(array.dtype), shape or None
-        )
-
-    names = ["" if each is None else f"in{i}" for i, each in enumerate(inputs)]
-    results = [described(f"out{i}", each) for i, each in enumerate(outputs)]
-    domain = "com.microsoft" if op == "MultiHeadAttention" else ""
-    node = helper.make_node(op, names, [each.name for each in results], domain=domain, **attributes)
-    arguments = [described(name, each) for name, each in zip(names, inputs, strict=True) if name]
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph([node], "main", arguments, results)
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
-
-
-def by_onnx_runtime(op, inputs, attributes, opset, count=1):
-    """In f32."""
-    import onnxruntime
-
-    model = model_of(op, widened(inputs), attributes, opset, [np.float32(0)] * count)
-    feeds = {f"in{i}": each for i, each in enumerate(widened(inputs)) if each is not None}
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
 
 
 def program_for(tmp_path, op, inputs, attributes, opset, expected, dynamic=(), **options):

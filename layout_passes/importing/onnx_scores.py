@@ -1,0 +1,135 @@
+"""What ONNX's attention ops have in common: heads, masks, and the way to one fused attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from iree.compiler.dialects import arith
+from iree.compiler.dialects.math import TanhOp
+from iree.compiler.dialects.tensor import ExtractOp, FromElementsOp
+
+from layout_passes.formula.expr import Unsupported
+from layout_passes.importing.attention_op import Attention, combined_mask, convert_attention
+from layout_passes.importing.onnx_node import Node, Remediable
+from layout_passes.importing.size_checks import require_same_size
+from layout_passes.importing.torch_ops import SDPA, Tensor, TorchBuilder
+from layout_passes.ir.walking import users
+
+BATCH, HEADS, LENGTH, WIDTH = range(4)  # Dimensions of queries, keys and values, once their heads are split.
+
+
+def split_heads(node: Node, tensor: Tensor, attribute: str) -> Tensor:
+    """As batch x heads x length x head size. `attribute` counts the heads."""
+    heads, width = node.number(attribute, 0), tensor.shape[-1]
+    if tensor.rank == 4:
+        if heads and heads != tensor.shape[HEADS]:
+            raise Unsupported(f"{attribute} is {heads}, but an input has {tensor.shape[HEADS] or '?'} heads")
+        return tensor
+    if heads <= 0 or width is None or width % heads:
+        raise Unsupported(f"a hidden size of {width or '?'} cannot be split into {attribute} = {heads} heads")
+    return node.torch.swap(node.torch.unflatten(tensor, 2, heads, width // heads), HEADS)
+
+
+class Scores:
+    """An attention whose heads are split. It gathers what hides keys and what is added to scores."""
+
+    def __init__(self, node: Node, query: Tensor, key: Tensor, value: Tensor) -> None:
+        self.node, self.torch = node, node.torch
+        self.query, self.key, self.value = query, key, value
+        self.masks: list[Tensor] = []
+
+    def per_sequence(self, lengths: Tensor) -> Tensor:
+        """An integer for each sequence, in the rank of the scores."""
+        if lengths.rank != 1 or lengths.dtype not in ("si32", "si64"):
+            raise Unsupported(f"its lengths are a {lengths.value.type}, and not an integer for each sequence")
+        message = "its lengths and its batch differ in number"
+        require_same_size(self.torch, (lengths, 0), (self.query, BATCH), message)
+        return self.torch.unsqueeze(lengths, 1, 2, 3)
+
+    def within(self, lengths: Tensor) -> Tensor:
+        """Which keys come before the length of their sequence."""
+        positions = self.torch.positions(self.key, LENGTH)
+        return self.torch.elementwise("lt.Tensor", positions, lengths, dtype="i1")
+
+    def limit_distances(self, distances: Tensor, behind: int, ahead: int) -> None:
+        """Hides the keys that are further than that from their query. A negative number is no limit."""
+        if ahead >= 0:
+            self.masks.append(self.torch.elementwise("le.Scalar", distances, ahead, dtype="i1"))
+        if behind >= 0:
+            self.masks.append(self.torch.elementwise("ge.Scalar", distances, -behind, dtype="i1"))
+
+    def distances(self) -> Tensor:
+        """How far each key is ahead of each query, if both count from 0."""
+        rows = self.torch.unsqueeze(self.torch.positions(self.query, LENGTH), 1)
+        return self.torch.elementwise("sub.Tensor", self.torch.positions(self.key, LENGTH), rows, 1)
+
+    def add_mask(self, mask: Tensor) -> None:
+        """The mask must broadcast to the scores."""
+        scores = [*((self.query, dim) for dim in range(3)), (self.key, LENGTH)]
+        pairs = zip(mask.shape[::-1], (each.shape[dim] for each, dim in scores[::-1]), strict=False)
+        if mask.rank > 4 or any(size and full and size not in (1, full) for size, full in pairs):
+            raise Unsupported(f"a mask of type {mask.value.type} does not broadcast to its scores")
+        mask = self.torch.with_rank(mask, 4)
+        for dim, axis in enumerate(scores):
+            if mask.shape[dim] != 1:
+                message = f"its mask and its scores differ in dimension {dim}"
+                require_same_size(self.torch, (mask, dim), axis, message)
+        # IREE takes any size that is not the scores' own, even a dynamic one, for a broadcast.
+        shape = [
+            1 if size == 1 else each.shape[dim] for size, (each, dim) in zip(mask.shape, scores, strict=True)
+        ]
+        self.masks.append(self.torch.with_shape(mask, tuple(shape)))
+
+    def attend(self, scale: float | None) -> Tensor:
+        """The result, with its heads still split. The node's softcap comes before the masks."""
+        torch, query, key, value = self.torch, self.query, self.key, self.value
+        # The specification takes its square root, but torch.onnx.export writes a negative one as it is.
+        if scale is not None and not math.isfinite(scale):
+            raise Unsupported(f"its scale is {scale:g}, and must be finite")
+        heads, key_heads = query.shape[HEADS], key.shape[HEADS]
+        if not heads or not key_heads or heads % key_heads:
+            raise Unsupported(f"{heads or '?'} query heads cannot share {key_heads or '?'} key heads")
+        require_same_size(torch, (key, HEADS), (value, HEADS), "its keys and values differ in heads")
+        for each in (key, value):
+            require_same_size(torch, (query, BATCH), (each, BATCH), "its inputs differ in batch size")
+        mask = combined_mask(torch, self.masks)
+        mask = mask and torch.with_rank(mask, 4)
+        cap = self.node.number("softcap", 0.0)
+        if (
+            not 0 <= cap < math.inf
+        ):  # ONNX's reference ignores a negative one, and its function body does not.
+            raise Remediable(f"its softcap is {cap:g}", "give a finite one above 0, or 0 for none")
+        if not cap:
+            shape = query.resized(WIDTH, value.shape[WIDTH])
+            operands = query, key, value, mask, 0.0, False, scale, heads != key_heads
+            return torch.tensor(SDPA, shape, query.dtype, *operands)
+        capped = partial(_capped, torch, cap)
+        attention = Attention(
+            query, key, value, torch.value(scale), mask, groups_heads=True, modify_score=capped
+        )
+        return convert_attention(torch, attention)
+
+
+def replace_node(node: Node, result: Tensor, key: Tensor, value: Tensor) -> None:
+    """The keys and values are its present ones. If its queries' heads are joined, so are the result's."""
+    torch, op = node.torch, node.op
+    if users(*list(op.results)[3:]):
+        reason = "its scores are an output, and a fused kernel never stores them"
+        raise Remediable(reason, "remove that output, or export the model with attention spelt out")
+    if Tensor.of(op.operands[0]).rank == 3:
+        result = torch.flatten(torch.swap(result, HEADS), 2)
+    for old, new in zip(op.results, (result, key, value), strict=False):
+        if users(old):
+            torch.replace(old, new)
+    op.erase()
+
+
+def _capped(torch: TorchBuilder, cap: float, score: Tensor, _: Sequence[Tensor]) -> Tensor:
+    """In scalar ops, which IREE can leave in the score region. It would give torch's a dispatch each."""
+    builder = torch.builder
+    plain = builder.value(ExtractOp, torch.to_builtin(score), [])
+    squashed = builder.value(TanhOp, builder.value(arith.MulFOp, plain, builder.constant(1 / cap, "f32")))
+    capped = builder.value(arith.MulFOp, squashed, builder.constant(cap, "f32"))
+    return torch.from_builtin(builder.value(FromElementsOp, builder.type("tensor<f32>"), [capped]), "f32")

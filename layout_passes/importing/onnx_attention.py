@@ -5,7 +5,6 @@ The standard ops mean what ONNX's specification says, and ONNX Runtime's own wha
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -62,6 +61,7 @@ class _Attention(Scores):
         super().__init__(node, query, self.new_key, new_value)
         self.past, past_value = node.input_pair(past, "past keys and past values")
         self.key, self.value = self._after(self.past, self.key), self._after(past_value, self.value)
+        self._present = self.key, self.value
 
     def _after(self, past: Tensor | None, new: Tensor) -> Tensor:
         if past is None:
@@ -101,7 +101,7 @@ class _Attention(Scores):
         require(builder, is_fine, f"attention: {reason}")
 
     def finish(self, scale: float | None) -> None:
-        replace_node(self.node, self.attend(scale), self.key, self.value)
+        replace_node(self.node, self.attend(scale), *self._present)
 
 
 def _query_key_value(node: Node) -> list[Tensor]:
@@ -131,7 +131,12 @@ def _attention(node: Node) -> None:
     if mask := node.input(3):
         if mask.dtype != "i1" and not mask.is_float:
             raise Unsupported(f"its mask is {mask.dtype}, and must hold booleans or floats")
-        attention.add_mask(_padded(attention, mask, bool(lengths)) if opset >= 24 and mask.rank else mask)
+        # A dynamic mask that is short by mistake, such as one meant to broadcast, would hide keys silently.
+        may_be_short = mask.rank and (lengths or mask.shape[-1] != attention.key.shape[LENGTH])
+        if opset >= 24 and may_be_short:
+            attention.add_short_mask(mask, "mask")
+        else:
+            attention.add_mask(mask)
     if lengths:
         if attention.past:
             raise Unsupported("it has both nonpad_kv_seqlen and past keys, which ONNX forbids")
@@ -150,25 +155,6 @@ def _attention(node: Node) -> None:
             distances = torch.elementwise("sub.Tensor", distances, first, 1)
         attention.limit_distances(distances, behind, ahead)
     attention.finish(node.number("scale", None))
-
-
-def _padded(attention: _Attention, mask: Tensor, has_lengths: bool) -> Tensor:
-    """From opset 24, the keys beyond a short mask are hidden. That goes for a mask of one column too."""
-    torch, key = attention.torch, attention.key
-    covered, keys = mask.shape[-1], key.shape[LENGTH]
-    if covered is not None and keys is not None:
-        if covered >= keys:
-            return mask
-    elif covered == keys and not has_lengths:
-        return mask  # Padding would copy the mask of every dynamic model, so `add_mask` checks instead.
-    else:
-        fits = torch.extent(mask, -1).compare("le", torch.extent(key, LENGTH))
-        require(torch.builder, fits, "attention: its mask is longer than its keys")
-    missing = torch.builder.pure(
-        "torch.aten.sub.int", "!torch.int", torch.size(key, LENGTH), torch.size(mask, -1)
-    )
-    hidden = 0 if mask.dtype == "i1" else -math.inf
-    return torch.aten("constant_pad_nd", mask.resized(-1, keys), mask, torch.integers([0, missing]), hidden)
 
 
 def _multi_head_attention(node: Node) -> None:

@@ -12,94 +12,89 @@ tensors reads none of them, and its whole cache is NaN.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects.tensor import ExtractOp
 
-from layout_passes.importing.onnx_scores import BATCH
-from layout_passes.importing.torch_ops import Tensor, TorchBuilder
+from layout_passes.importing.onnx_scores import LENGTH
+from layout_passes.importing.onnx_step import Element, Step, index_reader, reader
+from layout_passes.importing.torch_ops import Tensor, parse_tensor_type
 from layout_passes.ir.builder import Int
-from layout_passes.ir.tensors import elementwise, loop_index
-
-Element: TypeAlias = Callable[[Int, Int, Int, Int], ir.Value]
-"""Writes the ops that give the element at a sequence, a head, a token and a column."""
+from layout_passes.ir.walking import users
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """The new queries, keys or values: some columns of a batch x length x hidden size tensor."""
+class Cache:
+    """Where a step's tokens go. Its tensors have an entry for each sequence."""
 
-    source: Tensor
-    first_column: int
-    heads: int
-    head_size: int
+    def __init__(self, step: Step) -> None:
+        self._step, torch = step, step.torch
+        self.room = _room(step)
+        self.lengths = torch.elementwise("add.Scalar", torch.converted(step.last_keys, "si64"), 1, 1)
+        """Of the past and the new tokens together, without padding."""
+        self._table = self._starts_and_counts()
+        self.starts = torch.aten("select.int", self._table.shape[1:], self._table, 0, 0)
+        """The position of the first new token."""
+        self._read = index_reader(torch, self._table)
 
-    def reader(self, torch: TorchBuilder) -> Element:
-        source = torch.to_builtin(self.source)
+    def start_of(self, sequence: Int) -> Int:
+        """An entry of `starts`, inside a kernel."""
+        return self._read(self._step.torch.builder.integer(0), sequence)
 
-        def element(sequence: Int, head: Int, token: Int, column: Int) -> ir.Value:
-            place = sequence, token, head * self.head_size + column + self.first_column
-            return torch.builder.value(ExtractOp, source, [each.value for each in place])
+    def present(self, past: Tensor | None, new: Element) -> Tensor:
+        """Its reads are in branches, as a first prompt's past has no element that could be read in vain."""
+        step, builder = self._step, self._step.torch.builder
+        old = past and reader(step.torch, past)
 
-        return element
+        def element(sequence: Int, head: Int, position: Int, column: Int) -> ir.Value:
+            token, count = position - self.start_of(sequence), self._read(builder.integer(1), sequence)
+            nan, zero = (builder.constant(each, step.source.dtype) for each in (math.nan, 0))
+            fill = builder.select(count.compare("lt", 0), nan, zero)
+            is_new = builder.all_of([token.compare("ge", 0), token.compare("lt", count)])
+            value = builder.branch(is_new, lambda: [new(sequence, head, token, column)], [fill]).result
+            if old is None:
+                return value
+            is_old = token.compare("lt", 0)
+            return builder.branch(is_old, lambda: [old(sequence, head, position, column)], [value]).result
 
-    def tabulate(self, torch: TorchBuilder, length: Int | int, element: Element) -> Tensor:
-        """A batch x heads x `length` x head size tensor."""
-        builder = torch.builder
-        batch = self.source.shape[BATCH] or torch.extent(self.source, BATCH).value
-        sizes = [batch, self.heads, length if isinstance(length, int) else length.value, self.head_size]
-        op = elementwise(
-            builder,
-            (),
-            sizes,
-            self.source.dtype,
-            lambda: element(*(loop_index(builder, i) for i in range(4))),
-        )
-        return torch.from_builtin(op.result, self.source.dtype)
+        return step.by_head(step.key, self.room, element)
+
+    def _starts_and_counts(self) -> Tensor:
+        """A row of starts, and one of how many tokens go into the cache. They are 0 and -1 for a misfit."""
+        step, torch, builder = self._step, self._step.torch, self._step.torch.builder
+        last_key, is_first_prompt = index_reader(torch, step.last_keys), step.first_prompt_test()
+        given_count = step.counts and index_reader(torch, step.counts)
+        longest = [self.room, *([step.size(step.bias, 3)] if step.bias else ())]
+
+        def entry(row: Int, sequence: Int) -> ir.Value:
+            length = last_key(sequence) + 1
+            if given_count:
+                count = given_count(sequence)
+                start = length - count
+            else:  # A first prompt is padded on the right, and its padding goes into the cache too.
+                count = builder.integer(step.rows)
+                start = (length - count).at_least(0).unless(is_first_prompt(), 0)
+            limits = [(start, step.past), (count, step.rows), *((length, most) for most in longest)]
+            fits = builder.all_of(
+                [test for each, most in limits for test in (each.compare("ge", 0), each.compare("le", most))]
+            )
+            start, count = builder.integer(0).unless(fits, start), builder.integer(-1).unless(fits, count)
+            return builder.integer(count.unless(row.compare("eq", 0), start), "i32").value
+
+        return step.tabulate([2, step.batch], "si32", entry)
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """Each tensor has an entry for each sequence."""
+def _room(step: Step) -> Int | int:
+    """The length of the present cache: that of the past one, or total_sequence_length if that is more.
 
-    lengths: Tensor
-    """Of its past and new tokens together, without padding."""
-    starts: Tensor
-    """The position of its first new token. Zero where the lengths do not fit."""
-    counts: Tensor
-    """How many new tokens go into its cache. Negative where the lengths do not fit."""
-
-
-def entry_reader(torch: TorchBuilder, integers: Tensor) -> Callable[..., Int]:
-    """What reads an entry as an index, inside a kernel."""
-    builder, source = torch.builder, torch.to_builtin(integers)
-    return lambda *place: builder.integer(builder.value(ExtractOp, source, [each.value for each in place]))
-
-
-def present(
-    torch: TorchBuilder,
-    past: Tensor | None,
-    new: Element,
-    dtype: str,
-    sequences: Sequences,
-) -> Element:
-    """It branches, as a first prompt's past is empty and has no element that could be read in vain."""
-    builder, old = torch.builder, past and torch.to_builtin(past)
-    start_of, count_of = entry_reader(torch, sequences.starts), entry_reader(torch, sequences.counts)
-
-    def element(sequence: Int, head: Int, position: Int, column: Int) -> ir.Value:
-        token, count = position - start_of(sequence), count_of(sequence)
-        fill = builder.select(count.compare("lt", 0), *(builder.constant(x, dtype) for x in (math.nan, 0)))
-        is_new = builder.all_of([token.compare("ge", 0), token.compare("lt", count)])
-        value = builder.branch(is_new, lambda: [new(sequence, head, token, column)], [fill]).result
-        if old is None:
-            return value
-        place = [each.value for each in (sequence, head, position, column)]
-        return builder.branch(
-            token.compare("lt", 0), lambda: [builder.value(ExtractOp, old, place)], [value]
-        ).result
-
-    return element
+    The host has to read total_sequence_length only where nothing else tells.
+    """
+    presents, builder = list(step.node.op.results)[1:3], step.torch.builder
+    for shape, _ in (parse_tensor_type(each.type) for each in presents):
+        if shape and len(shape) == 4 and (declared := shape[LENGTH]):
+            return declared
+    if step.past_key is None:
+        return step.rows
+    if users(*presents):
+        return index_reader(step.torch, step.total)().at_least(step.past)
+    if isinstance(step.past, int) and isinstance(step.rows, int):
+        return step.past + step.rows
+    return builder.integer(step.past) + step.rows

@@ -13,7 +13,7 @@ from iree.compiler.dialects.tensor import ExtractOp, FromElementsOp
 from layout_passes.formula.expr import Unsupported
 from layout_passes.importing.attention_op import Attention, combined_mask, convert_attention
 from layout_passes.importing.onnx_node import Node, Remediable
-from layout_passes.importing.size_checks import require_same_size
+from layout_passes.importing.size_checks import require, require_same_size
 from layout_passes.importing.torch_ops import SDPA, Tensor, TorchBuilder
 from layout_passes.ir.walking import users
 
@@ -50,8 +50,7 @@ class Scores:
 
     def within(self, lengths: Tensor) -> Tensor:
         """Which keys come before the length of their sequence."""
-        positions = self.torch.positions(self.key, LENGTH)
-        return self.torch.elementwise("lt.Tensor", positions, lengths, dtype="i1")
+        return self.torch.elementwise("lt.Tensor", self._positions(self.key, -1), lengths, dtype="i1")
 
     def limit_distances(self, distances: Tensor, behind: int, ahead: int) -> None:
         """Hides the keys that are further than that from their query. A negative number is no limit."""
@@ -62,8 +61,38 @@ class Scores:
 
     def distances(self) -> Tensor:
         """How far each key is ahead of each query, if both count from 0."""
-        rows = self.torch.unsqueeze(self.torch.positions(self.query, LENGTH), 1)
-        return self.torch.elementwise("sub.Tensor", self.torch.positions(self.key, LENGTH), rows, 1)
+        rows = self.torch.unsqueeze(self._positions(self.query, -2), 1)
+        return self.torch.elementwise("sub.Tensor", self._positions(self.key, -1), rows, 1)
+
+    def _positions(self, tensor: Tensor, dim: int) -> Tensor:
+        """Of the queries or the keys, which run along `dim` of the scores.
+
+        A dynamic length is taken from a mask that has it. IREE flattens what combines the two, and
+        fuse-masks cannot undo that if one length goes by two names.
+        """
+        if tensor.shape[LENGTH] is None:
+            for mask in self.masks:
+                if mask.rank == 4 and mask.shape[dim] is None:
+                    return self.torch.positions(mask, dim % 4)
+        return self.torch.positions(tensor, LENGTH)
+
+    def add_short_mask(self, mask: Tensor, name: str) -> None:
+        """It hides the keys beyond its end. To pad it would copy it, so the keys are cut short instead."""
+        torch, covered, keys = self.torch, mask.shape[-1], self.key.shape[LENGTH]
+        require_same_size(
+            torch, (self.key, LENGTH), (self.value, LENGTH), "its keys and values differ in length"
+        )
+        if covered is None or keys is None:
+            fits = torch.extent(mask, -1).compare("le", torch.extent(self.key, LENGTH))
+            require(torch.builder, fits, f"attention: its {name} is longer than its keys")
+        elif covered > keys:
+            raise Unsupported(f"its {name} is longer than its keys ({covered} and {keys})")
+        end = torch.size(mask, mask.rank - 1)
+        self.key, self.value = (
+            torch.aten("slice.Tensor", each.resized(LENGTH, covered), each, LENGTH, 0, end, 1)
+            for each in (self.key, self.value)
+        )
+        self.add_mask(mask)
 
     def add_mask(self, mask: Tensor) -> None:
         """The mask must broadcast to the scores."""

@@ -23,7 +23,9 @@ def model_of(op, inputs, attributes, opset, outputs, dynamic=()):
     def described(name, array):
         shape = [f"{name}_{dim}" if size in dynamic else size for dim, size in enumerate(array.shape)]
         return helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(array.dtype), shape if array.ndim or name.startswith("in") else None
+            name,
+            helper.np_dtype_to_tensor_dtype(array.dtype),
+            shape if array.ndim or name.startswith("in") else None,
         )
 
     names = ["" if each is None else f"in{i}" for i, each in enumerate(inputs)]
@@ -54,6 +56,8 @@ def compiled_together(models, folder, **options):
         [each for graph in graphs for each in getattr(graph, part)] for part in ("node", "input", "output")
     )
     graph = onnx.helper.make_graph(nodes, "main", inputs, outputs)
-    whole = onnx.helper.make_model(graph, opset_imports=models[0].opset_import, ir_version=models[0].ir_version)
+    whole = onnx.helper.make_model(
+        graph, opset_imports=models[0].opset_import, ir_version=models[0].ir_version
+    )
     onnx.save(whole, folder / "model.onnx")
     return compiled(import_onnx(folder / "model.onnx", folder / "model.mlir"), **options)

@@ -33,7 +33,12 @@ class Step:
 
     @property
     def all_attributes(self):
-        return {"num_heads": HEADS, "kv_num_heads": KEY_HEADS, "do_rotary": int(self.pairs > 0), **self.attributes}
+        return {
+            "num_heads": HEADS,
+            "kv_num_heads": KEY_HEADS,
+            "do_rotary": int(self.pairs > 0),
+            **self.attributes,
+        }
 
     def inputs(self):
         batch, total = len(self.lengths), max(self.rows, *self.lengths)
@@ -89,7 +94,10 @@ STATIC = {
         "sm_80",
     ),
     "a step that grows the cache": (Step(1, 36, (37, 5, 1), pairs=16, position_ids=True), "gfx1201"),
-    "a step in a split cache": (Step(1, 640, (600, 130), {"softcap": 2.0, "local_window_size": 300}), "sm_90a"),
+    "a step in a split cache": (
+        Step(1, 640, (600, 130), {"softcap": 2.0, "local_window_size": 300}),
+        "sm_90a",
+    ),
     "padded chunks": (Step(20, 70, (50, 3, 33), pairs=16, query_lengths=(20, 3, 0)), "gfx942"),
     "both directions": (Step(20, 20, (20, 9), {"causal": 0}, bias=(2, 1)), "gfx90a"),
 }
@@ -113,7 +121,15 @@ CALLS = {
 DYNAMIC = {
     "as Llama": (Step(5, 11, (16, 9, 7), packed=True, pairs=16), "gfx942"),
     "with all else": (
-        Step(5, 11, (16, 9, 7), {"local_window_size": 9, "softcap": 3.0}, pairs=8, position_ids=True, bias=(1, 1)),
+        Step(
+            5,
+            11,
+            (16, 9, 7),
+            {"local_window_size": 9, "softcap": 3.0},
+            pairs=8,
+            position_ids=True,
+            bias=(1, 1),
+        ),
         "sm_80",
     ),
 }
@@ -122,6 +138,8 @@ DYNAMIC = {
 @pytest.mark.parametrize("case", DYNAMIC)
 def test_one_program_takes_prompts_chunks_and_steps(tmp_path, case):
     step, target = DYNAMIC[case]
-    program = replace(step, rows=13, lengths=(13, 9, 7), past=19).compile(tmp_path, (3, 13, 19), target=target)
+    program = replace(step, rows=13, lengths=(13, 9, 7), past=19).compile(
+        tmp_path, (3, 13, 19), target=target
+    )
     for rows, past, lengths in CALLS.values():
         replace(step, rows=rows, past=past, lengths=lengths).check(program)

@@ -20,15 +20,27 @@ from iree.compiler.dialects.math import RsqrtOp
 from iree.compiler.dialects.tensor import ExtractOp, FromElementsOp
 
 from layout_passes.formula.expr import Unsupported
+from layout_passes.importing.row_statistics import attention_with_statistics
 from layout_passes.importing.size_checks import require_same_size
 from layout_passes.importing.torch_ops import Tensor, TorchBuilder, constant_of, is_none
+from layout_passes.ir.builder import Int
 from layout_passes.ir.tensors import attention_op, elementwise, empty_tensor, loop_index, score_index
 
 _HEADS, _LENGTH, _WIDTH = -3, -2, -1
 
 Axis = tuple[Tensor, int]
 """A dimension of a tensor, which stands for its size."""
-ScoreFunction = Callable[[Tensor, Sequence[Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class Position(Tensor):
+    """Where a score lies along one dimension, as an si32 of rank 0."""
+
+    index: Int
+    """The same before it was cut to 32 bits. A tensor that is read at this one is read with a stride."""
+
+
+ScoreFunction = Callable[[Tensor, Sequence[Position]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,16 @@ def combined_mask(torch: TorchBuilder, parts: Sequence[Tensor]) -> Tensor | None
 
 def convert_attention(torch: TorchBuilder, attention: Attention) -> Tensor:
     """The attention's result, in the queries' type. Raises Unsupported."""
+    (output,) = _converted(torch, attention, with_statistics=False)
+    return output
+
+
+def convert_with_statistics(torch: TorchBuilder, attention: Attention) -> list[Tensor]:
+    """As `convert_attention`, followed by each row's log-sum-exp and largest score, in f32."""
+    return _converted(torch, attention, with_statistics=True)
+
+
+def _converted(torch: TorchBuilder, attention: Attention, with_statistics: bool) -> list[Tensor]:
     query, key, value, mask = attention.query, attention.key, attention.value, attention.mask
     if not all(each.is_float and each.rank >= 2 for each in (query, key, value)):
         raise Unsupported("its query, key and value are not all floats of rank 2 or more")
@@ -91,10 +113,11 @@ def convert_attention(torch: TorchBuilder, attention: Attention) -> Tensor:
         attention, query=query, key=key, value=value, mask=mask and torch.with_rank(mask, rank)
     )
     if attention.groups_heads and rank > 2 and (group := _group_size(attention)) > 1:
-        return torch.flatten(_emit(torch, _in_groups(torch, attention, group)), _HEADS - 1)
+        results = _emit(torch, _in_groups(torch, attention, group), with_statistics)
+        return [torch.flatten(each, rank + _HEADS) for each in results]
     if attention.groups_heads and rank > 2:
         attention = _with_heads(torch, attention, query.shape[_HEADS])
-    return _emit(torch, attention)
+    return _emit(torch, attention, with_statistics)
 
 
 def _group_size(attention: Attention) -> int:
@@ -134,9 +157,9 @@ def _in_groups(torch: TorchBuilder, attention: Attention, group: int) -> Attenti
     def shared(tensor: Tensor) -> Tensor:
         return torch.unsqueeze(tensor, tensor.rank - 2)
 
-    def with_whole_head(score: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    def with_whole_head(score: Tensor, indices: Sequence[Position]) -> Tensor:
         *batch, outer, inner, row, key = indices
-        head = torch.elementwise("add.Tensor", inner, outer, group)
+        head = _position(torch, outer.index * group + inner.index)
         return modify(score, [*batch, head, row, key]) if modify else score
 
     if mask and mask.shape[_HEADS] == 1:
@@ -156,7 +179,7 @@ def _in_groups(torch: TorchBuilder, attention: Attention, group: int) -> Attenti
     )
 
 
-def _emit(torch: TorchBuilder, attention: Attention) -> Tensor:
+def _emit(torch: TorchBuilder, attention: Attention, with_statistics: bool) -> list[Tensor]:
     """All operands have one rank. The loops are the batch dimensions, then row, column, depth and key."""
     builder, mask = torch.builder, attention.mask
     operands = [attention.query, attention.key, attention.value]
@@ -183,19 +206,20 @@ def _emit(torch: TorchBuilder, attention: Attention) -> Tensor:
             [loop for loop, size in zip(of_scores, mask.shape, strict=True) if size != 1 or loop >= row]
         )
         inputs.append(_laid_out(torch, mask, of_scores, loops[-1], axes))
-    loops.append([*batch, row, column])
-    init = empty_tensor(builder, _sizes(torch, [axes[loop] for loop in loops[-1]]), attention.query.dtype)
+    of_output, dtype = [*batch, row, column], attention.query.dtype
+    sizes, looped = _sizes(torch, [axes[loop] for loop in of_output]), list(zip(inputs, loops, strict=True))
 
     def region(score: ir.Value) -> ir.Value:
         if not attention.modify_score:
             return score
-        positions = (builder.integer(score_index(builder, loop), "i32").value for loop in of_scores)
-        indices = [_boxed(torch, each, "si32") for each in positions]
-        modified = attention.modify_score(_boxed(torch, score, "f32"), indices)
-        return builder.value(ExtractOp, torch.to_builtin(modified), [])
+        indices = [_position(torch, score_index(builder, loop)) for loop in of_scores]
+        return unboxed(torch, attention.modify_score(boxed(torch, score, "f32"), indices))
 
-    op = attention_op(builder, list(zip([*inputs, init], loops, strict=True)), region)
-    return torch.from_builtin(op.result, attention.query.dtype)
+    if with_statistics:
+        output, *statistics = attention_with_statistics(builder, looped, of_output, sizes, dtype, region)
+        return [torch.from_builtin(output, dtype), *(torch.from_builtin(each, "f32") for each in statistics)]
+    op = attention_op(builder, [*looped, (empty_tensor(builder, sizes, dtype), of_output)], region)
+    return [torch.from_builtin(op.result, dtype)]
 
 
 def _size(axis: Axis) -> int | None:
@@ -243,7 +267,15 @@ def _scale(torch: TorchBuilder, attention: Attention) -> ir.Value:
     return builder.value(RsqrtOp, builder.value(arith.SIToFPOp, f32, width.value))
 
 
-def _boxed(torch: TorchBuilder, scalar: ir.Value, dtype: str) -> Tensor:
+def _position(torch: TorchBuilder, index: Int) -> Position:
+    return Position(boxed(torch, torch.builder.integer(index, "i32").value, "si32").value, (), "si32", index)
+
+
+def boxed(torch: TorchBuilder, scalar: ir.Value, dtype: str) -> Tensor:
     """A scalar as a torch tensor of rank 0."""
     type = ir.RankedTensorType.get([], scalar.type)
     return torch.from_builtin(torch.builder.value(FromElementsOp, type, [scalar]), dtype)
+
+
+def unboxed(torch: TorchBuilder, tensor: Tensor) -> ir.Value:
+    return torch.builder.value(ExtractOp, torch.to_builtin(tensor), [])

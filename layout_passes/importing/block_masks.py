@@ -31,9 +31,11 @@ from layout_passes.importing.torch_ops import (
 )
 from layout_passes.ir.walking import children, defining_op, producers_in, terminator, users
 
+UNMADE_MASK = "torch.layout_passes.flex_unmade_mask"
+"""Our export puts it where `create_block_mask` evaluates a mask of dynamic length. It has no value."""
 _SORT = "torch.aten.argsort.stable"
 _COPIES = (*CASTS, "clone", "contiguous", "unsqueeze", "view", "_unsafe_view", "reshape")
-_ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
+ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
 _REMEDY = "say which keys are visible in a mask_mod, and make the block mask with create_block_mask"
 
 
@@ -122,7 +124,7 @@ def unread_ops(function: ir.Operation) -> dict[ir.Operation, None]:
     unread: dict[ir.Operation, None] = {}
     for op in reversed(walk(function)):
         readers = users(*op.results)
-        notes = [user for user in readers if user.name in _ANNOTATIONS and user.operands[0] in op.results]
+        notes = [user for user in readers if user.name in ANNOTATIONS and user.operands[0] in op.results]
         if _is_pure(op) and all(user in unread or user in notes for user in readers):
             unread |= dict.fromkeys([*readers, op])
     return unread
@@ -130,7 +132,7 @@ def unread_ops(function: ir.Operation) -> dict[ir.Operation, None]:
 
 def _is_pure(op: ir.Operation) -> bool:
     name = operator_name(op)
-    if name in (LIST, "torch.aten.size.int"):
+    if name in (LIST, UNMADE_MASK):
         return True
-    is_aten = name.startswith(("torch.aten.", "torch.prims."))
-    return bool(is_aten and len(op.results) and all(map(is_tensor, op.results)))
+    gives_data = all(is_tensor(each) or str(each.type) == "!torch.int" for each in op.results)
+    return bool(name.startswith(("torch.aten.", "torch.prims.")) and len(op.results) and gives_data)

@@ -12,32 +12,39 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from layout_passes.base import FunctionPass
+from layout_passes.base import FunctionPass, functions, walk
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Unsupported
-from layout_passes.importing.attention_op import Attention, convert_attention
-from layout_passes.importing.block_masks import check_block_mask, unread_ops
+from layout_passes.importing.attention_op import (
+    Attention,
+    Position,
+    convert_attention,
+    convert_with_statistics,
+)
+from layout_passes.importing.block_masks import ANNOTATIONS, UNMADE_MASK, check_block_mask, unread_ops
 from layout_passes.importing.correction import Correction, Misreading
+from layout_passes.importing.flex_captures import captures_of, drop_captures
+from layout_passes.importing.flex_functions import POSITIONS, FlexFunction
 from layout_passes.importing.torch_ops import (
-    CASTS,
-    DTYPE_NUMBERS,
     FLEX_ATTENTION,
-    NARROW,
     Tensor,
     TorchBuilder,
     constant_of,
     family_of,
-    flat_operands,
-    is_narrow,
     is_tensor,
-    torch_type,
+    operator_name,
 )
-from layout_passes.ir.rewriting import clone_ops
-from layout_passes.ir.walking import body_of, ops_named, producers_in, terminator, users
+from layout_passes.ir.walking import body_of, ops_named, terminator, users
 
-_INDICES = 4  # Batch, head, query and key.
-_NARROW_NUMBERS = [DTYPE_NUMBERS[dtype] for dtype in NARROW]
-_REMEDY = "call scaled_dot_product_attention with an attn_mask instead"
+_SCALARS = {"score_mod": 1 + len(POSITIONS), "mask_mod": len(POSITIONS)}
+_READS_BLOCKS = (
+    "the model computes with the tables of a block mask of dynamic length, which are not made; only pass that "
+    "mask to flex_attention, or export with static lengths"
+)
+_KEEP_CAPTURES = (
+    "export with compile_torch, or give the exported program to "
+    "layout_passes.pipelines.pytorch.flex_captures.keep_flex_captures before it is imported"
+)
 
 
 @dataclass(frozen=True)
@@ -49,100 +56,127 @@ class LegalizeFlexAttention(FunctionPass, Correction):
 
     name = "legalize-flex-attention"
 
+    def apply(self, op: ir.Operation | ir.OpView | ir.Module) -> None:
+        """Also removes the functions that it has copied, since IREE cannot lower all that is in them."""
+        names = {name for each in ops_named(op, FLEX_ATTENTION) for name in _function_names(each).values()}
+        super().apply(op)
+        names -= {call.attributes["callee"].value for call in ops_named(op, "func.call")}
+        for function in functions(op):
+            is_private = str(function.attributes.get("sym_visibility")) == '"private"'
+            if is_private and function.attributes["sym_name"].value in names:
+                function.erase()
+
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:
         attentions = ops_named(function, FLEX_ATTENTION)
-        unread = unread_ops(function) if attentions else {}
-        converted = []
+        unmade = [op for op in walk(function) if operator_name(op) == UNMADE_MASK]
+        unread = unread_ops(function) if attentions or unmade else {}
+        errors = [Diagnostic.at(op.location, _READS_BLOCKS) for op in unmade if op not in unread]
         for op in attentions:
             try:
                 with op.location:
                     _convert(op, ir.SymbolTable(function.parent), unread)
-                converted.append(op)
             except Unsupported as reason:
-                yield Diagnostic.at(op.location, f"flex_attention cannot be converted: {reason}")
-        # Only now, as each call marks where the next one's block mask begins. IREE cannot lower those.
-        for op in (*converted, *unread):
-            op.erase()
+                errors.append(Diagnostic.at(op.location, f"flex_attention cannot be converted: {reason}"))
+        if attentions + unmade and not errors:
+            # Only now, as each call marks where the next one's block mask begins. IREE cannot lower those.
+            for op in (*attentions, *unread):
+                op.erase()
+            drop_captures(function)
+        yield from errors
+
+    def warnings(self, op: ir.Operation | ir.OpView | ir.Module) -> Iterator[Diagnostic]:
+        for attention in ops_named(op, FLEX_ATTENTION):
+            readers = [each for result in list(attention.results)[1:] for each in _readers(result)]
+            if not all(map(_is_to_natural_units, readers)):
+                message = (
+                    "this flex_attention's log-sum-exp or largest scores are used in units of log2, as its op "
+                    "gives them; if natural logarithms are meant, export it without BACKEND='FLASH'"
+                )
+                yield Diagnostic.at(attention.location, message, severity="warning")
 
     def mistakes_of_iree(self, module: ir.Operation) -> Iterator[Misreading]:
         for op in ops_named(module, FLEX_ATTENTION):
-            if {"score_mod_fn", "mask_mod_fn"} & set(op.attributes):
+            if _function_names(op):
                 yield op, "gives flex_attention's score_mod and mask_mod the wrong scores and indices"
 
 
 def _convert(op: ir.Operation, symbols: ir.SymbolTable, unread: Container[ir.Operation]) -> None:
-    if users(*list(op.results)[1:]):
-        raise Unsupported("its log-sum-exp is used, or its largest scores are; do not ask for them")
-    score_mod = _function(op, symbols, "score_mod", 1 + _INDICES)
-    mask_mod = _function(op, symbols, "mask_mod", _INDICES)
-    if mask_mod is not None:
-        check_block_mask(op, mask_mod, unread)
-    torch = TorchBuilder(op)
+    bodies = {role: _function(symbols, role, name) for role, name in _function_names(op).items()}
+    if "mask_mod" in bodies:
+        check_block_mask(op, bodies["mask_mod"], unread)
+    first, captures = captures_of(op)
+    query, key, value = map(Tensor.of, (first, op.operands[1], op.operands[2]))
+    if not query.rank == key.rank == value.rank == len(POSITIONS):
+        raise Unsupported("its query, key and value are not all of rank 4")
+    torch, axes = TorchBuilder(op), [(query, 0), (query, 1), (query, 2), (key, 2)]
+    mods = {
+        role: FlexFunction(torch, role, bodies[role], own, axes)
+        for role, own in _shared_out(captures, bodies).items()
+    }
 
-    def modify_score(score: Tensor, indices: Sequence[Tensor]) -> Tensor:
-        if score_mod is not None:
-            score = torch.converted(_inlined(torch, score_mod, [score, *indices]), "f32")
-        if mask_mod is not None:  # Second, or a soft cap would make the hidden scores finite again.
-            visible = _inlined(torch, mask_mod, indices)
+    def modify_score(score: Tensor, positions: Sequence[Position]) -> Tensor:
+        if "score_mod" in mods:
+            score = torch.converted(mods["score_mod"].applied(positions, score), "f32")
+        if "mask_mod" in mods:  # Second, or a soft cap would make the hidden scores finite again.
+            visible = mods["mask_mod"].applied(positions)
             score = torch.elementwise("where.ScalarOther", visible, score, -math.inf, dtype="f32")
         return score
 
-    query, key, value = map(Tensor.of, list(op.operands)[:3])
     # The importer drops enable_gqa. Without it, PyTorch has already refused heads that differ.
     attention = Attention(query, key, value, op.operands[3], groups_heads=True, modify_score=modify_score)
-    torch.replace(op.results[0], convert_attention(torch, attention))
+    if not any(map(_readers, list(op.results)[1:])):
+        torch.replace(op.results[0], convert_attention(torch, attention))
+        return
+    output, *statistics = convert_with_statistics(torch, attention)
+    torch.replace(op.results[0], output)
+    for result, natural in zip(list(op.results)[1:], statistics, strict=False):
+        _replace_statistic(torch, result, natural)
 
 
-def _function(op: ir.Operation, symbols: ir.SymbolTable, role: str, count: int) -> ir.Block | None:
-    """The body of the op's score_mod or mask_mod, which takes `count` scalars."""
-    if f"{role}_fn" not in op.attributes:
-        return None
-    name = op.attributes[f"{role}_fn"].value
+def _readers(result: ir.Value) -> list[ir.Operation]:
+    return [user for user in users(result) if user.name not in ANNOTATIONS]
+
+
+def _is_to_natural_units(op: ir.Operation) -> bool:
+    factor = constant_of(op.operands[1]) if family_of(op) == "mul" else None
+    return factor is not None and math.isclose(factor, math.log(2))
+
+
+def _replace_statistic(torch: TorchBuilder, result: ir.Value, natural: Tensor) -> None:
+    """The op gives it in units of log2, and `flex_attention` multiplies that by ln 2. The two cancel."""
+    for product in filter(_is_to_natural_units, _readers(result)):
+        torch.replace(product.result, natural)
+    if users(result):
+        torch.replace(result, torch.elementwise("mul.Scalar", natural, math.log2(math.e)))
+
+
+def _function_names(op: ir.Operation) -> dict[str, str]:
+    return {role: op.attributes[f"{role}_fn"].value for role in _SCALARS if f"{role}_fn" in op.attributes}
+
+
+def _function(symbols: ir.SymbolTable, role: str, name: str) -> ir.Block:
+    """The body of a score_mod or a mask_mod."""
+    count = _SCALARS[role]
     function = symbols[name].operation if name in symbols else None
     if function is None or function.name != "func.func" or len(function.regions[0].blocks) != 1:
         raise Unsupported(f"its {role} @{name} is not a function with one block")
     body = body_of(function)
-    if len(body.arguments) > count:
-        raise Unsupported(f"its {role} reads tensors, which the importer leaves out; {_REMEDY}")
-    scalars = [*body.arguments, *terminator(body).operands]
+    scalars = [*list(body.arguments)[:count], *terminator(body).operands]
     if len(scalars) != count + 1 or not all(is_tensor(each) and not Tensor.of(each).rank for each in scalars):
         raise Unsupported(f"its {role} @{name} does not take {count} tensors of rank 0 and return one")
     return body
 
 
-def _inlined(torch: TorchBuilder, body: ir.Block, arguments: Sequence[Tensor]) -> Tensor:
-    """Copies the ops behind a function's result. They were traced in the queries' type, but run in f32."""
-    (returned,) = terminator(body).operands
-    given = {
-        old: torch.converted(new, _wide(Tensor.of(old).dtype)).value
-        for old, new in zip(body.arguments, arguments, strict=True)
-    }
-    ops = producers_in(body, [returned])
-    copies = clone_ops(ops, torch.builder.point, given)
-    for result in _narrow_by_tracing(body, ops):
-        copies[result].set_type(ir.Type.parse(torch_type(Tensor.of(result).shape, "f32")))
-    return Tensor.of(copies[returned])
-
-
-def _narrow_by_tracing(body: ir.Block, ops: Sequence[ir.Operation]) -> Iterator[ir.Value]:
-    """The 16-bit results of `ops`, but for those whose type comes from a cast or a tensor in the function."""
-    like_score, chosen = set(filter(is_narrow, body.arguments)), set()
-    for op in ops:
-        inputs = flat_operands(op)
-        if family_of(op) == "type_as":
-            inputs = inputs[1:]
-        names_type = family_of(op) in CASTS and any(constant_of(each) in _NARROW_NUMBERS for each in inputs)
-        for result in filter(is_narrow, op.results):
-            if names_type or op.name == "torch.vtensor.literal":
-                chosen.add(result)
-            elif like_score.intersection(inputs):
-                like_score.add(result)
-                yield result
-            elif chosen.intersection(inputs):
-                chosen.add(result)
-            else:  # Such as the tensor that the exporter makes of the number in `where(kept, score, -1e9)`.
-                yield result
-
-
-def _wide(dtype: str) -> str:
-    return "f32" if dtype in NARROW else dtype
+def _shared_out(captures: Sequence[ir.Value], bodies: dict[str, ir.Block]) -> dict[str, list[ir.Value]]:
+    """Each function's own captures, which follow its scalars."""
+    wanted = {role: list(body.arguments)[_SCALARS[role] :] for role, body in bodies.items()}
+    types = [argument.type for arguments in wanted.values() for argument in arguments]
+    if types and not captures:
+        role = next(role for role, arguments in wanted.items() if arguments)
+        raise Unsupported(
+            f"its {role} reads tensors or sizes, which the importer leaves out; {_KEEP_CAPTURES}"
+        )
+    if types != [each.type for each in captures]:
+        raise Unsupported(f"its functions take other tensors than were kept for them; {_KEEP_CAPTURES}")
+    remaining = iter(captures)
+    return {role: [next(remaining) for _ in arguments] for role, arguments in wanted.items()}

@@ -45,11 +45,13 @@ def attention_op(
     builder: Builder,
     operands: Sequence[tuple[ir.Value, Sequence[int]]],
     region: Callable[[ir.Value], ir.Value],
+    name: str = ATTENTION,
 ) -> ir.Operation:
-    """Query, key, value, scale, perhaps a mask, and the result's init, each with its loops."""
+    """Query, key, value, scale, perhaps a mask, and the init of each result, each with its loops."""
     values, used = zip(*operands, strict=True)
     maps = loop_maps(len({loop for each in used for loop in each}), used)
-    op = builder.op(ATTENTION, [values[-1].type], values, {"indexing_maps": maps}, regions=1)
+    inits = values[-1:] if name == ATTENTION else values[-3:]
+    op = builder.op(name, [each.type for each in inits], values, {"indexing_maps": maps}, regions=1)
     with builder.inside(op.regions[0], ["f32"]) as (score,):
         builder.op("iree_linalg_ext.yield", (), [region(score)])
     return op

@@ -37,6 +37,8 @@ def prepare_import(compilation: Compilation) -> None:
     for a_pass in (ConvertOnnxAttention(), LegalizeTorchMasks()):
         compilation.apply_to_module(a_pass)
     _correct(compilation, ConvertTorchAttention())
+    for warning in LegalizeFlexAttention().warnings(compilation.module):
+        compilation.report(warning)
     _correct(compilation, LegalizeFlexAttention())
     _correct(compilation, WidenUnsignedOperands())
     _correct(compilation, LegalizeReductions())

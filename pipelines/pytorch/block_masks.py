@@ -15,8 +15,7 @@ def check_block_masks(program: torch.export.ExportedProgram, inputs: Sequence[An
 
     `inputs` are flat. Raises ValueError.
     """
-    if any(map(_is_flex_attention, program.graph.nodes)):
-        _BlockMaskChecker(_with_own_buffers(program.module())).run(*inputs, enable_io_processing=False)
+    _BlockMaskChecker(_with_own_buffers(program.module())).run(*inputs, enable_io_processing=False)
 
 
 def _with_own_buffers(module: torch.nn.Module) -> torch.nn.Module:
@@ -27,13 +26,9 @@ def _with_own_buffers(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
-def _is_flex_attention(node: torch.fx.Node) -> bool:
-    return node.target is torch.ops.higher_order.flex_attention
-
-
 class _BlockMaskChecker(torch.fx.Interpreter):  # type: ignore[misc]
     def run_node(self, node: torch.fx.Node) -> Any:
-        if _is_flex_attention(node):
+        if node.target is torch.ops.higher_order.flex_attention:
             (query, key, _, _, blocks, _, _, _, captured), _ = self.fetch_args_kwargs_from_env(node)
             _check_blocks(blocks, captured, (*query.shape[:3], key.shape[2]))
         return super().run_node(node)

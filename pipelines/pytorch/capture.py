@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layout_passes.pipelines.pytorch.block_masks import check_block_masks
+from layout_passes.pipelines.pytorch.dynamic_flex import dynamic_flex_attention
+from layout_passes.pipelines.pytorch.flex_captures import flex_calls, keep_flex_captures
 
 aten = torch.ops.aten
 Inputs = Sequence[Any] | Mapping[str, Any]
@@ -28,7 +31,9 @@ _LACKING = [
 def captured(module: torch.nn.Module, inputs: Inputs, dynamic_shapes: Any) -> torch.export.ExportedProgram:
     """Decomposes only what IREE lacks or gets wrong. PyTorch's default table would spell attention out."""
     arguments = _arguments(inputs)
-    return _decomposed(torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes), arguments, {})
+    program = _traced(module, arguments, dynamic_shapes)
+    _check_block_masks(program, module, arguments, dynamic_shapes)
+    return _decomposed(program, {})
 
 
 def captured_with_state(
@@ -37,12 +42,30 @@ def captured_with_state(
     """`captured`, for an importer that keeps the buffers which the module updates."""
     arguments, twin = _arguments(inputs), _with_shared_weights(module)
     versions = [buffer._version for buffer in twin.buffers()]
-    program = torch.export.export(twin, *arguments, dynamic_shapes=dynamic_shapes)
+    program = _traced(twin, arguments, dynamic_shapes)
     if versions != [buffer._version for buffer in twin.buffers()] or _takes_a_buffer_for_a_constant(program):
         twin = _with_shared_weights(module)
-        program = torch.export.export(twin, *arguments, dynamic_shapes=dynamic_shapes, strict=True)
+        program = _traced(twin, arguments, dynamic_shapes, strict=True)
+    _check_block_masks(program, module, arguments, dynamic_shapes)
     updates = {aten.index_put.default: _put_rows, aten.index_copy.default: _copy_rows}
-    return _decomposed(program, arguments, {**get_decompositions(_LACKING), **updates})
+    return _decomposed(program, {**get_decompositions(_LACKING), **updates})
+
+
+def _traced(
+    module: torch.nn.Module, arguments: _Arguments, dynamic_shapes: Any, strict: bool = False
+) -> torch.export.ExportedProgram:
+    with nullcontext() if dynamic_shapes is None else dynamic_flex_attention():
+        return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes, strict=strict)
+
+
+def _check_block_masks(
+    program: torch.export.ExportedProgram, module: torch.nn.Module, arguments: _Arguments, dynamic_shapes: Any
+) -> None:
+    if not flex_calls(program.graph):
+        return
+    if dynamic_shapes is not None:  # Only a static trace has the real blocks.
+        program = _traced(_with_shared_weights(module), arguments, None)
+    check_block_masks(program, tree_leaves(arguments))
 
 
 def _arguments(inputs: Inputs) -> _Arguments:
@@ -68,14 +91,13 @@ def _with_shared_weights(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _decomposed(
-    program: torch.export.ExportedProgram, arguments: _Arguments, more: Mapping[Any, Any]
+    program: torch.export.ExportedProgram, more: Mapping[Any, Any]
 ) -> torch.export.ExportedProgram:
-    check_block_masks(program, tree_leaves(arguments))
     table = get_decompositions([aten.upsample_bicubic2d])  # DINOv2 resizes its position table with it.
     table[aten._unsafe_index.Tensor] = aten.index.Tensor
     table[aten.layer_norm.default] = _layer_norm_in_f32
     try:
-        return program.run_decompositions({**table, **more})
+        return keep_flex_captures(program.run_decompositions({**table, **more}))
     except AssertionError as error:
         if "expected compiled_fn" not in str(error):
             raise

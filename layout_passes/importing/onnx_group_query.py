@@ -8,11 +8,13 @@ there is a rotary embedding, and one attention over the present cache. Its mask 
 
 from __future__ import annotations
 
+from layout_passes.formula.expr import Unsupported
 from layout_passes.importing.onnx_cache import Cache
 from layout_passes.importing.onnx_node import Node, Remediable
 from layout_passes.importing.onnx_rotary import Rotary
 from layout_passes.importing.onnx_scores import Scores, replace_node, split_heads
 from layout_passes.importing.onnx_step import Input, Step
+from layout_passes.importing.torch_ops import Tensor
 
 _ATTRIBUTES = (
     *("num_heads", "kv_num_heads", "scale", "softcap", "causal", "local_window_size", "smooth_softmax"),
@@ -44,7 +46,7 @@ def convert_group_query_attention(node: Node) -> None:
     if step.bias:
         scores.add_short_mask(step.bias, "attention_bias")  # It ends at total_sequence_length.
     _hide_keys(scores, cache)
-    replace_node(node, scores.attend(node.number("scale", 0.0) or None), key, value)
+    replace_node(node, scores.attend(node.number("scale", 0.0) or None, _sinks(step)), key, value)
 
 
 def _refuse_variants(node: Node) -> None:
@@ -61,6 +63,19 @@ def _refuse_variants(node: Node) -> None:
             "it normalises its queries and keys",
             "compile the model as it was before ONNX Runtime optimised it for a GPU, with the norms as nodes",
         )
+
+
+def _sinks(step: Step) -> Tensor | None:
+    """A smooth softmax has sinks of 0, unless it is given others."""
+    is_smooth = step.node.number("smooth_softmax", 0, (-1, 0, 1)) == 1  # ONNX Runtime's default is -1.
+    if (given := step.node.input(Input.HEAD_SINK)) is None:
+        return (
+            step.tabulate([1], "f32", lambda _: step.torch.builder.constant(0, "f32")) if is_smooth else None
+        )
+    if given.rank != 1 or not given.is_float:
+        raise Unsupported(f"its head_sink is a {given.value.type}, and not a list of floats")
+    step.require_size(given, 0, step.query.heads, "its head_sink and its query heads differ in number")
+    return step.torch.with_shape(given, (step.query.heads,))
 
 
 def _hide_keys(scores: Scores, cache: Cache) -> None:

@@ -8,10 +8,16 @@ from functools import partial
 
 from iree.compiler.dialects import arith
 from iree.compiler.dialects.math import TanhOp
-from iree.compiler.dialects.tensor import ExtractOp, FromElementsOp
 
 from layout_passes.formula.expr import Unsupported
-from layout_passes.importing.attention_op import Attention, combined_mask, convert_attention
+from layout_passes.importing.attention_op import (
+    Attention,
+    boxed,
+    combined_mask,
+    convert_attention,
+    convert_with_statistics,
+    unboxed,
+)
 from layout_passes.importing.onnx_node import Node, Remediable
 from layout_passes.importing.size_checks import require, require_same_size
 from layout_passes.importing.torch_ops import SDPA, Tensor, TorchBuilder
@@ -111,8 +117,11 @@ class Scores:
         ]
         self.masks.append(self.torch.with_shape(mask, tuple(shape)))
 
-    def attend(self, scale: float | None) -> Tensor:
-        """The result, with its heads still split. The node's softcap comes before the masks."""
+    def attend(self, scale: float | None, sinks: Tensor | None = None) -> Tensor:
+        """The result, with its heads still split. The node's softcap comes before the masks.
+
+        `sinks` has a logit for each head, or one for all, that joins the softmax's sum.
+        """
         torch, query, key, value = self.torch, self.query, self.key, self.value
         # The specification takes its square root, but torch.onnx.export writes a negative one as it is.
         if scale is not None and not math.isfinite(scale):
@@ -130,15 +139,15 @@ class Scores:
             not 0 <= cap < math.inf
         ):  # ONNX's reference ignores a negative one, and its function body does not.
             raise Remediable(f"its softcap is {cap:g}", "give a finite one above 0, or 0 for none")
-        if not cap:
+        if not cap and not sinks:
             shape = query.resized(WIDTH, value.shape[WIDTH])
             operands = query, key, value, mask, 0.0, False, scale, heads != key_heads
             return torch.tensor(SDPA, shape, query.dtype, *operands)
-        capped = partial(_capped, torch, cap)
+        capped = partial(_capped, torch, cap) if cap else None
         attention = Attention(
             query, key, value, torch.value(scale), mask, groups_heads=True, modify_score=capped
         )
-        return convert_attention(torch, attention)
+        return _with_sinks(torch, attention, sinks) if sinks else convert_attention(torch, attention)
 
 
 def replace_node(node: Node, result: Tensor, key: Tensor, value: Tensor) -> None:
@@ -158,7 +167,19 @@ def replace_node(node: Node, result: Tensor, key: Tensor, value: Tensor) -> None
 def _capped(torch: TorchBuilder, cap: float, score: Tensor, _: Sequence[Tensor]) -> Tensor:
     """In scalar ops, which IREE can leave in the score region. It would give torch's a dispatch each."""
     builder = torch.builder
-    plain = builder.value(ExtractOp, torch.to_builtin(score), [])
-    squashed = builder.value(TanhOp, builder.value(arith.MulFOp, plain, builder.constant(1 / cap, "f32")))
-    capped = builder.value(arith.MulFOp, squashed, builder.constant(cap, "f32"))
-    return torch.from_builtin(builder.value(FromElementsOp, builder.type("tensor<f32>"), [capped]), "f32")
+    reduced = builder.value(arith.MulFOp, unboxed(torch, score), builder.constant(1 / cap, "f32"))
+    capped = builder.value(arith.MulFOp, builder.value(TanhOp, reduced), builder.constant(cap, "f32"))
+    return boxed(torch, capped, "f32")
+
+
+def _with_sinks(torch: TorchBuilder, attention: Attention, sinks: Tensor) -> Tensor:
+    """The keys keep `sum / (sum + exp(sink))` of a row's weight, which is `sigmoid(log(sum) - sink)`."""
+    output, log_sum, _ = convert_with_statistics(torch, attention)
+    lead = torch.elementwise("sub.Tensor", log_sum, torch.unsqueeze(torch.converted(sinks, "f32"), 1), 1)
+    # A row without keys has zeros. Under a sink of -inf its share would be NaN.
+    has_keys = torch.elementwise("ne.Scalar", log_sum, -math.inf, dtype="i1")
+    share = torch.elementwise(
+        "where.ScalarOther", has_keys, torch.elementwise("sigmoid", lead), 0.0, dtype="f32"
+    )
+    scaled = torch.elementwise("mul.Tensor", torch.converted(output, "f32"), torch.unsqueeze(share, WIDTH))
+    return torch.converted(scaled, output.dtype)

@@ -1,4 +1,4 @@
-"""GroupQueryAttention's inputs, checked against each other: new tokens, and the cache that they are to join."""
+"""GroupQueryAttention's inputs, checked against each other: new tokens, and the cache they are to join."""
 
 from __future__ import annotations
 

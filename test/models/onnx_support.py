@@ -1,4 +1,4 @@
-"""ONNX models of single nodes, and what ONNX Runtime makes of them. Extras are imported where they are used."""
+"""ONNX models of single nodes, and what ONNX Runtime makes of them. It imports extras only when called."""
 
 import numpy as np
 from model_support import compiled, import_onnx

@@ -42,7 +42,7 @@ class Cache:
     def present(self, past: Tensor | None, new: Element) -> Tensor:
         """Its reads are in branches, as a first prompt's past has no element that could be read in vain."""
         step, builder = self._step, self._step.torch.builder
-        old = past and reader(step.torch, past)
+        old = reader(step.torch, past) if past else None
 
         def element(sequence: Int, head: Int, position: Int, column: Int) -> ir.Value:
             token, count = position - self.start_of(sequence), self._read(builder.integer(1), sequence)
@@ -60,8 +60,8 @@ class Cache:
     def _starts_and_counts(self) -> Tensor:
         """A row of starts, and one of how many tokens go into the cache. They are 0 and -1 for a misfit."""
         step, torch, builder = self._step, self._step.torch, self._step.torch.builder
-        last_key, is_first_prompt = index_reader(torch, step.last_keys), step.first_prompt_test()
-        given_count = step.counts and index_reader(torch, step.counts)
+        last_key = index_reader(torch, step.last_keys)
+        given_count = index_reader(torch, step.counts) if step.counts else None
         longest = [self.room, *([step.size(step.bias, 3)] if step.bias else ())]
 
         def entry(row: Int, sequence: Int) -> ir.Value:
@@ -71,7 +71,7 @@ class Cache:
                 start = length - count
             else:  # A first prompt is padded on the right, and its padding goes into the cache too.
                 count = builder.integer(step.rows)
-                start = (length - count).at_least(0).unless(is_first_prompt(), 0)
+                start = (length - count).at_least(0).unless(step.is_first_prompt(), 0)
             limits = [(start, step.past), (count, step.rows), *((length, most) for most in longest)]
             fits = builder.all_of(
                 [test for each, most in limits for test in (each.compare("ge", 0), each.compare("le", most))]
@@ -85,7 +85,8 @@ class Cache:
 def _room(step: Step) -> Int | int:
     """The length of the present cache: that of the past one, or total_sequence_length if that is more.
 
-    The host has to read total_sequence_length only where nothing else tells.
+    To read the total can make the host wait. So a static type comes first, and a cache that only the
+    attention reads just gets enough room.
     """
     presents, builder = list(step.node.op.results)[1:3], step.torch.builder
     for shape, _ in (parse_tensor_type(each.type) for each in presents):
@@ -94,7 +95,7 @@ def _room(step: Step) -> Int | int:
     if step.past_key is None:
         return step.rows
     if users(*presents):
-        return index_reader(step.torch, step.total)().at_least(step.past)
+        return step.read_total().at_least(step.past)
     if isinstance(step.past, int) and isinstance(step.rows, int):
         return step.past + step.rows
     return builder.integer(step.past) + step.rows

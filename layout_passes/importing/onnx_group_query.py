@@ -1,7 +1,7 @@
 """Converts ONNX Runtime's GroupQueryAttention, in place of IREE, which repeats its heads and stores its mask.
 
-It becomes a kernel each that writes the present keys and the present values, one that turns the queries if
-there is a rotary embedding, and one attention over the present cache. Its mask compares positions:
+One kernel finds where each sequence's new tokens start. Two write the present keys and values, and one turns
+the queries if there is a rotary embedding. The attention reads the present cache, under the mask
 
     key < length[b]    and    key <= start[b] + row    and    key > start[b] + row - local_window_size
 """

@@ -85,8 +85,8 @@ def _position_reader(step: Step, cache: Cache) -> Callable[[Int, Int], Int]:
     step.require_batch(given, "position_ids")
     message = "its position_ids and its queries differ in length"
     require_same_size(step.torch, (given, TOKENS), (step.source, TOKENS), message)
-    read, is_first_prompt = index_reader(step.torch, given), step.first_prompt_test()
-    return lambda sequence, token: read(sequence, token).unless(is_first_prompt(), read() + token)
+    read = index_reader(step.torch, given)
+    return lambda sequence, token: read(sequence, token).unless(step.is_first_prompt(), read() + token)
 
 
 def _product(builder: Builder, *factors: ir.Value) -> ir.Value:

@@ -74,9 +74,7 @@ class Step:
         if self.past_key and self.past_value:
             self._check_past(self.past_key, self.past_value)
         self.past = self.size(self.past_key, LENGTH) if self.past_key else 0
-        self.total = self._integers(Input.TOTAL_SEQUENCE_LENGTH)
-        if self.total.rank:
-            self.require_size(self.total, 0, 1, "its total_sequence_length is not one number")
+        self.read_total = self._total_reader()
         self.last_keys = self._per_sequence(Input.SEQLENS_K)
         self.counts = node.input(Input.QUERY_SEQLENS) and self._per_sequence(Input.QUERY_SEQLENS)
         self.bias = node.input(Input.ATTENTION_BIAS)
@@ -98,10 +96,11 @@ class Step:
         message = f"its {name} and its queries differ in batch size"
         require_same_size(self.torch, (tensor, BATCH), (self.source, BATCH), message)
 
-    def first_prompt_test(self) -> Callable[[], ir.Value]:
-        """What tells inside a kernel whether there is no past. With query_seqlens, the total does not say."""
-        builder, total = self.torch.builder, index_reader(self.torch, self.total)
-        return lambda: builder.constant(False, "i1") if self.counts else total().compare("eq", self.rows)
+    def is_first_prompt(self) -> ir.Value:
+        """Whether there is no past, inside a kernel. With query_seqlens, the total does not tell."""
+        if self.counts:
+            return self.torch.builder.constant(False, "i1")
+        return self.read_total().compare("eq", self.rows)
 
     def tabulate(self, sizes: list[Int | int], dtype: str, element: Callable[..., ir.Value]) -> Tensor:
         """The tensor that has `element(*indices)` at each place."""
@@ -130,6 +129,14 @@ class Step:
             self.require_size(past, WIDTH, self.key.head_size, message)
         message = "its past keys and values differ in length"
         require_same_size(self.torch, (key, LENGTH), (value, LENGTH), message)
+
+    def _total_reader(self) -> Callable[[], Int]:
+        """What gives total_sequence_length, on the host or inside a kernel."""
+        total = self._integers(Input.TOTAL_SEQUENCE_LENGTH)
+        if total.rank:
+            self.require_size(total, 0, 1, "its total_sequence_length is not one number")
+        size = self.node.size_behind(total)
+        return (lambda: size) if size else index_reader(self.torch, total)
 
     def _integers(self, which: Input) -> Tensor:
         """Exporters also write a list as a column, and one number as a scalar."""

@@ -52,10 +52,11 @@ def compiled_together(models, folder, **options):
     import onnx
 
     graphs = [onnx.compose.add_prefix_graph(each.graph, f"model{i}_") for i, each in enumerate(models)]
-    nodes, inputs, outputs = (
-        [each for graph in graphs for each in getattr(graph, part)] for part in ("node", "input", "output")
+    nodes, inputs, outputs, types = (
+        [each for graph in graphs for each in getattr(graph, part)]
+        for part in ("node", "input", "output", "value_info")
     )
-    graph = onnx.helper.make_graph(nodes, "main", inputs, outputs)
+    graph = onnx.helper.make_graph(nodes, "main", inputs, outputs, value_info=types)
     whole = onnx.helper.make_model(
         graph, opset_imports=models[0].opset_import, ir_version=models[0].ir_version
     )

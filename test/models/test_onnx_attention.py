@@ -45,6 +45,7 @@ def program_for(tmp_path, op, inputs, attributes, opset, expected, dynamic=(), *
     program, result = compiled(import_onnx(tmp_path / "model.onnx", tmp_path / "model.mlir"), **options)
     if "Attention" in op:
         (kernel,) = attention_kernels(result)
+        assert not [each for each in result.warnings if "mask is computed into memory" in each.message]
         assert matrix_instructions(result, kernel) > 0 or inputs[0].shape[-2] == 1
     return program
 
@@ -73,6 +74,11 @@ STANDARD = {
     "short mask of one column": ([*split(), floats(ROWS, 1)], {}, 25),
     "past, causal": ([*split(1, ROWS), None, *past(1)], {"is_causal": 1}, 23),
     "lengths, causal": ([*split(), None, None, None, np.array([30, 15])], {"is_causal": 1}, 24),
+    "softcap, then an additive mask": (
+        [*split(2), floats(ROWS, KEYS) * 3],
+        {"softcap": 1.0, "is_causal": 1},
+        23,
+    ),
     "window": (split(), {"left_window_size": 4, "right_window_size": 2}, 25),
 }
 
@@ -111,6 +117,11 @@ def test_dynamic_lengths_are_checked_at_any_optimisation_level(tmp_path):
     inputs[3] = inputs[3][..., :1].copy()
     with pytest.raises(RunError, match=r"its mask and .* differ in"):
         program.run(inputs)
+
+
+def test_an_additive_mask_of_dynamic_size_joins_the_band_in_the_kernel(tmp_path):
+    inputs = [*split(keys=ROWS), floats(BATCH, 1, ROWS, PAST + ROWS), *past()]
+    compare(tmp_path, "Attention", inputs, {"is_causal": 1}, 24, 3, (ROWS, PAST, PAST + ROWS))
 
 
 def test_a_short_mask_of_dynamic_length_over_a_static_cache(tmp_path):

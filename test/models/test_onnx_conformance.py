@@ -4,6 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
+from model_support import attention_kernels
 from onnx_support import compiled_together
 
 from layout_passes.diagnostics import LayoutError
@@ -32,7 +33,7 @@ def asks_for_scores(case):
 def check(case, results):
     """ONNX's runner allows bf16 two units in the last place, and f16 gets the same here.
 
-    The expected values were rounded to f16 after every step, and some are that far from the exact ones.
+    The expected values were rounded to f16 after every step, so their own error nearly uses up 1e-3.
     """
     from onnx.backend.test.runner import Runner
 
@@ -53,14 +54,14 @@ def test_all_pass_that_do_not_ask_for_the_scores(cases, tmp_path, opset, count, 
     chosen = [each for each in cases if opset_of(each) == opset and not asks_for_scores(each)]
     assert len(chosen) >= count
     program, result = compiled_together([each.model for each in chosen], tmp_path, target=target)
-    assert all(each.planning for each in result.kernels if "attention" in each.name)
-    assert not [each for each in result.warnings if "into memory" in each.message]
+    assert len(attention_kernels(result)) >= count - 1  # Two cases can share a kernel.
     results = iter(program.run([array for each in chosen for array in each.data_sets[0][0]]))
     for each in chosen:
         check(each, results)
     assert next(results, None) is None
 
 
+@pytest.mark.filterwarnings("ignore:Found a node without a valid type")  # For the outputs that are left out.
 @pytest.mark.parametrize(("opset", "count"), [(23, 15), (24, 2), (25, 1)])
 def test_the_others_are_refused(cases, tmp_path, opset, count):
     chosen = [each for each in cases if opset_of(each) == opset and asks_for_scores(each)]

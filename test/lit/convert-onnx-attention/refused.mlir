@@ -7,15 +7,15 @@
 func.func @standard(%x: !t, %joined: !joined, %three: !torch.vtensor<[2,3,8,16],f16>, %integers: !torch.vtensor<[8,8],si32>, %wide: !torch.vtensor<[2,4,8,16],f32>,
                     %rows: !torch.vtensor<[5,8],i1>, %unranked: !torch.vtensor<*,f16>) -> !torch.vtensor<[2,4,8,8],f16> {
   %none = torch.constant.none
-  // expected-error @+1 {{this onnx.Attention cannot be compiled, because it has a softcap, and torch's attention has none; export the model with opset 22 or lower}}
-  %0 = torch.operator "onnx.Attention"(%x, %x, %x) {torch.onnx.softcap = 30.0 : f32} : (!t, !t, !t) -> !t
+  // expected-error @+1 {{this onnx.Attention cannot be compiled, because its softcap is -30; give a finite one above 0}}
+  %0 = torch.operator "onnx.Attention"(%x, %x, %x) {torch.onnx.softcap = -30.0 : f32} : (!t, !t, !t) -> !t
   // expected-error @+1 {{its scores are an output}}
   %1:4 = torch.operator "onnx.Attention"(%x, %x, %x) : (!t, !t, !t) -> (!t, !none, !none, !torch.vtensor<[2,4,8,8],f16>)
   // expected-error @+1 {{a hidden size of 64 cannot be split into q_num_heads = 0 heads}}
   %2 = torch.operator "onnx.Attention"(%joined, %joined, %joined) : (!joined, !joined, !joined) -> !joined
   // expected-error @+1 {{4 query heads cannot share 3 key heads}}
   %3 = torch.operator "onnx.Attention"(%x, %three, %three) : (!t, !torch.vtensor<[2,3,8,16],f16>, !torch.vtensor<[2,3,8,16],f16>) -> !t
-  // expected-error @+1 {{differ in type}}
+  // expected-error @+1 {{differ in type; export the model with opset 22 or lower}}
   %4 = torch.operator "onnx.Attention"(%x, %x, %wide) : (!t, !t, !torch.vtensor<[2,4,8,16],f32>) -> !t
   // expected-error @+1 {{its mask is si32, and must hold booleans or floats}}
   %5 = torch.operator "onnx.Attention"(%x, %x, %x, %integers) : (!t, !t, !t, !torch.vtensor<[8,8],si32>) -> !t

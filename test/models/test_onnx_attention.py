@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from model_support import attention_kernels, compiled, import_onnx, matrix_instructions, run_torch
+from onnx_support import RANDOM, by_onnx_runtime, floats, model_of
 from support.arrays import relative_error
 
 from layout_passes.pipelines import RunError
@@ -10,11 +11,6 @@ from layout_passes.pipelines import RunError
 pytestmark = pytest.mark.torch
 
 BATCH, HEADS, ROWS, KEYS, PAST, SIZE = 2, 4, 20, 36, 13, 16
-RANDOM = np.random.default_rng(0)
-
-
-def floats(*shape):
-    return RANDOM.standard_normal(shape).astype(np.float16)
 
 
 def flags(*shape):
@@ -41,41 +37,6 @@ def past(heads=HEADS):
     return [floats(BATCH, heads, PAST, SIZE), floats(BATCH, heads, PAST, SIZE)]
 
 
-def widened(arrays):
-    return [
-        each.astype(np.float32) if each is not None and each.dtype == np.float16 else each for each in arrays
-    ]
-
-
-def model_of(op, inputs, attributes, opset, outputs, dynamic=()):
-    """One node. An input of None is left out, and the sizes in `dynamic` are left open."""
-    from onnx import helper
-
-    def described(name, array):
-        shape = [f"{name}_{dim}" if size in dynamic else size for dim, size in enumerate(array.shape)]
-        return helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(array.dtype), shape or None
-        )
-
-    names = ["" if each is None else f"in{i}" for i, each in enumerate(inputs)]
-    results = [described(f"out{i}", each) for i, each in enumerate(outputs)]
-    domain = "com.microsoft" if op == "MultiHeadAttention" else ""
-    node = helper.make_node(op, names, [each.name for each in results], domain=domain, **attributes)
-    arguments = [described(name, each) for name, each in zip(names, inputs, strict=True) if name]
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph([node], "main", arguments, results)
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
-
-
-def by_onnx_runtime(op, inputs, attributes, opset, count=1):
-    """In f32."""
-    import onnxruntime
-
-    model = model_of(op, widened(inputs), attributes, opset, [np.float32(0)] * count)
-    feeds = {f"in{i}": each for i, each in enumerate(widened(inputs)) if each is not None}
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-
-
 def program_for(tmp_path, op, inputs, attributes, opset, expected, dynamic=(), **options):
     import onnx
 
@@ -84,6 +45,7 @@ def program_for(tmp_path, op, inputs, attributes, opset, expected, dynamic=(), *
     program, result = compiled(import_onnx(tmp_path / "model.onnx", tmp_path / "model.mlir"), **options)
     if "Attention" in op:
         (kernel,) = attention_kernels(result)
+        assert not [each for each in result.warnings if "mask is computed into memory" in each.message]
         assert matrix_instructions(result, kernel) > 0 or inputs[0].shape[-2] == 1
     return program
 
@@ -112,6 +74,11 @@ STANDARD = {
     "short mask of one column": ([*split(), floats(ROWS, 1)], {}, 25),
     "past, causal": ([*split(1, ROWS), None, *past(1)], {"is_causal": 1}, 23),
     "lengths, causal": ([*split(), None, None, None, np.array([30, 15])], {"is_causal": 1}, 24),
+    "softcap, then an additive mask": (
+        [*split(2), floats(ROWS, KEYS) * 3],
+        {"softcap": 1.0, "is_causal": 1},
+        23,
+    ),
     "window": (split(), {"left_window_size": 4, "right_window_size": 2}, 25),
 }
 
@@ -150,6 +117,11 @@ def test_dynamic_lengths_are_checked_at_any_optimisation_level(tmp_path):
     inputs[3] = inputs[3][..., :1].copy()
     with pytest.raises(RunError, match=r"its mask and .* differ in"):
         program.run(inputs)
+
+
+def test_an_additive_mask_of_dynamic_size_joins_the_band_in_the_kernel(tmp_path):
+    inputs = [*split(keys=ROWS), floats(BATCH, 1, ROWS, PAST + ROWS), *past()]
+    compare(tmp_path, "Attention", inputs, {"is_causal": 1}, 24, 3, (ROWS, PAST, PAST + ROWS))
 
 
 def test_a_short_mask_of_dynamic_length_over_a_static_cache(tmp_path):

@@ -103,7 +103,9 @@ def _origin(counts: ir.Value, indices: ir.Value) -> Literal["constant", "mask_mo
     mask = _summed_mask(order.operands[0])
     if mask is None:
         return "tables"
-    return "constant" if _made_by(mask, "new_ones", "ones") else "mask_mod"
+    maker = defining_op(mask)
+    is_unmade = maker is not None and operator_name(maker) == UNMADE_MASK  # Our export has checked that one.
+    return "constant" if is_unmade or _made_by(mask, "new_ones", "ones") else "mask_mod"
 
 
 def _summed_mask(flags: ir.Value) -> ir.Value | None:

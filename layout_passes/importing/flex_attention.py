@@ -41,10 +41,7 @@ _READS_BLOCKS = (
     "the model computes with the tables of a block mask of dynamic length, which are not made; only pass that "
     "mask to flex_attention, or export with static lengths"
 )
-_KEEP_CAPTURES = (
-    "export with compile_torch, or give the exported program to "
-    "layout_passes.pipelines.pytorch.flex_captures.keep_flex_captures before it is imported"
-)
+_KEEP_CAPTURES = "use compile_torch, or give the exporter the program from layout_passes.pipelines.pytorch.capture.captured"
 
 
 @dataclass(frozen=True)

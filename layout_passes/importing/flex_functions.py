@@ -99,18 +99,19 @@ class FlexFunction:
             if not varying.isdisjoint(inputs):
                 varying.update(op.results)
             if not is_scalar:
-                self._lookups[op.results[0]] = self._lookup(op, varying)
+                self._lookups[op.results[0]] = self._lookup(op)
             self._inside.append(op)
         return fixed
 
-    def _lookup(self, op: ir.Operation, varying: set[ir.Value]) -> _Lookup:
-        source, indices = op.operands[0], _indices_of(op)
-        if not indices or (source in varying and source not in self._lookups):
+    def _lookup(self, op: ir.Operation) -> _Lookup:
+        """An op that varies and is not on scalars alone must be a step of one."""
+        if not _indices_of(op):
+            name = operator_name(op).removeprefix("torch.")
             raise Unsupported(
-                f"its {self._role} applies {operator_name(op).removeprefix('torch.')} to more than one number "
-                "for each score; index a captured tensor down to one element before computing with it"
+                f"its {self._role} applies {name} to more than one number for each score; index a captured "
+                "tensor down to one element before computing with it"
             )
-        return self._lookups.get(source, _Lookup(source, (None,) * Tensor.of(source).rank)).indexed(indices)
+        return _lookup_of(op.results[0])
 
     def _check_size(self, lookup: _Lookup, axes: Sequence[Axis]) -> None:
         """A position is used as it is, so the tensor must be as long as its axis. Others are clamped."""
@@ -194,6 +195,13 @@ def _indices_of(op: ir.Operation) -> dict[int, ir.Value]:
     indices = {axis: each for axis, each in enumerate(items_of(operands[1])) if not is_none(each)}
     are_single = all(_is_scalar(each) and dtype_of(each) in _INDEX_TYPES for each in indices.values())
     return indices if are_single else {}
+
+
+def _lookup_of(tensor: ir.Value) -> _Lookup:
+    op = defining_op(tensor)
+    if op is not None and (indices := _indices_of(op)):
+        return _lookup_of(op.operands[0]).indexed(indices)
+    return _Lookup(tensor, (None,) * Tensor.of(tensor).rank)
 
 
 def _narrow_by_tracing(

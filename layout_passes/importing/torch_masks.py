@@ -11,7 +11,15 @@ from iree.compiler import ir
 from layout_passes.base import FunctionPass, walk
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Unsupported
-from layout_passes.importing.torch_ops import SDPA, Tensor, TorchBuilder, constant_of, is_none, operator_name
+from layout_passes.importing.torch_ops import (
+    SDPA,
+    Tensor,
+    TorchBuilder,
+    constant_of,
+    family_of,
+    is_none,
+    operator_name,
+)
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.rewriting import replace_op
 
@@ -41,9 +49,10 @@ def _raise_mask_rank(attention: ir.Operation) -> None:
     attention.operands[_MASK] = TorchBuilder(attention).with_rank(mask, query.rank).value
 
 
-def _and_as_bitwise(op: ir.Operation) -> None:
-    """transformers combines its causal and padding masks with `&`."""
-    same = Builder.before(op).op("torch.aten.bitwise_and.Tensor", [op.result.type], list(op.operands))
+def _as_bitwise(op: ir.Operation) -> None:
+    """transformers combines its causal and padding masks with `&`, and a mask_mod may use `^`."""
+    name = f"torch.aten.bitwise_{family_of(op).strip('_')}.Tensor"
+    same = Builder.before(op).op(name, [op.result.type], list(op.operands))
     replace_op(op, same.results)
 
 
@@ -72,6 +81,7 @@ def _integer(value: ir.Value) -> int:
 
 _REWRITES = {
     SDPA: _raise_mask_rank,
-    "torch.aten.__and__.Tensor": _and_as_bitwise,
+    "torch.aten.__and__.Tensor": _as_bitwise,
+    "torch.aten.__xor__.Tensor": _as_bitwise,
     "torch.aten.diff": _diff_as_slices,
 }

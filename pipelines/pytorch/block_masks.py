@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
+from layout_passes.pipelines.pytorch.flex_graphs import flex_calls
+
 
 def check_block_masks(program: torch.export.ExportedProgram, inputs: Sequence[Any]) -> None:
     """Refuses a FlexAttention block mask that says more than its mask_mod, all that an importer keeps.
@@ -31,7 +33,11 @@ class _BlockMaskChecker(torch.fx.Interpreter):  # type: ignore[misc]
         if node.target is torch.ops.higher_order.flex_attention:
             (query, key, _, _, blocks, _, _, _, captured), _ = self.fetch_args_kwargs_from_env(node)
             _check_blocks(blocks, captured, (*query.shape[:3], key.shape[2]))
-        return super().run_node(node)
+        result = super().run_node(node)
+        # A part of the model that is under `no_grad` or `autocast` is a graph of its own.
+        if isinstance(result, torch.fx.GraphModule) and flex_calls(result.graph):
+            return lambda *arguments: _BlockMaskChecker(result).run(*arguments)
+        return result
 
 
 def _check_blocks(blocks: Sequence[Any], captured: Sequence[torch.Tensor], scores: Sequence[int]) -> None:

@@ -14,7 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layout_passes.pipelines.pytorch.block_masks import check_block_masks
 from layout_passes.pipelines.pytorch.dynamic_flex import dynamic_flex_attention
-from layout_passes.pipelines.pytorch.flex_captures import flex_calls, keep_flex_captures
+from layout_passes.pipelines.pytorch.flex_graphs import (
+    has_flex_attention,
+    inline_flex_constants,
+    keep_flex_captures,
+)
 
 aten = torch.ops.aten
 Inputs = Sequence[Any] | Mapping[str, Any]
@@ -61,7 +65,7 @@ def _traced(
 def _check_block_masks(
     program: torch.export.ExportedProgram, module: torch.nn.Module, arguments: _Arguments, dynamic_shapes: Any
 ) -> None:
-    if not flex_calls(program.graph):
+    if not has_flex_attention(program):
         return
     if dynamic_shapes is not None:  # Only a static trace has the real blocks.
         program = _traced(_with_shared_weights(module), arguments, None)
@@ -93,6 +97,7 @@ def _with_shared_weights(module: torch.nn.Module) -> torch.nn.Module:
 def _decomposed(
     program: torch.export.ExportedProgram, more: Mapping[Any, Any]
 ) -> torch.export.ExportedProgram:
+    inline_flex_constants(program)
     table = get_decompositions([aten.upsample_bicubic2d])  # DINOv2 resizes its position table with it.
     table[aten._unsafe_index.Tensor] = aten.index.Tensor
     table[aten.layer_norm.default] = _layer_norm_in_f32

@@ -33,10 +33,13 @@ class StandIns:
         self.handlers: dict[str, Handler] = {}
         """What computes each, by its name."""
 
-    def replace(self, op: ir.Operation, meaning: Meaning) -> None:
-        """Leaves `op` alone if it takes or gives something other than numbers and tensors of known rank."""
-        results = used(op.results)
-        if not all(map(_builtin_type, [*_flattened(op.operands), *results])):
+    def replace(self, op: ir.Operation, meaning: Meaning, operands: Sequence[ir.Value] = ()) -> None:
+        """Leaves `op` alone if it takes or gives something other than numbers and tensors of known rank.
+
+        `meaning` gets `operands` in place of the op's own, if there are any.
+        """
+        results, operands = used(op.results), operands or list(op.operands)
+        if not all(map(_builtin_type, [*_flattened(operands), *results])):
             return
         wanted = [number for number, each in enumerate(op.results) if each in results]
 
@@ -45,7 +48,7 @@ class StandIns:
             return [values[number] for number in wanted]
 
         with ir.InsertionPoint(op), op.location:
-            made = self.insert(used_results, list(op.operands), [_kind(each) for each in results])
+            made = self.insert(used_results, operands, [_kind(each) for each in results])
         for old, new in zip(results, made, strict=True):
             old.replace_all_uses_with(new)
         op.erase()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from iree.compiler import ir
@@ -31,9 +31,12 @@ from layout_passes.ir.walking import body_of, ops_named, terminator, users
 from layout_passes.pipelines.reference.aligned import Tile, indices_of, part
 from layout_passes.pipelines.reference.attention import Softmax, attend, masked
 from layout_passes.pipelines.reference.control import BufferView
+from layout_passes.pipelines.reference.flex_captures import operands_with_captures, set_aside_lookups
 from layout_passes.pipelines.reference.interpreter import Interpreter
 from layout_passes.pipelines.reference.stand_ins import Meaning, StandIns, used
 
+_INT = "!torch.int"
+_NOTES = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
 _CASTS = ("torch.aten._to_copy", "torch.aten.to.dtype", "torch.prims.convert_element_type")
 
 
@@ -78,13 +81,25 @@ def _scaled_dot_product_attention(run: Interpreter, *operands: Any) -> list[Arra
     return [_softmax(query, key, value, scale, modify).output[..., 0, 0, :]]
 
 
-def _flex_attention(
-    score_mod: str | None, mask_mod: str | None, run: Interpreter, *operands: Any
-) -> list[Array]:
-    query, key, value, scale, *_ = operands
+class _Mod(NamedTuple):
+    """A score_mod or a mask_mod: its name, and its share of the captures."""
 
-    def applied(function: str, *arguments: Array) -> Array:
-        (result,) = run.call(function, [BufferView(each, "") for each in arguments])
+    name: str
+    captures: slice
+
+
+def _flex_attention(
+    score_mod: _Mod | None, mask_mod: _Mod | None, run: Interpreter, *operands: Any
+) -> list[Array]:
+    query, key, value, scale, *captures = operands
+
+    def applied(mod: _Mod, *scalars: Array) -> Array:
+        types = run.symbols[mod.name].attributes["function_type"].value.inputs
+        pairs = zip((*scalars, *captures[mod.captures]), types, strict=True)
+        arguments = [
+            BufferView(each, "") if str(type) == "!hal.buffer_view" else each for each, type in pairs
+        ]
+        (result,) = run.call(mod.name, arguments)
         return np.asarray(result.array)
 
     def modify(scores: Array, tile: Tile) -> Array:
@@ -133,6 +148,7 @@ def _onnx_log_sum_exp(op: ir.Operation) -> Meaning:
 _MEANINGS: dict[str, Meaning] = {
     SDPA: _scaled_dot_product_attention,
     "torch.aten.__and__.Tensor": _and,
+    "torch.aten.__xor__.Tensor": lambda run, left, right: [left ^ right],
     "torch.aten.diff": _diff,
     "torch.aten.logsumexp": _log_sum_exp,
 }
@@ -142,28 +158,33 @@ def set_aside_torch_ops(module: ir.Operation, stand_ins: StandIns) -> None:
     """Puts a stand-in in the place of each of the ops above."""
     if ops_named(module, FLEX_ATTENTION):
         _erase_unused(module)
+        for op in ops_named(module, FLEX_ATTENTION):
+            _set_aside_flex_attention(op, module, stand_ins)
+        _erase_unused(module)
     for op in walk(module):
-        if op.name == FLEX_ATTENTION:
-            score_mod, mask_mod = _kept(op, "score_mod", 5, module), _kept(op, "mask_mod", 4, module)
-            stand_ins.replace(op, partial(_flex_attention, score_mod, mask_mod))
-        elif operator_name(op) == "onnx.ReduceLogSumExp":
+        if operator_name(op) == "onnx.ReduceLogSumExp":
             stand_ins.replace(op, _onnx_log_sum_exp(op))
         elif meaning := _MEANINGS.get(operator_name(op)):
             stand_ins.replace(op, meaning)
 
 
-def _kept(attention: ir.Operation, role: str, arguments: int, module: ir.Operation) -> str | None:
-    """The name of its score_mod or mask_mod, made public so that it survives though nothing calls it."""
-    if f"{role}_fn" not in attention.attributes:
-        return None
-    name: str = attention.attributes[f"{role}_fn"].value
-    function = ir.SymbolTable(module)[name].operation
-    if len(body_of(function).arguments) != arguments:
-        raise UnsupportedError(f"the {role} of flex_attention reads tensors that it is not given")
-    ir.SymbolTable.set_visibility(function, "public")
-    if role == "score_mod":
-        _take_scores_in_f32(function)
-    return name
+def _set_aside_flex_attention(attention: ir.Operation, module: ir.Operation, stand_ins: StandIns) -> None:
+    """Its functions are made public, so that they survive though nothing calls them."""
+    operands, mods, taken = operands_with_captures(attention), dict[str, _Mod](), 0
+    for role, scalars in (("score_mod", 5), ("mask_mod", 4)):
+        if f"{role}_fn" not in attention.attributes:
+            continue
+        name = attention.attributes[f"{role}_fn"].value
+        function = ir.SymbolTable(module)[name].operation
+        mods[role] = _Mod(name, slice(taken, taken := taken + len(body_of(function).arguments) - scalars))
+        if taken > len(operands[4:]):
+            raise UnsupportedError(f"the {role} of flex_attention reads tensors that it is not given")
+        ir.SymbolTable.set_visibility(function, "public")
+        if role == "score_mod":
+            _take_scores_in_f32(function)
+        set_aside_lookups(function, stand_ins)
+    meaning = partial(_flex_attention, mods.get("score_mod"), mods.get("mask_mod"))
+    stand_ins.replace(attention, meaning, operands)
 
 
 def _take_scores_in_f32(function: ir.Operation) -> None:
@@ -180,10 +201,10 @@ def _take_scores_in_f32(function: ir.Operation) -> None:
 
 
 def _erase_unused(module: ir.Operation) -> None:
-    """IREE cannot convert the ops that build a block mask, which only assertions of their types read."""
+    """IREE cannot convert the ops that build a block mask, which only notes on their types read."""
     for op in reversed(walk(module)):
-        makes_tensors = len(op.results) and all(map(is_tensor, op.results))
-        is_aten = operator_name(op).startswith(("torch.aten.", "torch.prims."))
-        is_pure = (makes_tensors and is_aten) or op.name == LIST
-        if operator_name(op) == "torch.aten._assert_tensor_metadata" or (is_pure and not used(op.results)):
+        makes_data = len(op.results) and all(is_tensor(each) or str(each.type) == _INT for each in op.results)
+        is_known = operator_name(op).startswith(("torch.aten.", "torch.prims.", "torch.layout_passes."))
+        is_pure = (makes_data and is_known) or op.name == LIST
+        if operator_name(op) in _NOTES or (is_pure and not used(op.results)):
             op.erase()

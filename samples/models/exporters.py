@@ -6,12 +6,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from layout_passes.pipelines.pytorch.capture import captured
+from layout_passes.pipelines.pytorch.flex_graphs import has_flex_attention
+from layout_passes.pipelines.pytorch.spelt_flex import with_flex_spelt_out
 
 Inputs = Sequence[torch.Tensor]
 
@@ -59,9 +62,14 @@ def with_onnx(
     """Opset 23 is the first with an Attention op. Below it, attention is spelt out."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.onnx"
-        torch.onnx.export(
-            module, tuple(inputs), model, dynamic_shapes=dynamic_shapes, opset_version=opset, verbose=False
-        )
+        export = partial(torch.onnx.export, f=model, opset_version=opset, verbose=False)
+        try:
+            export(module, tuple(inputs), dynamic_shapes=dynamic_shapes)
+        except torch.onnx.OnnxExporterError:  # It fails on any FlexAttention.
+            program = captured(module, inputs, dynamic_shapes)
+            if not has_flex_attention(program):
+                raise
+            export(with_flex_spelt_out(program, inputs))
         importer = [sys.executable, "-m", "iree.compiler.tools.import_onnx"]
         subprocess.run([*importer, model, "-o", path], check=True)
 

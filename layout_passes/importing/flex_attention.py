@@ -1,7 +1,7 @@
 """Converts PyTorch's FlexAttention, in place of IREE's torch conversion.
 
 IREE's conversion masks before the `score_mod`, and divides an empty row by zero. It also copies the two
-functions while other threads are lowering them, and so fails at random.
+functions while other threads are lowering them, and so fails at random. `flex_functions` copies them here.
 """
 
 from __future__ import annotations
@@ -38,15 +38,18 @@ from layout_passes.ir.walking import body_of, ops_named, terminator, users
 
 _SCALARS = {"score_mod": 1 + len(POSITIONS), "mask_mod": len(POSITIONS)}
 _READS_BLOCKS = (
-    "the model computes with the tables of a block mask of dynamic length, which are not made; only pass that "
-    "mask to flex_attention, or export with static lengths"
+    "the model computes with the tables of a block mask of dynamic length, which are not made; only pass "
+    "that mask to flex_attention, or export with static lengths"
 )
-_KEEP_CAPTURES = "use compile_torch, or give the exporter the program from layout_passes.pipelines.pytorch.capture.captured"
+_KEEP_CAPTURES = (
+    "use compile_torch, or give the exporter what layout_passes.pipelines.pytorch.capture.captured makes of "
+    "the module"
+)
 
 
 @dataclass(frozen=True)
 class LegalizeFlexAttention(FunctionPass, Correction):
-    """Turn FlexAttention into iree_linalg_ext.attention, with its score_mod and mask_mod as the region.
+    """Turn FlexAttention into one of IREE's attention ops, with its score_mod and mask_mod as the region.
 
     Needs torch ops as they were exported: the unused ones tell what kind of block mask it had.
     """
@@ -83,11 +86,11 @@ class LegalizeFlexAttention(FunctionPass, Correction):
 
     def warnings(self, op: ir.Operation | ir.OpView | ir.Module) -> Iterator[Diagnostic]:
         for attention in ops_named(op, FLEX_ATTENTION):
-            readers = [each for result in list(attention.results)[1:] for each in _readers(result)]
+            readers = [each for each in users(*list(attention.results)[1:]) if each.name not in ANNOTATIONS]
             if not all(map(_is_to_natural_units, readers)):
                 message = (
-                    "this flex_attention's log-sum-exp or largest scores are used in units of log2, as its op "
-                    "gives them; if natural logarithms are meant, export it without BACKEND='FLASH'"
+                    "this flex_attention's log-sum-exp or largest scores are used in units of log2, as its "
+                    "op gives them; if natural logarithms are meant, export it without BACKEND='FLASH'"
                 )
                 yield Diagnostic.at(attention.location, message, severity="warning")
 
@@ -121,17 +124,15 @@ def _convert(op: ir.Operation, symbols: ir.SymbolTable, unread: Container[ir.Ope
 
     # The importer drops enable_gqa. Without it, PyTorch has already refused heads that differ.
     attention = Attention(query, key, value, op.operands[3], groups_heads=True, modify_score=modify_score)
-    if not any(map(_readers, list(op.results)[1:])):
+    for note in {each for each in users(*list(op.results)[1:]) if each.name in ANNOTATIONS}:
+        note.erase()
+    if not users(*list(op.results)[1:]):
         torch.replace(op.results[0], convert_attention(torch, attention))
         return
     output, *statistics = convert_with_statistics(torch, attention)
     torch.replace(op.results[0], output)
     for result, natural in zip(list(op.results)[1:], statistics, strict=False):
         _replace_statistic(torch, result, natural)
-
-
-def _readers(result: ir.Value) -> list[ir.Operation]:
-    return [user for user in users(result) if user.name not in ANNOTATIONS]
 
 
 def _is_to_natural_units(op: ir.Operation) -> bool:
@@ -141,10 +142,9 @@ def _is_to_natural_units(op: ir.Operation) -> bool:
 
 def _replace_statistic(torch: TorchBuilder, result: ir.Value, natural: Tensor) -> None:
     """The op gives it in units of log2, and `flex_attention` multiplies that by ln 2. The two cancel."""
-    for product in filter(_is_to_natural_units, _readers(result)):
+    for product in filter(_is_to_natural_units, users(result)):
         torch.replace(product.result, natural)
-    if users(result):
-        torch.replace(result, torch.elementwise("mul.Scalar", natural, math.log2(math.e)))
+    torch.replace(result, torch.elementwise("mul.Scalar", natural, math.log2(math.e)))
 
 
 def _function_names(op: ir.Operation) -> dict[str, str]:

@@ -118,6 +118,7 @@ class FlexFunction:
         torch, table = self._torch, Tensor.of(self._outside[lookup.table])
         for dim, place in enumerate(lookup.places if lookup.is_element else ()):
             number = self._position_number(place)
+            least: int | None
             if number is None:
                 message, least, needed = "that is empty", 1, torch.builder.integer(1)
             else:

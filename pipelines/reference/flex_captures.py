@@ -32,9 +32,12 @@ def set_aside_lookups(function: ir.Operation, stand_ins: StandIns) -> None:
     for op in walk(function):
         if family_of(op) == "select":
             stand_ins.replace(op, partial(_select, Tensor.of(op.operands[0]).rank))
-        elif family_of(op) in ("index", "embedding"):
-            if all(is_tensor(each) and not Tensor.of(each).rank for each in items_of(op.operands[1])):
-                stand_ins.replace(op, partial(_index, Tensor.of(op.operands[0]).rank))
+        elif family_of(op) in ("index", "embedding") and all(map(_is_scalar, items_of(op.operands[1]))):
+            stand_ins.replace(op, partial(_index, Tensor.of(op.operands[0]).rank))
+
+
+def _is_scalar(value: ir.Value) -> bool:
+    return is_tensor(value) and not Tensor.of(value).rank
 
 
 def _select(rank: int, run: Interpreter, table: Array, axis: Array, index: Array) -> list[Array]:

@@ -118,6 +118,10 @@ def _and(run: Interpreter, left: Array, right: Array) -> list[Array]:
     return [left & right]
 
 
+def _xor(run: Interpreter, left: Array, right: Array) -> list[Array]:
+    return [left ^ right]
+
+
 def _diff(run: Interpreter, tensor: Array, order: Array, axis: Array, *ends: Array | None) -> list[Array]:
     parts = [each for each in (ends[0], tensor, ends[1]) if each is not None]
     return [np.diff(np.concatenate(parts, int(axis)), int(order), int(axis))]
@@ -148,7 +152,7 @@ def _onnx_log_sum_exp(op: ir.Operation) -> Meaning:
 _MEANINGS: dict[str, Meaning] = {
     SDPA: _scaled_dot_product_attention,
     "torch.aten.__and__.Tensor": _and,
-    "torch.aten.__xor__.Tensor": lambda run, left, right: [left ^ right],
+    "torch.aten.__xor__.Tensor": _xor,
     "torch.aten.diff": _diff,
     "torch.aten.logsumexp": _log_sum_exp,
 }

@@ -59,7 +59,10 @@ def with_turbine(
 def with_onnx(
     module: torch.nn.Module, inputs: Inputs, path: Path, dynamic_shapes: Any = None, opset: int = 23
 ) -> None:
-    """Opset 23 is the first with an Attention op. Below it, attention is spelt out."""
+    """Opset 23 is the first with an Attention op. Below it, attention is spelt out.
+
+    FlexAttention is spelt out at any opset.
+    """
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.onnx"
         export = partial(torch.onnx.export, f=model, opset_version=opset, verbose=False)

@@ -42,7 +42,7 @@ def inputs_of(key_heads=4, length=LENGTH):
 
 def check(program, function, inputs):
     (got,) = program.run([each.numpy() for each in inputs])
-    assert relative_error(got, function(*(each.float() for each in inputs))) < 2e-3
+    assert relative_error(got, function(*(each.double() for each in inputs))) < 2e-3
 
 
 def with_empty_rows(batch, head, query, key):
@@ -154,7 +154,6 @@ def test_what_the_importer_leaves_out_is_refused(tmp_path):
     slopes, blocks = torch.arange(4.0), diagonal_blocks()
     for function, cause in (
         (flex(lambda score, batch, head, query, key: score + slopes[head]), "its score_mod reads tensors"),
-        (flex(mask_mod=window, return_lse=True), "its log-sum-exp is used"),
         (flex(blocks=lambda: diagonal_blocks(window)), "makes a block mask from tables"),
         # The first call has no block mask, which must not excuse the second.
         (lambda *inputs: flex()(*inputs) + flex(blocks=lambda: blocks)(*inputs), "has no mask_mod"),

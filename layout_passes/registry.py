@@ -4,6 +4,7 @@ from layout_passes.anchoring.anchor_layouts import AnchorLayouts
 from layout_passes.anchoring.print_contraction_info import PrintContractionInfo
 from layout_passes.base import Pass
 from layout_passes.graph.dissolve_regions import DissolveRegions
+from layout_passes.graph.fuse_gathers import FuseGathers
 from layout_passes.graph.fuse_masks import FuseMasks
 from layout_passes.graph.merge_dispatches import MergeDispatches
 from layout_passes.graph.score_indices import PinScoreIndices
@@ -85,6 +86,7 @@ PASSES: tuple[type[Pass], ...] = (
     DissolveRegions,
     PinScoreIndices,
     KeepBroadcasts,
+    FuseGathers,
     FuseMasks,
     WarnStoredMasks,
     SplitCache,

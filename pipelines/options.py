@@ -24,7 +24,7 @@ KERNEL_VARIABLE = "LAYOUT_KERNEL"
 
 SWITCHABLE_PASSES = (
     *("fuse-attention", "warn-unfused-attention"),
-    *("share-weights", "merge-dispatches", "split-sums", "tile-rows"),
+    *("share-weights", "merge-dispatches", "split-sums", "tile-rows", "fuse-gathers"),
     *("anchor-layouts", "fuse-masks", "split-cache", "skip-masked-tiles", "mask-edges-only"),
     *("lean-softmax", "lazy-rescale", "cheap-rounding", "wide-loads", "shared-layouts", "overlap"),
     *("cheap-activations", "ping-pong", "hardware-exp2", "interleave", "wave-priorities"),

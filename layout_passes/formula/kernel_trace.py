@@ -354,7 +354,7 @@ class _KernelTracer(Tracer):
             inverse = apply("arith.divf", "f32", constant(1, "f32"), total)
             wanted = wanted * select(is_zero(total), constant(0, "f32"), inverse)
         else:
-            start, unit = self._starting_maximum(op, first_result), _max_unit(op)
+            start, unit = self._starting_maximum(op, first_result), max_unit(op)
             # The op's own maximum is never below where it starts, and stays there in a row with no keys.
             floor = constant(start, "f32")
             maximum = select(is_zero(total), floor, apply("arith.maximumf", "f32", largest * unit, floor))
@@ -441,7 +441,7 @@ def _masked(scores: Expr, mask: Expr, rounding: str) -> Expr:
     return (scores + mask.to("f32")).to(rounding).to("f32")
 
 
-def _max_unit(op: ir.Operation) -> float:
+def max_unit(op: ir.Operation) -> float:
     """IREE keeps the running maximum in units of log2 unless `use_exp2` is false."""
     config = op.attributes.get("decomposition_config", {})
     return 1.0 if "use_exp2" in config and not config["use_exp2"].value else math.log2(math.e)

@@ -25,7 +25,7 @@ from layout_passes.formula.polynomial import (
     normalized,
     strides_of,
 )
-from layout_passes.formula.ranges import range_of
+from layout_passes.formula.ranges import Range, range_of
 from layout_passes.ir.dag import fold
 
 __all__ = [
@@ -50,6 +50,8 @@ def _quotient(dividend: Expr, divisor: int) -> Expr:
     rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % divisor).expr()
     if (evident := divide(rest, constant(divisor))) is not None:
         return whole.expr() + evident[0]
+    if range_of(rest).within(Range(0, divisor - 1)):
+        return whole.expr()
     if rest.op == "arith.divui" and rest.args[1].number:
         rest, divisor = rest.args[0], divisor * rest.args[1].number
     return whole.expr() + apply("arith.divui", "index", rest, constant(divisor))

@@ -180,6 +180,7 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
         largest = largest_of(dims[head].size)
         if largest is None or largest > LARGEST_HEAD:
             raise Unsupported(f"its head size is dynamic without a bound, or above {LARGEST_HEAD}")
+        own = _as_one_row(own, dims[ROWS]) if hardware.async_flops_per_cycle else own
         terms.append(_term(node, own, other, head, STREAM, dims, hardware))
     fixed = frozenset().union(*(own.dims for own, _ in sides))
     for node, (own, other) in zip(outer, sides, strict=True):
@@ -240,7 +241,7 @@ def swapped_structure(structure: Structure, hardware: Hardware) -> Structure | N
 
 
 def _as_one_row(operand: Expr, across: Expr) -> Expr:
-    """A matvec's vector as a matrix, so that it is copied like any tile. Any aligned stride will do."""
+    """A vector, or a single query, as a matrix, to be copied like any tile. Any aligned stride will do."""
     if operand.op != "load" or across.size.number != 1:
         return operand
     return Expr("load", operand.type, [operand.args[0] + across * 16, operand.args[1]], operand.detail)
@@ -324,6 +325,9 @@ def _with_problem(
         result_work=0 if scores else work_of(stores),
         result_input_bytes=0 if scores else _mask_bytes([store.value for store in stores], result_plane),
         is_dots=len(terms) == 1 and terms[0].other.number == 1,
+        has_score_function=any(
+            _is_function(node) for each in scores if softmax for node in each.nodes(_is_reduction)
+        ),
         is_ragged=lengths[STREAM] is not None,
         score_inputs=tuple(_score_input(load, names, dims) for load, names in draft.score_inputs()),
     )
@@ -338,6 +342,10 @@ def _result(store: Store, names: tuple[str, str], dims: dict[str, Expr], stores:
     # Of results that may not be stored, only the first is worth a buffer. And a length may cut a run.
     is_plane = tile.is_plane and store == stores[0] and tile.page is None
     return replace(tile, is_plane=is_plane, run=tile.run if tile.minor else 1)
+
+
+def _is_function(node: Expr) -> bool:
+    return len(node.dims) > 1 and (node.op.startswith("math.") or node.op == "arith.sitofp")
 
 
 def work_of(stores: Sequence[Store]) -> int:
@@ -404,7 +412,7 @@ def _density(bounds: list[Bound], plane: list[Expr], batch: tuple[Expr, ...]) ->
             first = max(first, -margin / slope) if slope > 0 else first
             end = min(end, margin / -slope + 1) if slope < 0 else end
         kept += max(0, end - first) / length / 8
-    return round(kept * share, 3) if kept > 0 else 1.0
+    return max(round(kept * share, 3), 0.001) if kept > 0 else 1.0
 
 
 def _is_reduction(node: Expr) -> bool:

@@ -16,7 +16,8 @@ from iree.compiler.dialects import flow
 from layout_passes.base import FunctionPass
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Expr, Unsupported, dim
-from layout_passes.formula.polynomial import Polynomial
+from layout_passes.formula.packing import with_plain_quotients
+from layout_passes.formula.polynomial import DIVISIONS, Polynomial, normalized
 from layout_passes.formula.structure import extent_of
 from layout_passes.formula.trace import indexing_maps, loops_of
 from layout_passes.graph.dispatches import (
@@ -154,9 +155,24 @@ def traced_mask(attention: ir.Operation, tracer: HostTracer) -> Mask | None:
             max(reversed(group), key=lambda d: extent_of(d.size).typical) for group in (rows, keys) if group
         ]
         tracer.plane = (plane[0], plane[1]) if len(plane) == 2 else None
-        return Mask(tracer.element(mask, tuple(dims)), dims, plane)
+        return Mask(_without_needless_divisions(tracer.element(mask, tuple(dims))), dims, plane)
     except (Unsupported, RecursionError):
         return None
+
+
+def _without_needless_divisions(formula: Expr) -> Expr:
+    """Beside a gather by page, IREE writes a key's position as `key / 16 * 16 + key % 16`."""
+
+    def has_division(root: Expr) -> bool:
+        return any(node.op in DIVISIONS and node.dims for node in root.nodes())
+
+    def simpler(node: Expr) -> Expr | None:
+        if node.op != "arith.addi" or node.type != "index" or not has_division(node):
+            return None
+        plain = normalized(with_plain_quotients(node))
+        return None if has_division(plain) else plain
+
+    return formula.rewrite(simpler)
 
 
 def _stored(vector: Expr, dims: list[Expr], dispatch: ir.Operation, tracer: HostTracer) -> Expr:

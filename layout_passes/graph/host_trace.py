@@ -126,15 +126,19 @@ class HostTracer(Tracer):
 
 
 def _divide_outer_part(flat: Expr, size: Expr) -> tuple[Expr, Expr]:
-    """Keeps the innermost dim out of the division if it can, as when heads and rows were merged."""
-    inner, step = constant(0), constant(1)
+    """Keeps the dims out of the division where it can, as when heads and rows, or batch and pages, were merged."""
     for each in sorted(flat.dims, key=hash):
-        parts, rest = divide(flat, each.size), divide(size, each.size)
-        if parts and rest and parts[1] == each and rest[1].number == 0:
-            flat, size, inner, step = parts[0], rest[0], each, each.size
-            break
-    quotient, remainder = divide_at_run_time(flat, size)
-    return quotient, remainder * step + inner
+        parts, outer = divide(flat, each.size), divide(size, each.size)
+        if parts and outer and parts[1] == each and outer[1].number == 0:
+            quotient, remainder = _divide_outer_part(parts[0], outer[0])
+            return quotient, remainder * each.size + each
+    terms, count = Polynomial.of(flat).terms.items(), size.number or 1
+    whole = Polynomial((atoms, factor // count) for atoms, factor in terms if factor % count == 0)
+    rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % count)
+    if count == 1 or not rest.is_nonnegative():
+        return divide_at_run_time(flat, size)
+    quotient, remainder = divide_at_run_time(rest.expr(), size)
+    return whole.expr() + quotient, remainder
 
 
 def _evident_truth(comparison: Expr) -> bool | None:

@@ -32,6 +32,7 @@ from layout_passes.formula.expr import (
     is_zero,
     select,
 )
+from layout_passes.formula.kernel_trace import max_unit
 from layout_passes.formula.polynomial import linearize
 from layout_passes.formula.structure import extent_of
 from layout_passes.formula.trace import indexing_maps, loops_of
@@ -51,8 +52,16 @@ from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import ATTENTION, ONLINE_ATTENTION
 from layout_passes.ir.rewriting import clone_ops, replace_op
 from layout_passes.ir.tensors import elementwise, loop_maps
-from layout_passes.ir.walking import body_of, children, element_bytes, element_type, inputs_of, producers_in
-from layout_passes.planning.decode import DECODE_TILE, resident_workgroups, split_for_decode
+from layout_passes.ir.walking import (
+    body_of,
+    children,
+    element_bytes,
+    element_type,
+    first_init,
+    inputs_of,
+    producers_in,
+)
+from layout_passes.planning.decode import decode_rows, resident_workgroups, split_for_decode
 from layout_passes.planning.limits import MOST_DECODE_ROWS
 from layout_passes.tiling.softmax import LOWEST
 
@@ -78,7 +87,7 @@ class SplitCache(FunctionPass):
         hardware = replace(hardware, units=self.units) if hardware and self.units else hardware
         for dispatch, attention in attention_dispatches(function) if hardware else ():
             try:
-                loops = _Loops(attention) if attention.name == ATTENTION else None
+                loops = _Loops(attention) if self._may_split(attention) else None
             except (Unsupported, RecursionError):
                 continue
             if loops and hardware and (wanted := loops.split_wanted(hardware, self.old_kernels)):
@@ -92,6 +101,18 @@ class SplitCache(FunctionPass):
             close_regions(function)
         yield from ()
 
+    def _may_split(self, attention: ir.Operation) -> bool:
+        """An `online_attention` must start from nothing, and not be the parts of another. Raises Unsupported."""
+        if attention.name == ATTENTION:
+            return True
+        tracer, starts = HostTracer(), list(attention.operands)[first_init(attention) :]
+        anywhere = ([dim(f"start{i}", size) for i, size in enumerate(tracer.shape(each))] for each in starts)
+        sums, peak, total = (
+            tracer.element(x, tuple(at)).number for x, at in zip(starts, anywhere, strict=True)
+        )
+        is_fresh = sums == total == 0 and peak == LOWEST
+        return is_fresh and not self.old_kernels and KeySplit.of(attention) is None
+
 
 class _Loops:
     """An attention op's loops by role, with sizes in terms of the host's values."""
@@ -99,10 +120,11 @@ class _Loops:
     def __init__(self, attention: ir.Operation) -> None:
         self.tracer = HostTracer()
         self.maps = [loops_of(map) for map in indexing_maps(attention)]
+        self.result = self.maps[first_init(attention)]
         self.dims = {
             loop: dim(f"loop{loop}", size) for loop, size in self.tracer.loop_sizes(attention).items()
         }
-        query, key, result = (set(self.maps[i]) for i in (0, 1, -1))
+        query, key, result = map(set, (*self.maps[:2], self.result))
         self.keys, self.rows, self.batch = key - query - result, (query & result) - key, key & result
         self.heads = (query - result) | (result - query)  # That of the keys, and that of the values.
         self.element_bytes = element_bytes(attention.operands[1])
@@ -113,7 +135,9 @@ class _Loops:
         self.key = linearize(along, [each.size for each in along])
         self.key_count = math.prod((each.size for each in along), start=constant(1))
         self.is_one_stream = bool(along) and all(each.size.number for each in along[1:])
-        self.statistics = [loop for loop in self.maps[-1] if loop in of_scores]
+        self.statistics = [loop for loop in self.result if loop in of_scores]
+        if any(not set(self.statistics).issubset(used) for used in self.maps[first_init(attention) :]):
+            raise Unsupported("its maximum or its sum lacks a loop of its scores")
 
     def split_wanted(self, hardware: Hardware, as_before: bool) -> KeySplit | None:
         rows = [self.dims[loop].size.number for loop in self.rows]
@@ -128,7 +152,12 @@ class _Loops:
         steps = keys.typical // _KEY_STEP
         most = min(_MOST_PARTS, wanted // subgroups, steps)
         sizes = [each.size.number for each in self.dims.values()]
-        if hardware.is_timed and not as_before and None not in sizes and math.prod(rows) <= DECODE_TILE:
+        if (
+            hardware.is_timed
+            and not as_before
+            and None not in sizes
+            and math.prod(rows) <= decode_rows(hardware)
+        ):
             heads = sum(self.dims[loop].size.number for loop in self.heads)
             split = split_for_decode(subgroups, keys.typical, heads * self.element_bytes, hardware, False)
             most, wanted = (
@@ -145,7 +174,7 @@ class _Loops:
 def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, split: KeySplit) -> None:
     part, parts = len(loops.dims), split.parts
     dims = {**loops.dims, part: dim("part", constant(parts))}
-    outputs = [[part, *used] for used in (loops.maps[-1], loops.statistics, loops.statistics)]
+    outputs = [[part, *used] for used in (loops.result, loops.statistics, loops.statistics)]
     partial = region_before(region, [([dims[loop].size for loop in used], "f32") for used in outputs])
     builder = Builder.before(region)
 
@@ -153,7 +182,7 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, split: 
         return tabulate(builder, formula, [dims[loop] for loop in used])
 
     with builder.inside(partial.regions[0]):
-        inputs, scores = list(attention.operands)[:-1], body_of(attention)
+        inputs, scores = list(attention.operands)[: first_init(attention)], body_of(attention)
         needed = [*inputs, *(value for op in children(scores) for value in inputs_of(op))]
         copies = clone_ops(producers_in(body_of(region), needed), builder.point, {})
         query, key, value, scale, *mask = (copies.get(operand, operand) for operand in inputs)
@@ -177,10 +206,16 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, split: 
         with builder.inside(online.regions[0], [scores.arguments[0].type]) as (score,):
             clone_ops(children(scores), builder.point, {**copies, scores.arguments[0]: score})
         builder.make(flow.ReturnOp, list(online.results))
-    merged = _merged(loops, list(partial.results), parts).to(element_type(attention.result))
-    result = tabulate(Builder.before(attention), merged, [dims[i] for i in loops.maps[-1]])
-    mark_merge(result.owner, parts)
-    replace_op(attention, [result])
+    results = []
+    merged = _merged(loops, list(partial.results), parts, attention)
+    for formula, result, used in zip(
+        merged, attention.results, loops.maps[first_init(attention) :], strict=True
+    ):
+        results.append(
+            tabulate(Builder.before(attention), formula.to(element_type(result)), [dims[i] for i in used])
+        )
+        mark_merge(results[-1].owner, parts)
+    replace_op(attention, results)
 
 
 def _part_mask(loops: _Loops, split: KeySplit, part: Expr, mask: ir.Value | None) -> Expr:
@@ -197,14 +232,22 @@ def _part_mask(loops: _Loops, split: KeySplit, part: Expr, mask: ir.Value | None
     return select(inside, given.to("f32"), constant(-math.inf, "f32"))
 
 
-def _merged(loops: _Loops, partial: list[ir.Value], parts: int) -> Expr:
+def _merged(loops: _Loops, partial: list[ir.Value], parts: int, attention: ir.Operation) -> list[Expr]:
+    """The results of the attention."""
+
     def by_part(tensor: ir.Value, used: list[int]) -> list[Expr]:
         place = [loops.dims[loop] for loop in used]
         return [loops.tracer.read(tensor, [constant(part), *place]) for part in range(parts)]
 
-    sums, peaks, totals = map(by_part, partial, (loops.maps[-1], loops.statistics, loops.statistics))
+    sums, peaks, totals = map(by_part, partial, (loops.result, loops.statistics, loops.statistics))
     highest = functools.reduce(lambda a, b: apply("arith.maxnumf", "f32", a, b), peaks)
     weights = [apply("math.exp", "f32", peak - highest) for peak in peaks]
     zero = constant(0, "f32")
     top, bottom = (sum((w * x for w, x in zip(weights, each, strict=True)), zero) for each in (sums, totals))
-    return select(is_zero(bottom), zero, apply("arith.divf", "f32", top, bottom))
+    if attention.name == ATTENTION:
+        return [select(is_zero(bottom), zero, apply("arith.divf", "f32", top, bottom))]
+    return [
+        top,
+        apply("arith.maximumf", "f32", highest * max_unit(attention), constant(LOWEST, "f32")),
+        bottom,
+    ]

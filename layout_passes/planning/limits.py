@@ -13,7 +13,7 @@ __all__ = [
 ]
 
 FEWEST_WARPGROUP_ROWS = 33
-"""With fewer, most of a wgmma would be padding. On an H200 `mma.sync` then takes 0.6 to 1.0 times as long."""
+"""With fewer, most of a wgmma would be padding, which pays only in a decode."""
 
 LARGEST_HEAD = 1024
 """A tile holds a whole head. No tile is longer than this in any other dimension either."""

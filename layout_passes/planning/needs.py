@@ -27,6 +27,7 @@ _CONSUMER_REGISTERS = 6  # Beyond those: the rounds, and the places in the rings
 _SOFTMAX_AHEAD, _GRADIENTS_AHEAD = 4, 12  # What ptxas takes beyond the tiles, where those run ahead.
 _DIRECT_MASK_REGISTERS = 1.5  # For each score, as ptxas starts all of a step's loads at once.
 _BAND_REGISTERS = 10  # Indices for the tiles on a band's edge.
+_SCORE_FUNCTION_REGISTERS = 12  # The values in between, of the several scores that are under way.
 _UNPACKING_REGISTERS = 16  # Words, scales and masks.
 _FITTED_DEPTH = 4  # The costs of a transposing copy were fitted to blocks this deep, and are taken for all.
 _SWIZZLED_ADDRESSES = 5  # XOR keeps a tile's accesses from sharing one address register.
@@ -79,6 +80,7 @@ def needs_of(problem: Problem, plan: Plan, hardware: Hardware) -> Needs:
         )
         needs.passing += vectors * tiles[STREAM] / 8  # A lane has a quarter, and holds half of that at once.
         needs.alu += vectors * tiles[STREAM] / 4
+        needs.passing += _SCORE_FUNCTION_REGISTERS * problem.has_score_function
     else:
         needs.held += _BAND_REGISTERS * (problem.density < 1)
     if problem.mask_bytes:

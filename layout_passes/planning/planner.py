@@ -24,7 +24,7 @@ from layout_passes.planning.candidates import (
     residences,
 )
 from layout_passes.planning.cost import Estimate, estimate
-from layout_passes.planning.decode import is_decode, merge_tiling, suits_decode
+from layout_passes.planning.decode import forms_with_roles, is_decode, merge_tiling, suits_decode
 from layout_passes.planning.limits import MOST_DECODE_ROWS, SHORT_WARPGROUP_STEP
 from layout_passes.planning.matmul_cost import estimate_matmul
 from layout_passes.planning.needs import Needs, needs_of
@@ -209,14 +209,15 @@ class _Ranking:
 
     def with_roles(self, tilings: Iterable[Plan]) -> list[Candidate]:
         """Ranks the best form of each tiling for warpgroups. They are few, so none is screened out."""
-        best = (min(self._forms(tiling), key=self.key, default=None) for tiling in tilings)
+        forms = (warpgroup_forms(self.problem, tiling, self.hardware) for tiling in tilings)
+        best = (min(self._fitting(each), key=self.key, default=None) for each in forms)
         # The model does not see all that a short step costs, so one is only for where no other fits.
         enough = min(SHORT_WARPGROUP_STEP, self.problem.extent(STREAM).typical)
         return sorted(filter(None, best), key=lambda each: (each.plan.tile(STREAM) < enough, self.key(each)))
 
-    def _forms(self, tiling: Plan) -> Iterator[Candidate]:
+    def _fitting(self, forms: Iterable[Plan]) -> Iterator[Candidate]:
         problem, hardware = self.problem, self.hardware
-        for form in warpgroup_forms(problem, tiling, hardware):
+        for form in forms:
             if not products_fit_launch(problem, form, hardware):
                 continue
             plan = spelt_out(problem, form, hardware)
@@ -229,11 +230,16 @@ class _Ranking:
             if fits and needs.registers(plan) <= _register_limit(plan, hardware):
                 yield Candidate(plan, _model_for(problem, plan)(problem, plan, hardware, needs))
 
-    def for_decode(self, tilings: Iterable[Plan]) -> list[Candidate]:
-        """The one that was measured to be best, if it fits: two buffers, which are all the shared memory."""
-        suited = (tiling for tiling in tilings if suits_decode(self.problem, tiling))
-        forms = (each for tiling in suited for each in self.variants(tiling, [False]))
-        return [each for each in forms if (each.plan.buffers, each.plan.residence) == (2, "direct")][:1]
+    def for_decode(self, forced: Intrinsic | None) -> list[Candidate]:
+        """The first that fits of the plans that were measured to be best."""
+        problem, hardware = self.problem, self.hardware
+        tilings = (
+            each for each in mma_tilings(problem, hardware, forced, True) if suits_decode(problem, each)
+        )
+        forms = (each for tiling in tilings for each in self.variants(tiling, [False]))
+        plain = (each for each in forms if (each.plan.buffers, each.plan.residence) == (2, "direct"))
+        with_roles = self._fitting(forms_with_roles(problem, hardware, forced))
+        return list(itertools.islice(itertools.chain(with_roles, plain), 1))
 
     def screened(self, tiling: Plan) -> Candidate | None:
         """The first variant that hides its stalls, or else the best of those that fit."""
@@ -276,8 +282,9 @@ class _Ranking:
         return replace(candidate, plan=replace(plan, subgroups_per_simd=asked))
 
     def reason(self, loser: Candidate, winner: Candidate) -> str:
-        if is_decode(self.problem, self.hardware) and suits_decode(self.problem, winner.plan):
-            return "a decode was measured to be fastest with two subgroups that share the copying"
+        is_measured = bool(winner.plan.producers) or suits_decode(self.problem, winner.plan)
+        if is_decode(self.problem, self.hardware) and is_measured:
+            return "a decode was measured to be fastest where subgroups without rows do some of the copying"
         lonely, waits, _ = (a > b for a, b in zip(self.key(loser), self.key(winner), strict=True))
         return why_it_lost(self.problem, loser, winner, lonely, waits)
 
@@ -314,7 +321,7 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
         with_roles = ranking.with_roles(warpgroup_tilings(problem, hardware, preferences.intrinsic))
         ranked = _merged(ranked, with_roles)
         if is_decode(problem, hardware):
-            first = ranking.for_decode(mma_tilings(problem, hardware, preferences.intrinsic, overshoot=True))
+            first = ranking.for_decode(preferences.intrinsic)
             ranked = first + [each for each in ranked if each not in first]
         if not ranked and preferences.bar:
             free = choose_plan(problem, hardware, replace(preferences, bar=None)).chosen.plan

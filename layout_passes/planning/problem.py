@@ -169,6 +169,9 @@ class Problem:
     result_work: int = 0  # The instructions between a matmul's sum and what it stores.
     result_input_bytes: int = 0  # What those load for each sum, such as a residual.
     is_swapped: bool = False  # Whether a matmul's rows are those of its second operand.
+    has_score_function: bool = (
+        False  # Whether a softmax's scores pass through a tanh, a distance or the like.
+    )
     is_ragged: bool = False  # Whether each batch entry reads the length of its stream from memory.
 
     def extent(self, name: str) -> Extent:

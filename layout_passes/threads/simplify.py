@@ -14,7 +14,7 @@ from layout_passes.guards.planned_kernel import PlannedKernel, refusal
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import replace_op
 from layout_passes.ir.tensors import elementwise, loop_index
-from layout_passes.ir.walking import element_type
+from layout_passes.ir.walking import children, element_type, users
 from layout_passes.isa.ptx import pinned
 from layout_passes.threads.elementwise import index_part
 
@@ -26,6 +26,8 @@ _FAR = 1 << 30  # A corner beyond this decides the whole tile, so the rest can b
 
 def simplify(kernel: PlannedKernel) -> None:
     """Raises LayoutError."""
+    for body in dict.fromkeys(op.block for op in kernel.ops("arith.sitofp")):
+        _add_offsets_last(body)
     for op in walk(kernel.function)[1:]:
         has_tiles = any(isinstance(value.type, ir.RankedTensorType) for value in (*op.operands, *op.results))
         if not has_tiles and not len(op.regions):
@@ -37,6 +39,23 @@ def simplify(kernel: PlannedKernel) -> None:
                 replace_op(op, [_as_branch(op)])
             elif problem := _problem(op):
                 raise refusal(op, f"this {op.name} cannot be distributed: {problem}; rewrite it")
+
+
+def _add_offsets_last(body: ir.Block) -> None:
+    """For a bias from positions: `(lane's origin + tile's start) + element's offset`.
+
+    Given the element's index first, LLVM keeps each distance from the diagonal in a register of its own.
+    """
+    for index in (op for op in children(body) if op.name == "linalg.index"):
+        for total in (
+            op for op in users(index.result) if op.name == "arith.addi" and op.operands[0] == index.result
+        ):
+            builder, loop = Builder.before(total), index.attributes["dim"].value
+            with total.location:
+                origin, offset = (
+                    Int(builder, index_part(builder, loop, part)) for part in ("origin", "offset")
+                )
+                replace_op(total, [(origin + Int(builder, total.operands[1]) + offset).value])
 
 
 def _as_branch(select: ir.Operation) -> ir.Value:

@@ -32,8 +32,8 @@ from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.arrays import Result
 from layout_passes.pipelines.runtime.memory import FP8, ITEM_BYTES, ArrayLayout, Shape
 from layout_passes.planning.decode import (
-    DECODE_TILE,
     Split,
+    decode_rows,
     split_as_asked,
     split_for_decode,
     split_for_prefill,
@@ -107,7 +107,7 @@ class Call:
             keys = min(keys, left + max(variant.chunk, 1) + right * (not variant.one_row))
         if variant.one_row:
             entries = sizes[SEQUENCE] if variant.chunk else math.prod(sizes[loop] for loop in variant.batch)
-            workgroups = entries * variant.heads * -(-variant.group // DECODE_TILE)
+            workgroups = entries * variant.heads * -(-variant.group // decode_rows(hardware))
             key_bytes = (variant.depth + variant.columns) * ITEM_BYTES[self.operands["key"].dtype]
             return split_for_decode(workgroups, keys, key_bytes, hardware, is_ragged=bool(variant.chunk))
         workgroups = -(-sizes[ROW] // variant.chunk) * variant.heads

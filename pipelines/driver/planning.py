@@ -13,6 +13,7 @@ from layout_passes.dialect.target import target_of
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.main_op import main_op
 from layout_passes.graph.dissolve_regions import DissolveRegions
+from layout_passes.graph.fuse_gathers import FuseGathers
 from layout_passes.graph.fuse_masks import FuseMasks
 from layout_passes.graph.score_indices import PinScoreIndices, is_score_index
 from layout_passes.graph.split_cache import SplitCache
@@ -89,6 +90,8 @@ def rewrite_graph(compilation: Compilation) -> None:
         )
         compilation.report(Diagnostic.at(attention[0].location, message, severity="remark"))
         return
+    if not compilation.plan_file.has_old_kernels:
+        compilation.apply_to_module(FuseGathers())
     compilation.apply_to_module(FuseMasks())
     if FuseMasks.name not in compilation.options.disabled_passes:
         for warning in WarnStoredMasks().warnings(compilation.module):

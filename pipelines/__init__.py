@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from layout_passes.diagnostics import Diagnostic as Diagnostic
     from layout_passes.diagnostics import LayoutError as LayoutError
     from layout_passes.graph.dissolve_regions import DissolveRegions as DissolveRegions
+    from layout_passes.graph.fuse_gathers import FuseGathers as FuseGathers
     from layout_passes.graph.fuse_masks import FuseMasks as FuseMasks
     from layout_passes.graph.score_indices import PinScoreIndices as PinScoreIndices
     from layout_passes.graph.split_cache import SplitCache as SplitCache
@@ -85,6 +86,7 @@ _HOMES = {
     "DistributeTiles": "threads.distribute",
     "ExpandSoftmax": "tiling.softmax_steps",
     "Explanation": "pipelines.explaining.explanation",
+    "FuseGathers": "graph.fuse_gathers",
     "FuseMasks": "graph.fuse_masks",
     "HardwareExp2": "threads.hardware_exp2",
     "Interleave": "threads.interleave",

@@ -160,6 +160,7 @@ def _transfer(role: RoleReport, transfer: Transfer) -> tuple[str, ...]:
     access = f"{transfer.width * role.element_bytes} B along {role.dims[transfer.minor]}"
     access += f", of {transfer.depth} rows that it transposes" * (transfer.depth > 1)
     access = f"none: boxes along {role.dims[transfer.minor]}" if transfer.is_bulk else access
+    access += f", in pages of {transfer.page}" * bool(transfer.page)
     shared = shared_words(transfer.shared, role.dims, transfer.copies) if transfer.shared else ""
     return (
         name,

@@ -119,7 +119,7 @@ class Foreign:
         raw[...] = array.view(raw.dtype)
         shape = shape or array.shape
         self._raw = np.ndarray(shape, raw.dtype, memory, start, np.broadcast_to(raw, shape).strides)
-        self._code = {"bool": 6, "bfloat16": 4}.get(array.dtype.name, 2)
+        self._code = {"bool": 6, "bfloat16": 4, "int32": 0}.get(array.dtype.name, 2)
         self._device = ({"cuda": 2, "hip": 10}[place[0]], place[1])
         self.region, self.streams = (memory.ctypes.data, memory.size), []
 

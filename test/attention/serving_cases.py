@@ -4,7 +4,7 @@ Every element that no sequence owns is NaN, and every table entry that none uses
 """
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -74,9 +74,6 @@ class Serving:
             gradients=form in ("dense", "packed") and not (is_step and form == "packed"),
             seed=seed,
         )
-
-    def but(self, **changes):
-        return replace(self, **changes)
 
     def __str__(self):
         return f"{self.form}-{self.seed}"

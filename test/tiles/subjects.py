@@ -13,6 +13,7 @@ from iree.compiler.passmanager import PassManager
 from support.arrays import assert_close
 from support.attention import Attention
 from support.contractions import Matmul
+from support.paged import PagedAttention
 
 from layout_passes.ir.builder import load_dialects
 from layout_passes.pipelines import CompileWarning, LayoutError, PlanKernels, Runnable, compile_string
@@ -132,6 +133,7 @@ _NARROW = Attention(50, 100, 40, heads=1, mask="causal", causal_offset=50, sprea
 _BF16 = replace(_CAUSAL, queries=40, keys=230, causal_offset=180, element="bf16", dynamic="s")
 _BIASED = Attention(150, 136, 32, heads=1, mask="additive", dynamic="m", spread=4.0)
 _UNALIGNED = Attention(140, 100, 20, heads=1, mask="boolean", mask_axes="bs", spread=4.0)
+_PAGED = PagedAttention(queries=70, lengths=(75, 20), page=8, heads=1, head_size=32)
 _WGMMA = {"intrinsic": "NV_WGMMA_F32_64xNx16_F16"}
 _PIPELINED = {"pipelined": True, "residence": "direct"}
 _MATMUL = {"tiles": {"rows": 32, "stream": 64, "columns": 32}, "row_subgroups": 2, "column_subgroups": 1}
@@ -161,4 +163,6 @@ SUBJECTS = {
     "lanes-produce": Subject(
         _UNALIGNED, "sm_90a,units=1", _with_roles(residence="staged", ping_pong=True), _WGMMA
     ),
+    "with-pages": Subject(_PAGED, "gfx942", _attention(32, buffers=1, residence="direct")),
+    "with-pages-by-tma": Subject(_PAGED, "sm_90a,units=1", _with_roles(), _WGMMA),
 }

@@ -2,6 +2,7 @@
 
 __all__ = [
     "FEWEST_WARPGROUP_ROWS",
+    "HIGHEST_CHEAP_CAP",
     "LARGEST_HEAD",
     "LONGEST_PLANE",
     "MOST_COPIES",
@@ -14,6 +15,9 @@ __all__ = [
 
 FEWEST_WARPGROUP_ROWS = 33
 """With fewer, most of a wgmma would be padding, which pays only in a decode."""
+
+HIGHEST_CHEAP_CAP = 128
+"""`1 - 2 / (1 + exp(2 * x))` is a tanh to 2e-7, which a softcap multiplies. 16-bit weights hide this much."""
 
 LARGEST_HEAD = 1024
 """A tile holds a whole head. No tile is longer than this in any other dimension either."""

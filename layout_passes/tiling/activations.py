@@ -16,11 +16,15 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
+from layout_passes.base import walk
+from layout_passes.dialect.compute_ops import SoftmaxStepOp
 from layout_passes.dialect.declared_op import constant_of
 from layout_passes.guards.planned_kernel import PlannedKernel
 from layout_passes.ir.builder import Builder
+from layout_passes.ir.dag import reachable
 from layout_passes.ir.rewriting import replace_op
-from layout_passes.ir.walking import defined_by, element_bits, element_type, users
+from layout_passes.ir.walking import defined_by, element_bits, element_type, producers_in, users
+from layout_passes.planning.limits import HIGHEST_CHEAP_CAP
 from layout_passes.tiling.planned_pass import PlannedPass
 
 __all__ = ["CheapActivations"]
@@ -32,6 +36,7 @@ _LOG_ERFC = (
     *(-0.000774568744, -0.0014894856, 0.000445523505, -4.53608376e-05),
 )
 _LINEAR_BELOW = 2.0**-7  # There an odd function is its tangent, to within 2e-5.
+_KEEP_ERRORS = ("arith.addf", "arith.subf", "arith.select", "linalg.yield")
 _LOG2_E = math.log2(math.e)
 
 
@@ -42,6 +47,10 @@ class CheapActivations(PlannedPass):
     name = "cheap-activations"
 
     def rewrite(self, kernel: PlannedKernel) -> None:
+        for op in _softcaps(kernel):
+            with op.location:
+                f32 = _Floats(op)
+                f32.replace(_tanh(f32, f32.argument()))
         for name, form, slope in (("math.erf", _erf, 2 / math.sqrt(math.pi)), ("math.tanh", _tanh, 1.0)):
             for op in filter(_is_on_tiles, kernel.ops(name)):
                 with op.location:
@@ -52,6 +61,39 @@ class CheapActivations(PlannedPass):
             if all(map(_adds_one, sums)) and all(_divides_by(each, sums) for each in quotients):
                 with op.location:
                     _replace_logistic(op, quotients)
+
+
+def _softcaps(kernel: PlannedKernel) -> list[ir.Operation]:
+    """Each tanh of `cap * tanh(x)` that only masks and biases part from a softmax with 16-bit weights.
+
+    There it is the absolute error that counts, which is 2e-7 times the cap.
+    """
+    found = []
+    for step in kernel.all(SoftmaxStepOp):
+        has_narrow_weights = all(element_bits(op.result) == 16 for op in users(step.result))
+        generics = (
+            op for op in producers_in(step.op.block, [step.op.operands[0]]) if op.name == "linalg.generic"
+        )
+        for op in (
+            op for each in generics if has_narrow_weights for op in walk(each) if op.name == "math.tanh"
+        ):
+            product, *others = users(op.result)
+            caps = [constant_of(each) for each in product.operands if each != op.result]
+            is_capped = (
+                product.name == "arith.mulf" and caps and abs(caps[0] or math.inf) <= HIGHEST_CHEAP_CAP
+            )
+            later = reachable(users(*product.results), lambda each: users(*each.results))
+            ends_in_scores = op.parent.result.type == step.result.type and not any(
+                each.name == "linalg.generic" for each in users(op.parent.result)
+            )
+            if (
+                is_capped
+                and not others
+                and ends_in_scores
+                and all(each.name in _KEEP_ERRORS for each in later)
+            ):
+                found.append(op)
+    return found
 
 
 def _is_on_tiles(op: ir.Operation) -> bool:

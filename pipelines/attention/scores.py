@@ -12,11 +12,9 @@ from iree.compiler.dialects import arith, math
 from layout_passes.ir.builder import Int
 from layout_passes.pipelines.attention.frames import Frame
 from layout_passes.pipelines.attention.named_loops import Indexed, MainBuilder
+from layout_passes.planning.limits import HIGHEST_CHEAP_CAP
 
 __all__ = ["alibi", "capped_share", "forward_mask", "forward_region", "is_true", "is_visible", "scaled_by"]
-
-# `1 - 2 / (1 + exp(2 * x))` is off by 2e-7, which the cap multiplies. Up to here, 16-bit weights hide that.
-_HIGHEST_CHEAP_CAP = 128
 
 
 def is_true(b: MainBuilder, byte: ir.Value) -> ir.Value:
@@ -57,9 +55,9 @@ def scaled_by(name: str, b: MainBuilder, value: ir.Value, index: Callable[[str],
 
 
 def capped_share(b: MainBuilder, score: ir.Value) -> ir.Value:
-    """`tanh(score / softcap)`."""
+    """`tanh(score / softcap)`. Its cheap form is written out, as no pass could show it safe for gradients."""
     cap, multiply, one = b.variant.softcap, partial(b.value, arith.MulFOp), b.number(1)
-    if b.variant.type == "f32" or cap > _HIGHEST_CHEAP_CAP:
+    if b.variant.type == "f32" or cap > HIGHEST_CHEAP_CAP:
         return b.value(math.TanhOp, multiply(score, b.number(1 / cap)))
     power = b.value(math.ExpOp, multiply(score, b.number(2 / cap)))
     share = b.value(arith.DivFOp, one, b.value(arith.AddFOp, power, one))

@@ -119,7 +119,7 @@ class Variant:
             HEAD: self.heads,
             GROUP: self.group,
             ROW: 1 if self.one_row and not is_packed else None,
-            CHUNK: self.chunk * self.rows_of_token,
+            CHUNK: self.chunk * self.rows_of_token or 1,
             KEY: None,
             DEPTH: self.depth,
             COLUMN: self.columns,

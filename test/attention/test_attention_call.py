@@ -332,5 +332,5 @@ class TestPlans:
         with pytest.raises(AttentionError, match="is damaged"):
             AttentionPlan.load(tmp_path / "cut")
         monkeypatch.setattr("layout_passes.pipelines.attention.compiled.FORMAT_VERSION", 1)
-        with pytest.raises(AttentionError, match="version 3 of the format, and this release reads up to 1"):
+        with pytest.raises(AttentionError, match="version 4 of the format, and this release reads up to 1"):
             AttentionPlan.load(tmp_path / "plan")

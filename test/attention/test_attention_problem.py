@@ -5,6 +5,7 @@ import pytest
 from attention_cases import laid_out
 from support.reference import attend
 
+from layout_passes.dialect.hardware import HARDWARE
 from layout_passes.pipelines.attention.problem import Settings, describe
 from layout_passes.pipelines.runtime.arrays import host_memory, library_of
 
@@ -39,8 +40,11 @@ def random_call(rng):
 
 def as_the_program_reads(problem, views):
     """Each input, with every loop that indexes it as a dimension."""
-    variant, integers = problem.variant, iter(problem.integers(problem.variant))
+    variant = problem.variant
+    integers = iter(problem.on(variant, HARDWARE["gfx942"]).integers(variant))
     sizes = {loop: size or next(integers) for loop, size in variant.sizes.items()}
+    for _ in variant.numbers:
+        next(integers)
     for access, view in zip(variant.inputs, views, strict=True):
         loops = variant.loops_of(access.name)
         indices = dict(zip(loops, np.indices([sizes[loop] for loop in loops]), strict=True))
@@ -71,7 +75,7 @@ def test_the_loops_and_strides_mean_what_broadcasting_does(seed):
         output, wanted = as_read.output, as_given.output
         assert problem.results[0].shape == wanted.shape
         np.testing.assert_allclose(output.reshape(wanted.shape), wanted, atol=1e-12)
-        results = problem.for_backward(settings).results
+        results = describe("backward", problem.for_backward(), settings).results
         for result, raw, exact in zip(
             results, as_read.gradients(output), as_given.gradients(wanted), strict=True
         ):

@@ -83,7 +83,7 @@ def test_the_work_is_that_of_the_sequences_rounded_up_to_tiles(monkeypatch, quer
     keys, flops, submit = [100, 2048, 900, 1], [], SimulatedDevice.submit
 
     def counted(device, launch):
-        flops.append(count_launch(device.program, launch).mma_flops)
+        flops.append(count_launch(device._program, launch).mma_flops)
         submit(device, launch)
 
     monkeypatch.setattr(SimulatedDevice, "submit", counted)
@@ -124,7 +124,9 @@ def test_a_plan_is_saved_and_takes_steps_and_chunks(tmp_path):
     cache, integers = ArraySpec((None, PAGE, HEADS, DEPTH), "float16"), ArraySpec((None,), "int32")
     query, table = ArraySpec((None, HEADS * GROUP, DEPTH), "float16"), ArraySpec((None, None), "int32")
     settings = {"window_size": (-1, 0), "enable_gqa": True}
-    plan = plan_varlen(query, cache, cache, integers, None, seqused_k=integers, block_table=table, **settings)
+    plan = plan_varlen(
+        query, cache, cache, integers, None, seqused_k=integers, block_table=table, **settings, device="sim"
+    )
     plan.save(tmp_path / "plan")
     for given in (batch([1, 1], [90, 7]), batch([9, 2], [9, 70])):
         arguments = {name: each for name, each in given.items() if name not in settings}

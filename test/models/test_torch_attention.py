@@ -109,7 +109,12 @@ def test_a_cache_that_is_indexed_by_a_page_table_is_not_copied(tmp_path, heads_f
 
     torch.manual_seed(0)
     cache = torch.randn(2, 30, *((2, 16) if heads_first else (16, 2)), 32).half()
-    inputs = [torch.randn(3, 2, queries, 32).half(), cache, torch.randint(30, (3, 9)), torch.tensor([140, 5, 64])]
+    inputs = [
+        torch.randn(3, 2, queries, 32).half(),
+        cache,
+        torch.randint(30, (3, 9)),
+        torch.tensor([140, 5, 64]),
+    ]
     pages = {1: torch.export.Dim("pages", min=2, max=4096)}
     shapes = [None, None, pages, None] if is_dynamic else None
     runnable, result = compiled(exported(attend, inputs, tmp_path / "paged.mlir", dynamic_shapes=shapes))

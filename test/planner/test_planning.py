@@ -185,8 +185,8 @@ def test_plans_survive_their_file(tmp_path, kernel, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 4', '"version": 5', "has version 5, but this release reads versions 1 to 4"),
-        ('"version": 4', '"version": "1"', 'has version "1", but this release reads versions 1 to 4'),
+        ('"version": 5', '"version": 6', "has version 6, but this release reads versions 1 to 5"),
+        ('"version": 5', '"version": "1"', 'has version "1", but this release reads versions 1 to 5'),
         (
             '"action": "fetch"',
             '"action": "get"',

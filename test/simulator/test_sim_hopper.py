@@ -189,9 +189,9 @@ LOAD_AS_PTX = (
 
 
 def test_dimensions_that_carry_an_offset():
-    """The map's address is 2^32 bytes short, and its last two dimensions make up for that and more."""
+    """The box is at 3 and 1 along the last two, and so starts 3 * 16 + 256 bytes in."""
     memory = np.arange(512, dtype=np.uint16)
-    building = ptx.tensor_map("x", (8, 8, 1 << 28, 1 << 25), (64, 16, 1 << 32), (8, 8, 1, 1), skew=-(1 << 32))
+    building = ptx.tensor_map("x", (8, 8, 1 << 28, 1 << 25), (64, 16, 256), (8, 8, 1, 1))
     operands = f"{ptx.shared(0)}, ptr %map, i32 3, {ptx.shared(FULL)}"
     load = f'call void asm sideeffect "{LOAD_AS_PTX}", "r,l,r,r"({operands})'
     issue = ptx.in_thread(0, ptx.mbarrier_init(FULL, 1), ptx.expect(FULL, 128), load)
@@ -199,13 +199,14 @@ def test_dimensions_that_carry_an_offset():
         f"%word.at = getelementptr i32, {ptx.shared(128)}, i32 %t\n%r = load i32, ptr addrspace(3) %word.at"
     )
     result = ptx.per_thread("\n".join([building, issue, ptx.wait(FULL, 0), read]), x=memory, scratch=SCRATCH)
-    assert (result.view(np.uint16).reshape(8, 8) == memory[24:280].reshape(8, 32)[:, :8]).all()
+    assert (result.view(np.uint16).reshape(8, 8) == memory[152:408].reshape(8, 32)[:, :8]).all()
 
 
 @pytest.mark.parametrize(
     ("change", "kind", "words"),
     [
         ({"skew": 8}, "descriptor", "its address is 8 bytes past a multiple of 16"),
+        ({"skew": -16}, "out-of-bounds", "has a tensor map that starts at"),
         ({"sizes": (64, 0)}, "descriptor", "the size of dimension 1 is zero"),
         ({"strides": (136,)}, "descriptor", "the stride of dimension 1 is 136"),
         ({"strides": (1 << 40,)}, "descriptor", "below 2^40"),

@@ -23,12 +23,12 @@ from layout_passes.planning.problem import ROWS, STREAM, Problem
 from layout_passes.planning.warpgroups import warpgroup_tilings
 
 __all__ = [
-    "KEY_GRAIN",
     "MOST_PARTS",
     "Split",
     "decode_rows",
     "forms_with_roles",
     "is_decode",
+    "key_grain",
     "merge_tiling",
     "resident_workgroups",
     "split_as_asked",
@@ -37,12 +37,10 @@ __all__ = [
     "suits_decode",
 ]
 
-KEY_GRAIN = 64
-"""A part is a multiple of this, so that few tiles straddle two."""
-
 MOST_PARTS = 256
 
 _SHORTEST_CACHE = 256
+_LONGEST_STEP, _LONGEST_DECODE_STEP = 128, 64  # Keys.
 _STEP_BYTES, _STEP_BYTES_WITH_ROLES = 16 << 10, 32 << 10  # Of K and V. Two steps are in flight.
 _SHARE_OF_PEAK = 0.91
 _ROUND_US, _MERGE_US = 1.0, 2.0
@@ -94,7 +92,7 @@ def forms_with_roles(problem: Problem, hardware: Hardware, forced: Intrinsic | N
     if (wgmma := next((each for each in usable if each.is_async), None)) is None:
         return
     tilings = (each for each in warpgroup_tilings(problem, hardware, wgmma) if each.subgroups == WARPGROUP)
-    for tiling in reversed([each for each in tilings if KEY_GRAIN % each.tile(STREAM) == 0]):
+    for tiling in reversed([each for each in tilings if _LONGEST_DECODE_STEP % each.tile(STREAM) == 0]):
         if (size := _step_bytes(problem, tiling)) <= _STEP_BYTES_WITH_ROLES:
             yield replace(
                 tiling,
@@ -110,7 +108,7 @@ def forms_with_roles(problem: Problem, hardware: Hardware, forced: Intrinsic | N
 def suits_decode(problem: Problem, plan: Plan) -> bool:
     """With `mma.sync`, one subgroup cannot start copies fast enough. A second, with no rows, shares them."""
     size, rows = _step_bytes(problem, plan), plan.steps[0].rows if plan.steps else 0
-    is_right_step = _STEP_BYTES // 2 < size <= _STEP_BYTES and KEY_GRAIN % plan.tile(STREAM) == 0
+    is_right_step = _STEP_BYTES // 2 < size <= _STEP_BYTES and _LONGEST_DECODE_STEP % plan.tile(STREAM) == 0
     return plan.subgroups == 2 and plan.tile(ROWS) == 2 * rows and is_right_step
 
 
@@ -131,15 +129,20 @@ class Split(NamedTuple):
     longest: int
 
 
-def _evenly(parts: int, keys: int) -> Split:
+def key_grain(hardware: Hardware, is_one_row: bool) -> int:
+    """A part is a multiple of this, so that no tile straddles two."""
+    return _LONGEST_DECODE_STEP if is_one_row and hardware.is_timed else _LONGEST_STEP
+
+
+def _evenly(parts: int, keys: int, grain: int) -> Split:
     """With no part left empty."""
-    size = max(1, -(-keys // (max(1, min(parts, MOST_PARTS)) * KEY_GRAIN))) * KEY_GRAIN
+    size = max(1, -(-keys // (max(1, min(parts, MOST_PARTS)) * grain))) * grain
     parts = max(1, -(-keys // size))
     return Split(parts, parts, size)
 
 
 def split_as_asked(parts: int) -> Split:
-    return Split(min(parts, MOST_PARTS), min(parts, MOST_PARTS), KEY_GRAIN)
+    return Split(min(parts, MOST_PARTS), min(parts, MOST_PARTS), 0)
 
 
 def split_for_decode(
@@ -158,7 +161,7 @@ def split_for_decode(
         return rounds * full + last * bool(rest) + merge
 
     counts = dict.fromkeys((1, *(room * halves // 2 // workgroups for halves in (1, 2, 4)), 2, 3, 4, 5))
-    even = min((_evenly(count, keys) for count in counts), key=microseconds)
+    even = min((_evenly(count, keys, key_grain(hardware, True)) for count in counts), key=microseconds)
     if not is_ragged:
         return even
     # The longest may be alone. More parts get it done sooner, but each is a round of empty workgroups.
@@ -175,4 +178,6 @@ def split_for_prefill(workgroups: int, longest: tuple[int, int], units: int, out
     """
     queries, keys = longest
     share = max(_SHORTEST_PREFILL_PART, workgroups * min(queries, keys) // 2 // units)
-    return _evenly(min(keys // share, _MOST_PARTIAL_BYTES // output_bytes), keys)._replace(even=1)
+    return _evenly(min(keys // share, _MOST_PARTIAL_BYTES // output_bytes), keys, _LONGEST_STEP)._replace(
+        even=1
+    )

@@ -29,6 +29,7 @@ from layout_passes.threads.role import Common, Role
 
 __all__ = ["Crew", "Producer", "crews_of"]
 
+_MOST_EARLY_LOOKUPS = 8
 _MOST_PLANES = 3  # Whose run-time strides fit one producer's registers.
 
 
@@ -110,6 +111,10 @@ class Producer(Role):
         ring, source = self._ring(copy.memref), source_of(copy)
 
         def fill() -> None:
+            if source is not None and source.page and count_of_pages(source) <= _MOST_EARLY_LOOKUPS:
+                # The table is then read during the wait, and not after it.
+                for numbers in itertools.product(*map(range, source.offset.type.shape)):
+                    offset_of_page(self.builder, source.offset, numbers)
             ring.wait_until_free()
             if ring.path.is_bulk and source is not None:
                 self._map_for(copy, source).load(source, ring.current.address, ring.full)

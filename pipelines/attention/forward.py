@@ -24,7 +24,7 @@ from layout_passes.pipelines.attention.named_loops import Indexed, Loops, MainBu
 from layout_passes.pipelines.attention.scores import forward_mask, forward_region, scaled_by
 from layout_passes.pipelines.attention.sequences import chunks_of
 from layout_passes.pipelines.attention.variant import BLANK, COLUMN, GROUP, HEAD, MERGES, PART, ROW
-from layout_passes.planning.decode import KEY_GRAIN
+from layout_passes.planning.decode import key_grain
 
 __all__ = ["forward"]
 
@@ -101,17 +101,17 @@ class _Part:
 
     def __init__(self, frame: Frame) -> None:
         b, (has_left, has_right) = frame.b, frame.variant.window
-        low, high = b.integer(0), frame.key_count()
+        low, high, grain = b.integer(0), frame.key_count(), key_grain(b.hardware, b.variant.one_row)
         if has_left:
-            low = (frame.diagonal() - b.numbers["left"]).at_least(0) // KEY_GRAIN * KEY_GRAIN
+            low = (frame.diagonal() - b.numbers["left"]).at_least(0) // grain * grain
         if has_right:
             high = high.at_most(frame.diagonal() + frame.token_count() + b.numbers["right"])
         self._b, self._span = b, (high - low).at_least(0)
         shortest, even = (
-            _rounded_up_quotient(b, self._span, parts * KEY_GRAIN) * KEY_GRAIN
+            _rounded_up_quotient(b, self._span, parts * grain) * grain
             for parts in (b.size(PART), b.numbers["even"])
         )
-        self._size = even.at_most(b.numbers["longest"]).at_least(shortest).at_least(KEY_GRAIN)
+        self._size = even.at_most(b.numbers["longest"]).at_least(shortest).at_least(grain)
         self._skipped = b.index(PART) * self._size
         self.first = low + self._skipped
         self.end = (self.first + self._size).at_most(high)

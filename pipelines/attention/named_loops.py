@@ -62,7 +62,7 @@ class MainBuilder(Builder):
         super().__init__(ir.InsertionPoint(self._entry))
         self.variant = variant
         self._static_sizes = variant.sizes
-        self._hardware = hardware
+        self.hardware = hardware
         # The loops of the op whose body is being built, and what gives the position along one.
         self._loops: tuple[str, ...] = ()
         self._position: Callable[[int], Int] = partial(loop_index, self)
@@ -203,7 +203,7 @@ class MainBuilder(Builder):
     def type_of(self, name: str) -> str:
         """What an input is loaded as: bytes, for an fp8 that the GPU does not know."""
         element = self._readings[name].type
-        return "i8" if element.startswith("f8") and not converts(self._hardware, element) else element
+        return "i8" if element.startswith("f8") and not converts(self.hardware, element) else element
 
     def decoded(self, name: str, read: Indexed) -> Indexed:
         """Keys or values in the query's type, which holds every fp8."""

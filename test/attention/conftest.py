@@ -49,7 +49,7 @@ def driver(mock_library, use_library, monkeypatch):
 
     def recorded(device, size):
         allocation = allocate(device, size)
-        driver.allocated.append((allocation.pointer, size))
+        driver.allocated.append((allocation.pointer, max(size, 1)))
         return allocation
 
     monkeypatch.setattr(drivers.Gpu, "allocate", recorded)

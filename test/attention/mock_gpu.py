@@ -76,7 +76,7 @@ class Driver:
         """From there to the end of the array or the allocation."""
         assert address % 64 == 0
         regions = [*(each.region for each in arrays), *reversed(self.allocated)]
-        size = next(at + size - address for at, size in regions if at <= address < at + max(size, 1))
+        size = next(at + size - address for at, size in regions if at <= address < at + size)
         buffer = Buffer(size, "memory")
         buffer.data = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
         buffer.written = untouched_memory(size)

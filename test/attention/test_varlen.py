@@ -88,7 +88,7 @@ def test_the_work_is_that_of_the_sequences_rounded_up_to_tiles(monkeypatch, quer
 
     monkeypatch.setattr(SimulatedDevice, "submit", counted)
     monkeypatch.setattr(profile, "_MOST_GROUPS_WITH_DATA", 1 << 20)
-    varlen_attn(**batch(queries, keys))
+    varlen_attn(**batch(queries, keys), engine="mma")
     tiles = sum(-(-q * GROUP // rows) * -(-k // 128) for q, k in zip(queries, keys, strict=True))
     assert 0 < sum(flops) <= 1.15 * tiles * rows * 128 * HEADS * 4 * DEPTH
 

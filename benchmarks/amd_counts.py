@@ -20,7 +20,8 @@ from support.attention import Attention
 from layout_passes.diagnostics import LayoutError
 from layout_passes.pipelines import CompileOptions, KernelCounts
 from layout_passes.pipelines.attention.building import compile_variant
-from layout_passes.pipelines.attention.problem import Settings, describe
+from layout_passes.pipelines.attention.problem import describe
+from layout_passes.pipelines.attention.settings import Settings
 from layout_passes.pipelines.running.runnable import compile_runnable
 from layout_passes.pipelines.runtime.memory import ArrayLayout
 from layout_passes.pipelines.source import make_source

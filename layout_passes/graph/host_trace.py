@@ -126,7 +126,7 @@ class HostTracer(Tracer):
 
 
 def _divide_outer_part(flat: Expr, size: Expr) -> tuple[Expr, Expr]:
-    """Keeps the dims out of the division where it can, as when heads and rows, or batch and pages, were merged."""
+    """Keeps the dims out of the division where it can, as when heads and rows were merged."""
     for each in sorted(flat.dims, key=hash):
         parts, outer = divide(flat, each.size), divide(size, each.size)
         if parts and outer and parts[1] == each and outer[1].number == 0:

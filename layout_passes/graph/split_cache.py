@@ -102,7 +102,7 @@ class SplitCache(FunctionPass):
         yield from ()
 
     def _may_split(self, attention: ir.Operation) -> bool:
-        """An `online_attention` must start from nothing, and not be the parts of another. Raises Unsupported."""
+        """An `online_attention` must start from nothing, and not be another's parts. Raises Unsupported."""
         if attention.name == ATTENTION:
             return True
         tracer, starts = HostTracer(), list(attention.operands)[first_init(attention) :]

@@ -1,4 +1,4 @@
-"""A seeded grid of calls that combines pages, lengths and variants, and what PyTorch makes of each in float64.
+"""A seeded grid of calls that combines pages, lengths and variants, with PyTorch's results in float64.
 
 Every element that no sequence owns is NaN, and every table entry that none uses is far out of range.
 """

@@ -1,6 +1,6 @@
 """Pages, lengths and variants, combined, against PyTorch in float64.
 
-It follows the variables of `test_attention_torch.py`. LAYOUT_TEST_SEEDS=N takes the first N cases of the grid.
+It follows the variables of `test_attention_torch.py`. LAYOUT_TEST_SEEDS=N takes the grid's first N cases.
 """
 
 import os

@@ -45,9 +45,8 @@ _FP4, _SCALE, MX_GROUP = "f4E2M1FN", "f8E8M0FNU", 32
 
 def _quotient(dividend: Expr, divisor: int) -> Expr:
     """What divides evenly is taken out: `(4096 * n + k) / 8` is `512 * n + k / 8`. No term is negative."""
-    terms = Polynomial.of(dividend).terms.items()
-    whole = Polynomial((atoms, factor // divisor) for atoms, factor in terms if factor % divisor == 0)
-    rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % divisor).expr()
+    whole, others = Polynomial.of(dividend).multiples_and_rest(divisor)
+    rest = others.expr()
     if (evident := divide(rest, constant(divisor))) is not None:
         return whole.expr() + evident[0]
     if range_of(rest).within(Range(0, divisor - 1)):

@@ -76,6 +76,12 @@ class Polynomial:
             total = total + term
         return total
 
+    def multiples_and_rest(self, divisor: int) -> tuple[Polynomial, Polynomial]:
+        """The terms that divide evenly, divided, and the others."""
+        terms = self.terms.items()
+        whole = Polynomial((atoms, factor // divisor) for atoms, factor in terms if factor % divisor == 0)
+        return whole, Polynomial((atoms, factor) for atoms, factor in terms if factor % divisor)
+
     def is_nonnegative(self, sizes: Container[Expr] = ()) -> bool:
         """Whether that is evident from each term. Atoms among `sizes` are known not to be negative."""
         return all(

@@ -119,9 +119,17 @@ class Mask:
         def has_awkward_part(node: Expr, operands: list[bool]) -> bool:
             return not node.dims.isdisjoint(self.plane) and (any(operands) or self.is_awkward(node))
 
+        def has_length(node: Expr) -> bool:
+            """A comparison with a number from memory must stay in sight, or the keys would not end there."""
+            if node.op in ("arith.andi", "arith.select"):
+                return any(map(has_length, node.args))
+            reads = (each for each in node.nodes() if each.op == "extract")
+            is_cheap = node.op == "arith.cmpi" and not found[node]
+            return is_cheap and any(each.dims.isdisjoint(self.plane) for each in reads)
+
         def is_vector(node: Expr) -> bool:
             along_one = len(self.plane) == 2 and len(node.dims.intersection(self.plane)) == 1
-            return along_one and node.type != "index" and found[node]
+            return along_one and node.type != "index" and found[node] and not has_length(node)
 
         fold(self.formula, lambda n: () if n.op == "extract" else n.operands, has_awkward_part, done=found)
         outermost = self.formula.nodes(lambda node: node.op == "extract" or is_vector(node))
@@ -161,13 +169,13 @@ def traced_mask(attention: ir.Operation, tracer: HostTracer) -> Mask | None:
 
 
 def _without_needless_divisions(formula: Expr) -> Expr:
-    """Beside a gather by page, IREE writes a key's position as `key / 16 * 16 + key % 16`."""
+    """Beside a gather by page, IREE writes a key's position as `key / 16 * 16 + key % 16`, and so on."""
 
     def has_division(root: Expr) -> bool:
         return any(node.op in DIVISIONS and node.dims for node in root.nodes())
 
     def simpler(node: Expr) -> Expr | None:
-        if node.op != "arith.addi" or node.type != "index" or not has_division(node):
+        if node.op not in ("arith.addi", *DIVISIONS) or node.type != "index" or not has_division(node):
             return None
         plain = normalized(with_plain_quotients(node))
         return None if has_division(plain) else plain

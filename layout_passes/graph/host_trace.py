@@ -132,9 +132,8 @@ def _divide_outer_part(flat: Expr, size: Expr) -> tuple[Expr, Expr]:
         if parts and outer and parts[1] == each and outer[1].number == 0:
             quotient, remainder = _divide_outer_part(parts[0], outer[0])
             return quotient, remainder * each.size + each
-    terms, count = Polynomial.of(flat).terms.items(), size.number or 1
-    whole = Polynomial((atoms, factor // count) for atoms, factor in terms if factor % count == 0)
-    rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % count)
+    count = size.number or 1
+    whole, rest = Polynomial.of(flat).multiples_and_rest(count)
     if count == 1 or not rest.is_nonnegative():
         return divide_at_run_time(flat, size)
     quotient, remainder = divide_at_run_time(rest.expr(), size)

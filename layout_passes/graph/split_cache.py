@@ -159,7 +159,9 @@ class _Loops:
             and math.prod(rows) <= decode_rows(hardware)
         ):
             heads = sum(self.dims[loop].size.number for loop in self.heads)
-            split = split_for_decode(subgroups, keys.typical, heads * self.element_bytes, hardware, False)
+            all_rows = math.prod(self.dims[loop].size.number for loop in self.batch) * math.prod(rows)
+            key_bytes = heads * self.element_bytes
+            split = split_for_decode(subgroups, all_rows, keys.typical, key_bytes, hardware, False)
             most, wanted = (
                 min(_MOST_PARTS, split.parts, steps),
                 max(subgroups * split.parts, resident_workgroups(hardware)),

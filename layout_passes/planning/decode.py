@@ -43,7 +43,7 @@ _SHORTEST_CACHE = 256
 _LONGEST_STEP, _LONGEST_DECODE_STEP = 128, 64  # Keys.
 _STEP_BYTES, _STEP_BYTES_WITH_ROLES = 16 << 10, 32 << 10  # Of K and V. Two steps are in flight.
 _SHARE_OF_PEAK = 0.91
-_ROUND_US, _MERGE_US = 1.0, 2.0
+_ROUND_US, _MERGE_US, _MERGED_ROW_US = 1.0, 2.0, 0.0016
 _LONGEST_PART = 2048
 _SHORTEST_PREFILL_PART = 1024
 _MOST_PARTIAL_BYTES = 256 << 20
@@ -146,19 +146,19 @@ def split_as_asked(parts: int) -> Split:
 
 
 def split_for_decode(
-    workgroups: int, keys: int, key_bytes: int, hardware: Hardware, is_ragged: bool
+    workgroups: int, rows: int, keys: int, key_bytes: int, hardware: Hardware, is_ragged: bool
 ) -> Split:
-    """`workgroups` is what one part takes. If the batch `is_ragged`, `keys` are those of its longest."""
+    """One part takes `workgroups`, for `rows` in all. If the batch `is_ragged`, `keys` are its longest's."""
     room, rate = resident_workgroups(hardware), hardware.memory_gb_per_s * 1000 * _SHARE_OF_PEAK
     own_rate = _workgroup_of(hardware).bytes_per_us
 
     def microseconds(split: Split) -> float:
         size, (rounds, rest) = min(split.longest, keys) * key_bytes, divmod(workgroups * split.parts, room)
         full, last = (
-            _ROUND_US + blend(count * size / rate, size / own_rate, overlap=5) for count in (room, rest)
+            _ROUND_US + blend(count * size / rate, size / own_rate, overlap=8) for count in (room, rest)
         )
-        merge = _MERGE_US * (split.parts > 1) * (1 + split.parts / 64 + workgroups * split.parts / room / 4)
-        return rounds * full + last * bool(rest) + merge
+        merge = _MERGE_US * (1 + split.parts / 64 + workgroups * split.parts / room / 4)
+        return rounds * full + last * bool(rest) + (merge + rows * _MERGED_ROW_US) * (split.parts > 1)
 
     counts = dict.fromkeys((1, *(room * halves // 2 // workgroups for halves in (1, 2, 4)), 2, 3, 4, 5))
     even = min((_evenly(count, keys, key_grain(hardware, True)) for count in counts), key=microseconds)

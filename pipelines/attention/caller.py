@@ -75,10 +75,6 @@ class Caller:
         """The forward pass, recorded for autograd where torch would record its own."""
         inputs, causal_mask = plain_inputs(inputs)
         run = functools.partial(self._run, longest or causal_mask)
-        if return_lse and "sinks" in inputs and 0 in getattr(inputs["key"], "shape", ()):
-            raise AttentionError(
-                "key is empty, so no kernel runs: the log-sum-exp is that of the sinks alone"
-            )
         if is_tensor(inputs["query"]):
             torch = sys.modules["torch"]
             kind = "cuda" if inputs["query"].is_cuda else "cpu"

@@ -16,6 +16,8 @@ import numpy as np
 from layout_passes.diagnostics import CompileWarning
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.problem import Call
+from layout_passes.pipelines.attention.variant import KEY
+from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.runtime.arrays import (
     ALIGNMENT,
@@ -74,6 +76,16 @@ def _as_zeros_and_ones(mask: View) -> View:
 
 def without_kernels(call: Call) -> Execution:
     """With no rows there is nothing to compute, and with no keys every row is fully masked."""
+    if call.variant.job == "forward+lse" and 0 not in call.results[1].shape:
+        if call.variant.has("sinks"):
+            raise AttentionError(
+                "there are no keys or no value columns, so no kernel runs, and the log-sum-exp cannot "
+                "take in the sinks: leave them out, or ask for the output alone"
+            )
+        if call.sizes[KEY] and not call.variant.columns:
+            raise AttentionError(
+                "value has no columns, so no kernel runs and there is no log-sum-exp: pass the keys as values"
+            )
     values = (0,) * len(call.results) if call.variant.job == "backward" else (0, -math.inf)
     return lambda library, _: [library.full(*pair) for pair in zip(call.results, values, strict=False)]
 

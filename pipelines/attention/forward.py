@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
-import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
@@ -25,10 +24,9 @@ from layout_passes.pipelines.attention.scores import forward_mask, forward_regio
 from layout_passes.pipelines.attention.sequences import chunks_of
 from layout_passes.pipelines.attention.variant import BLANK, COLUMN, GROUP, HEAD, MERGES, PART, ROW
 from layout_passes.planning.decode import key_grain
+from layout_passes.tiling.softmax import LOWEST
 
 __all__ = ["forward"]
-
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 def forward(b: MainBuilder) -> list[Indexed]:
@@ -48,7 +46,7 @@ def _online(
     b: MainBuilder, rows: Loops, operands: list[Indexed], region: Callable[[ir.Value], ir.Value]
 ) -> list[Indexed]:
     """The weighted values, each row's maximum, and its sum of weights."""
-    starts = [b.filled((*rows, COLUMN), 0), b.filled(rows, _LOWEST), b.filled(rows, 0)]
+    starts = [b.filled((*rows, COLUMN), 0), b.filled(rows, LOWEST), b.filled(rows, 0)]
     return b.attention(ONLINE_ATTENTION, operands, starts, region)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from layout_passes.dialect.hardware import Hardware
-from layout_passes.pipelines.attention.settings import Longest, Settings
+from layout_passes.pipelines.attention.settings import LARGEST_SCALE, Longest, Settings
 from layout_passes.pipelines.attention.variant import (
     ANY_STRIDE,
     COLUMN,
@@ -51,7 +51,6 @@ ELEMENTS = {
 ELEMENTS |= {name: f"f8{name.removeprefix('float8_').upper()}" for name in FP8}
 
 _FLOATS = ("float16", "bfloat16", "float32")
-_LARGEST_SCALE = 1e38
 
 _WIDEST_LOAD = 16
 _MASK_RUN = 8
@@ -108,8 +107,9 @@ class Call:
         if variant.one_row:
             entries = sizes[SEQUENCE] if variant.chunk else math.prod(sizes[loop] for loop in variant.batch)
             workgroups = entries * variant.heads * -(-variant.group // decode_rows(hardware))
+            rows = entries * variant.heads * variant.group
             key_bytes = (variant.depth + variant.columns) * ITEM_BYTES[self.operands["key"].dtype]
-            return split_for_decode(workgroups, keys, key_bytes, hardware, is_ragged=bool(variant.chunk))
+            return split_for_decode(workgroups, rows, keys, key_bytes, hardware, bool(variant.chunk))
         workgroups = -(-sizes[ROW] // variant.chunk) * variant.heads
         return split_for_prefill(
             workgroups, (longest.queries, keys), hardware.units, 4 * math.prod(self.results[0].shape)
@@ -196,8 +196,10 @@ def describe(
     kinds = (one_row, is_causal, default_scale, lower_right, is_large)
     variant = Variant(job, tuple(accesses), len(batch), *heads_and_sizes, *kinds)
     window = settings.window[0] >= 0, settings.window[1] >= 0 and not (is_causal or one_row)
+    # A part's log-sum-exp would lose its count of keys beside a score of -1e9. `split-cache` keeps both.
+    splits = one_row and not (variant.mask and variant.mask.type in ("f32", "bf16"))
     variant = replace(
-        variant, window=window, softcap=settings.softcap, scales_values=settings.v_scale != 1, splits=one_row
+        variant, window=window, softcap=settings.softcap, scales_values=settings.v_scale != 1, splits=splits
     )
     results = [Result(output, query.dtype, output), Result(output[:-1], "float32", output[:-1])]
     if job == "backward":
@@ -214,7 +216,7 @@ def describe(
 def scale_of(settings: Settings, depth: int) -> tuple[float, bool]:
     """With a number for `k_scale` in it, and whether that is the default."""
     scale = (depth**-0.5 if settings.scale is None else settings.scale) * settings.k_scale
-    if not abs(scale) < _LARGEST_SCALE:
+    if not abs(scale) < LARGEST_SCALE:
         raise AttentionError(f"scale times k_scale is {scale}, but must be in float32's range")
     return scale, math.isclose(scale, depth**-0.5, rel_tol=1e-7)
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from layout_passes.pipelines.attention.variant import LONGEST
 from layout_passes.pipelines.errors import AttentionError
 
-__all__ = ["NO_WINDOW", "Longest", "Settings", "is_array", "longest_of", "settings_of"]
+__all__ = ["LARGEST_SCALE", "NO_WINDOW", "Longest", "Settings", "is_array", "longest_of", "settings_of"]
 
 NO_WINDOW = (-1, -1)
-_LARGEST_SCALE = 1e38
+LARGEST_SCALE = 1e38
 _SOFTCAPS = (1e-6, 1e30)
 
 
@@ -86,7 +86,7 @@ def _window(sizes: Any) -> tuple[int, int]:
 
 def _finite(name: str, number: Any) -> float:
     try:
-        if math.fabs(number) < _LARGEST_SCALE:
+        if math.fabs(number) < LARGEST_SCALE:
             return float(number)
     except (TypeError, ValueError, RuntimeError):
         pass

@@ -15,7 +15,7 @@ from layout_passes.pipelines import AttentionError, varlen_attn
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:attention uses the slower")]
 
-# Between them these have every value of every feature.
+# Between them these have every form, type, order and variant.
 SEEDS = range(int(os.environ.get("LAYOUT_TEST_SEEDS", 0))) or (0, 3, 4, 6, 7, 9, 10, 14, 15, 22, 23, 24, 27)
 PLACE = "cpu" if DEVICE == "sim" or SAVE_TO else "cuda"
 

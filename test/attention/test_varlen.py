@@ -184,3 +184,24 @@ def test_a_causal_window_of_the_dense_call_starts_at_the_first_key():
     band = np.tri(20, 50, dtype=bool) & ~np.tri(20, 50, -5, dtype=bool)
     output = scaled_dot_product_attention(query[..., :20, :], key, value, is_causal=True, window_size=(4, 9))
     assert_close(output, attend(query[..., :20, :], key, value, band).output)
+
+
+@pytest.mark.parametrize("added", [-1e9, np.finfo(np.float32).min])
+def test_a_split_decode_whose_keys_all_have_a_huge_number_added_gives_the_mean(added):
+    query, key, value = (
+        np.random.default_rng(0).standard_normal((1, 2, rows, 32)).astype(np.float16)
+        for rows in (1, 1025, 1025)
+    )
+    output = scaled_dot_product_attention(
+        query, key, value, np.full((1, 1025), added, np.float32), device="sim"
+    )
+    assert_close(output, value.astype(np.float64).mean(2, keepdims=True))
+
+
+def test_a_log_sum_exp_that_no_kernel_would_compute_is_refused():
+    given = batch([3], [20]) | {"return_aux": AuxRequest(lse=True)}
+    no_pages = {"block_table": np.zeros((1, 0), np.int32), "seqused_k": np.int32([0])}
+    with pytest.raises(AttentionError, match="cannot take in the sinks"):
+        varlen_attn(**given | no_pages, sinks=np.ones(HEADS * GROUP, np.float32))
+    with pytest.raises(AttentionError, match="value has no columns"):
+        varlen_attn(**given | {"value": given["value"][..., :0]})

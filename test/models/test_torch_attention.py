@@ -97,14 +97,21 @@ def test_the_kernel_that_pytorch_picks_on_a_cpu(tmp_path):
         compiled(exported(flash, inputs, tmp_path / "model.mlir"))
 
 
-@pytest.mark.parametrize(("heads_first", "queries", "is_dynamic"), [(False, 1, True), (True, 20, False)])
-def test_a_cache_that_is_indexed_by_a_page_table_is_not_copied(tmp_path, heads_first, queries, is_dynamic):
+@pytest.mark.parametrize(
+    ("heads_first", "queries", "also"), [(False, 1, "dynamic"), (True, 20, "causal"), (False, 4, "by page")]
+)
+def test_a_cache_that_is_indexed_by_a_page_table_is_not_copied(tmp_path, heads_first, queries, also):
     import torch
 
     def attend(query, cache, table, lengths):
         pages = (each[table] if heads_first else each[table].transpose(2, 3) for each in cache)
         key, value = (each.transpose(1, 2).flatten(2, 3) for each in pages)
-        mask = torch.arange(key.shape[2]) < lengths[:, None, None, None]
+        keys, ends = torch.arange(key.shape[2]), lengths[:, None, None, None]
+        mask = keys < ends
+        if also == "causal":
+            mask = mask & (keys <= ends - queries + torch.arange(queries)[:, None])
+        if also == "by page":
+            mask = mask & (table.repeat_interleave(16, 1) != 7)[:, None, None]
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask)
 
     torch.manual_seed(0)
@@ -116,10 +123,10 @@ def test_a_cache_that_is_indexed_by_a_page_table_is_not_copied(tmp_path, heads_f
         torch.tensor([140, 5, 64]),
     ]
     pages = {1: torch.export.Dim("pages", min=2, max=4096)}
-    shapes = [None, None, pages, None] if is_dynamic else None
+    shapes = [None, None, pages, None] if also == "dynamic" else None
     runnable, result = compiled(exported(attend, inputs, tmp_path / "paged.mlir", dynamic_shapes=shapes))
     (kernel,) = attention_kernels(result)
-    assert result.kernels[0] is kernel and kernel.planning.problem.is_ragged
+    assert kernel.planning.problem.is_ragged and (result.kernels[0] is kernel or also == "by page")
     assert all(any(product.other.page) for product in kernel.planning.problem.products)
     (output,) = runnable.run([each.numpy() for each in inputs])
     assert relative_error(output, attend(inputs[0].float(), cache.float(), *inputs[2:]).numpy()) < 2e-3

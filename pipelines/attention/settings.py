@@ -54,7 +54,7 @@ def settings_of(
         bool(is_causal),
         None if scale is None else _finite("scale", scale),
         bool(enable_gqa),
-        NO_WINDOW if window_size is None else _window(window_size),
+        NO_WINDOW if window_size is None or window_size is NO_WINDOW else _window(window_size),
         cap,
         1.0 if k_scale is None or is_array(k_scale) else _finite("k_scale", k_scale),
         1.0 if v_scale is None or is_array(v_scale) else _finite("v_scale", v_scale),

@@ -16,7 +16,8 @@ from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.merging import merge_dims, split_dims
 from layout_passes.formula.packing import in_whole_bytes
 from layout_passes.formula.polynomial import strides_of
-from layout_passes.formula.structure import Structure, check_accesses, extent_of, run_of
+from layout_passes.formula.structure import Structure, check_accesses, run_of
+from layout_passes.formula.workload import extent_of
 from layout_passes.planning.problem import COLUMNS, ROWS, STREAM, Problem
 from layout_passes.planning.row_plan import RowProblem
 

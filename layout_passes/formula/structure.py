@@ -18,11 +18,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from layout_passes.dialect.hardware import Hardware, bits_of
-from layout_passes.formula.bands import Bound, separate_bounds
+from layout_passes.formula.bands import separate_bounds
 from layout_passes.formula.expr import (
     ALWAYS,
     CONTRACT,
-    REDUCTIONS,
     WEIGHTS,
     Expr,
     Unsupported,
@@ -32,7 +31,7 @@ from layout_passes.formula.expr import (
     select,
 )
 from layout_passes.formula.kernel_trace import Store
-from layout_passes.formula.lengths import is_read_from_memory, length_of_rows, length_of_stream
+from layout_passes.formula.lengths import length_of_rows, length_of_stream
 from layout_passes.formula.merging import merge_dims, merge_groups
 from layout_passes.formula.packing import (
     Packed,
@@ -43,8 +42,16 @@ from layout_passes.formula.packing import (
     with_plain_quotients,
 )
 from layout_passes.formula.paging import address_of
-from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of, strides_of
+from layout_passes.formula.polynomial import Polynomial, largest_of, strides_of
 from layout_passes.formula.ranges import range_of
+from layout_passes.formula.workload import (
+    density_of,
+    extent_of,
+    is_function,
+    is_reduction,
+    mask_bytes_of,
+    work_of,
+)
 from layout_passes.ir.dag import reachable
 from layout_passes.planning.limits import LARGEST_HEAD, LONGEST_PLANE, TILE_REACH
 from layout_passes.planning.problem import (
@@ -52,15 +59,12 @@ from layout_passes.planning.problem import (
     ONE,
     ROWS,
     STREAM,
-    Extent,
     Packing,
     Problem,
     Product,
     Tile,
     coarse_name,
 )
-
-_FUNCTION_WORK = 10  # Instructions, for one such as `tanh`.
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class Structure:
     def score_inputs(self) -> list[tuple[Expr, tuple[str, str]]]:
         """The strided loads that go into the scores and vary along the stream, each with its dimensions."""
         plane = [self.dims[ROWS], self.dims[STREAM]]
-        nodes = (node for each in _scores(self.terms)[0] for node in each.nodes(_is_reduction))
+        nodes = (node for each in _scores(self.terms)[0] for node in each.nodes(is_reduction))
         loads = (node for node in dict.fromkeys(nodes) if node.op == "load" and plane[1] in node.dims)
         strided = (load for load in loads if strides_of(load.args[0], plane) is not None)
         return [(load, (ROWS if plane[0] in load.dims else ONE, STREAM)) for load in strided]
@@ -121,12 +125,6 @@ class Structure:
         return (ROWS, *{*named, *used})
 
 
-def extent_of(size: Expr) -> Extent:
-    return (
-        Extent(size.number) if size.number is not None else Extent(None, divisor_of(size), largest_of(size))
-    )
-
-
 def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
     """The dimension along which a load is contiguous, and how many elements it can take at once."""
     address = address_of(load, dims)
@@ -142,9 +140,9 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
     outer = _outermost(store.value for store in stores)
     if not outer:
         raise Unsupported("it has no contraction")
-    reductions = [n for store in stores for n in store.value.nodes(_is_reduction) if _is_reduction(n)]
+    reductions = [n for store in stores for n in store.value.nodes(is_reduction) if is_reduction(n)]
     weights = {
-        n for node in outer for arg in node.args[:2] for n in arg.nodes(_is_reduction) if n.op == WEIGHTS
+        n for node in outer for arg in node.args[:2] for n in arg.nodes(is_reduction) if n.op == WEIGHTS
     }
     softmaxes = {node.args for node in [*weights, *reductions] if node.op != CONTRACT}
     if len({node.reduced for node in reductions}) > 1 or len(softmaxes) > 1:
@@ -319,14 +317,14 @@ def _with_problem(
         batch=math.prod(each.size.number or 8 for each in batch),
         repeats=math.prod(each.size.number or 8 for each in repeats),
         softmax=softmax,
-        mask_bytes=_mask_bytes(scores, plane),
-        density=_density(bounds, plane, batch),
+        mask_bytes=mask_bytes_of(scores, plane),
+        density=density_of(bounds, plane, batch),
         batch_is_dynamic=any(each.size.number is None for each in batch),
         result_work=0 if scores else work_of(stores),
-        result_input_bytes=0 if scores else _mask_bytes([store.value for store in stores], result_plane),
+        result_input_bytes=0 if scores else mask_bytes_of([store.value for store in stores], result_plane),
         is_dots=len(terms) == 1 and terms[0].other.number == 1,
         has_score_function=any(
-            _is_function(node) for each in scores if softmax for node in each.nodes(_is_reduction)
+            is_function(node) for each in scores if softmax for node in each.nodes(is_reduction)
         ),
         is_ragged=lengths[STREAM] is not None,
         score_inputs=tuple(_score_input(load, names, dims) for load, names in draft.score_inputs()),
@@ -342,16 +340,6 @@ def _result(store: Store, names: tuple[str, str], dims: dict[str, Expr], stores:
     # Of results that may not be stored, only the first is worth a buffer. And a length may cut a run.
     is_plane = tile.is_plane and store == stores[0] and tile.page is None
     return replace(tile, is_plane=is_plane, run=tile.run if tile.minor else 1)
-
-
-def _is_function(node: Expr) -> bool:
-    return len(node.dims) > 1 and (node.op.startswith("math.") or node.op == "arith.sitofp")
-
-
-def work_of(stores: Sequence[Store]) -> int:
-    """About how many instructions it takes to get from loads and sums to what is stored."""
-    nodes = {n for store in stores for n in store.value.nodes(lambda n: n.op in (CONTRACT, "load"))}
-    return sum(_FUNCTION_WORK if n.op.startswith("math.") else n.op.startswith("arith.") for n in nodes)
 
 
 def _with_twin(term: Term, terms: Sequence[Term], dims: dict[str, Expr]) -> Term:
@@ -375,7 +363,7 @@ def _score_input(load: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> T
 def key_mask_bytes(structure: Structure) -> int:
     """Of a softmax's masks and biases that are the same for every row, for each key."""
     scores, softmax = _scores(structure.terms)
-    return _mask_bytes(scores, [structure.dims[STREAM]]) - structure.problem.mask_bytes if softmax else 0
+    return mask_bytes_of(scores, [structure.dims[STREAM]]) - structure.problem.mask_bytes if softmax else 0
 
 
 def _scores(terms: Iterable[Term]) -> tuple[list[Expr], bool]:
@@ -385,43 +373,9 @@ def _scores(terms: Iterable[Term]) -> tuple[list[Expr], bool]:
     return [own.args[0] if softmax else own for own in chained], softmax
 
 
-def _mask_bytes(scores: list[Expr], along: list[Expr]) -> int:
-    """Of one element of each tensor that the scores read, and that varies along all those dimensions."""
-    loads = {node for each in scores for node in each.nodes(_is_reduction) if node.op == "load"}
-    return sum(bits_of(load.type) // 8 for load in loads if load.dims.issuperset(along))
-
-
-def _density(bounds: list[Bound], plane: list[Expr], batch: tuple[Expr, ...]) -> float:
-    """The share of a few sampled rows that the bounds keep, with typical values for what is dynamic."""
-    rows, length = (extent_of(each.size).typical for each in plane)
-
-    def typical(offset: Expr) -> int:
-        atoms = {atom for monomial in Polynomial.of(offset).terms for atom in monomial}
-        values = {a: Polynomial.of(extent_of(a).typical if a.op == "scalar" else 0) for a in atoms}
-        return int(Polynomial.of(offset).replaced(values).expr().number)
-
-    # Where an edge lies is not known if that is read from memory. A slanting one is taken to hide half.
-    unknown = [bound for bound in bounds if is_read_from_memory(bound.offset)]
-    bounds = [bound for bound in bounds if bound not in unknown]
-    share = 0.5 if any(all(bound.slopes) for bound in unknown) else 1.0
-    kept = 0.0
-    for row in ((rows - 1) * (2 * i + 1) / 16 for i in range(8)):
-        first, end = 0.0, float(length)
-        for bound in bounds:
-            margin, slope = bound.slopes[0] * row + typical(bound.offset), bound.slopes[1]
-            first = max(first, -margin / slope) if slope > 0 else first
-            end = min(end, margin / -slope + 1) if slope < 0 else end
-        kept += max(0, end - first) / length / 8
-    return max(round(kept * share, 3), 0.001) if kept > 0 else 1.0
-
-
-def _is_reduction(node: Expr) -> bool:
-    return node.op in REDUCTIONS
-
-
 def _outermost(formulas: Iterable[Expr]) -> list[Expr]:
     """The contractions in `formulas` that are inside no other reduction."""
-    found = (node for formula in formulas for node in formula.nodes(_is_reduction))
+    found = (node for formula in formulas for node in formula.nodes(is_reduction))
     return list(dict.fromkeys(node for node in found if node.op == CONTRACT))
 
 

@@ -18,8 +18,8 @@ from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Expr, Unsupported, dim
 from layout_passes.formula.packing import with_plain_quotients
 from layout_passes.formula.polynomial import DIVISIONS, Polynomial, normalized
-from layout_passes.formula.structure import extent_of
 from layout_passes.formula.trace import indexing_maps, loops_of
+from layout_passes.formula.workload import extent_of
 from layout_passes.graph.dispatches import (
     attention_dispatches,
     close_regions,

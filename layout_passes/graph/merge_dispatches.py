@@ -28,8 +28,9 @@ from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.expr import Unsupported
 from layout_passes.formula.packing import packed_of
 from layout_passes.formula.polynomial import strides_of
-from layout_passes.formula.structure import Structure, work_of
+from layout_passes.formula.structure import Structure
 from layout_passes.formula.trace import indexing_maps, loops_of
+from layout_passes.formula.workload import work_of
 from layout_passes.graph.dispatch_structure import structure_of_dispatch
 from layout_passes.graph.dispatches import hardware_of, stored_results
 from layout_passes.graph.new_dispatch import NewDispatch, dims_of, give_workloads, source_of_reshapes

@@ -34,8 +34,8 @@ from layout_passes.formula.expr import (
 )
 from layout_passes.formula.kernel_trace import max_unit
 from layout_passes.formula.polynomial import linearize
-from layout_passes.formula.structure import extent_of
 from layout_passes.formula.trace import indexing_maps, loops_of
+from layout_passes.formula.workload import extent_of
 from layout_passes.graph.dispatches import (
     attention_dispatches,
     close_regions,

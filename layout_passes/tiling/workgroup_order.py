@@ -34,7 +34,8 @@ from iree.compiler.dialects import hal, iree_codegen
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.formula.bands import Bound
 from layout_passes.formula.expr import Expr
-from layout_passes.formula.structure import Structure, extent_of
+from layout_passes.formula.structure import Structure
+from layout_passes.formula.workload import extent_of
 from layout_passes.ir.builder import Int
 from layout_passes.planning.problem import ROWS, Problem
 from layout_passes.tiling.rounds import Rounds

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
+from layout_passes.pipelines.attention.checks import CausalMask
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.execution import Execution, bind, without_kernels
 from layout_passes.pipelines.attention.inputs import plain_inputs
 from layout_passes.pipelines.attention.packed import NO_CACHE_GRADIENT, TABLES, check_entries, describe_packed
-from layout_passes.pipelines.attention.problem import Call, CausalMask, describe
+from layout_passes.pipelines.attention.problem import Call, describe
 from layout_passes.pipelines.attention.settings import Longest, Settings
 from layout_passes.pipelines.attention.variant import Job, Variant
 from layout_passes.pipelines.errors import AttentionError

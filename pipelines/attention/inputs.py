@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from layout_passes.pipelines.attention.checks import CausalMask
 from layout_passes.pipelines.attention.packed import TABLES
-from layout_passes.pipelines.attention.problem import CausalMask
 from layout_passes.pipelines.attention.settings import is_array
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.arrays import dtype_name, is_tensor

@@ -7,12 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from layout_passes.host.elements import Array
+from layout_passes.pipelines.attention.checks import check_others, check_reach, check_types
 from layout_passes.pipelines.attention.problem import (
     ELEMENTS,
     Call,
-    check_others,
-    check_reach,
-    check_types,
     head_input,
     reading_of,
     scale_of,

@@ -1,24 +1,32 @@
-"""Checks a call's arrays against one another by PyTorch's rules, and finds the variant that computes it."""
+"""Describes a call: its sizes, strides and results, and the variant that computes it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
 
 from layout_passes.dialect.hardware import Hardware
+from layout_passes.pipelines.attention.checks import (
+    FLOATS,
+    CausalMask,
+    broadcasts,
+    check_causal_mask,
+    check_matrices,
+    check_others,
+    check_reach,
+    check_types,
+    leading_sizes,
+)
 from layout_passes.pipelines.attention.settings import LARGEST_SCALE, Longest, Settings
 from layout_passes.pipelines.attention.variant import (
     ANY_STRIDE,
     COLUMN,
     DEPTH,
-    FURTHEST,
     GROUP,
     HEAD,
     KEY,
     KEY_SLOT,
-    LONGEST,
     MERGES,
     PART,
     ROW,
@@ -38,7 +46,6 @@ from layout_passes.planning.decode import (
     split_for_decode,
     split_for_prefill,
 )
-from layout_passes.planning.limits import LARGEST_HEAD, TILE_REACH
 
 ELEMENTS = {
     "float16": "f16",
@@ -50,20 +57,10 @@ ELEMENTS = {
 }
 ELEMENTS |= {name: f"f8{name.removeprefix('float8_').upper()}" for name in FP8}
 
-_FLOATS = ("float16", "bfloat16", "float32")
 
 _WIDEST_LOAD = 16
 _MASK_RUN = 8
 _LARGE_LENGTH, _LARGE_ROWS = 2048, 1 << 17  # The latter counts every head and batch entry.
-_LARGEST_TILE = {GROUP: 512, ROW: 512, **dict.fromkeys((KEY, DEPTH, COLUMN), LARGEST_HEAD)}
-
-
-class CausalMask(NamedTuple):
-    """A mask that no memory holds: the triangle whose diagonal meets `corner`."""
-
-    corner: Literal["upper left", "lower right"]
-    rows: int
-    keys: int
 
 
 @dataclass(frozen=True)
@@ -138,7 +135,7 @@ def describe(
     """`operands` are in the order of `Variant.inputs`. Raises AttentionError."""
     query, key, value = operands["query"], operands["key"], operands["value"]
     check_types(operands, settings)
-    _check_matrices(query, key, value)
+    check_matrices(query, key, value)
     rank = max(len(query.shape), len(key.shape), len(value.shape))
     has_heads = rank > 3 or settings.enable_gqa
 
@@ -148,14 +145,14 @@ def describe(
         return numbers if has_heads else (numbers[0], filler, *numbers[1:])
 
     shapes = {name: spread(operands[name].shape, 1) for name in ("query", "key", "value")}
-    *batch, heads = _leading_sizes(shapes, operands, settings.enable_gqa)
+    *batch, heads = leading_sizes(shapes, operands, settings.enable_gqa)
     shared = math.lcm(shapes["key"][-3], shapes["value"][-3]) or 1
     rows, depth, keys, columns = *query.shape[-2:], *value.shape[-2:]
     leading = tuple([*batch, heads] if has_heads else batch)[: None if rank > 2 else 0][-(rank - 2) :]
     output = (*leading, rows, columns)
     check_others(operands, (*leading, rows, keys), output, output[:-1])
     if causal_mask:
-        _check_causal_mask(causal_mask, rows, keys, settings)
+        check_causal_mask(causal_mask, rows, keys, settings)
     is_causal = settings.is_causal or causal_mask is not None
     lower_right = causal_mask is not None and causal_mask.corner == "lower right"
     lower_right |= not is_causal and (max(settings.window) >= 0 or "alibi_slopes" in operands)
@@ -236,10 +233,10 @@ def head_input(
     is_scale = name.endswith("scale")
     wanted = {HEAD: key_heads} if is_scale else {HEAD: sizes[HEAD] * sizes[GROUP]}
     wanted = {**entries, **wanted} if name == "alibi_slopes" else wanted
-    if operand.dtype not in _FLOATS:
+    if operand.dtype not in FLOATS:
         raise AttentionError(f"{name} is {operand.dtype}: convert it to float16, bfloat16 or float32")
     shape, full = operand.shape, tuple(wanted.values())
-    if not _broadcasts(shape, full) or (name == "sinks" and shape != full):
+    if not broadcasts(shape, full) or (name == "sinks" and shape != full):
         form = "one number, or one for each key head" if is_scale else "a number for each query head"
         raise AttentionError(f"{name} has shape {shape}, but must have {form}, as in {full}")
     steps = [step * (size > 1) for size, step in zip(shape, operand.strides, strict=True)]
@@ -256,11 +253,6 @@ def sink_terms(operands: Mapping[str, ArrayLayout], rows: Shape, head_axis: int)
     return [Result(operands["sinks"].shape, "float32", rows, summed)] if "sinks" in operands else []
 
 
-def _broadcasts(shape: Shape, to: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
-
-
 _MATRIX_LOOPS = {
     "query": (ROW, DEPTH),
     "key": (KEY, DEPTH),
@@ -268,116 +260,6 @@ _MATRIX_LOOPS = {
     "attn_mask": (ROW, KEY),
     **dict.fromkeys(("output", "grad_output", "lse"), (ROW, COLUMN)),
 }
-
-
-def check_types(operands: Mapping[str, ArrayLayout], settings: Settings) -> None:
-    dtype = operands["query"].dtype
-    for name in ("key", "value", "output", "grad_output"):
-        allowed = (dtype, *FP8) if name in ("key", "value") else (dtype,)
-        if name in operands and operands[name].dtype not in allowed:
-            raise AttentionError(f"query is {dtype} but {name} is {operands[name].dtype}: give them one type")
-    if dtype not in _FLOATS:
-        raise AttentionError(
-            f"query, key and value are {dtype}: convert them to float16, bfloat16 or float32"
-        )
-    if "lse" in operands and operands["lse"].dtype != "float32":
-        raise AttentionError(
-            f"lse is {operands['lse'].dtype}, but must be float32, as the forward pass gave it"
-        )
-    if mask := operands.get("attn_mask"):
-        if mask.dtype not in (of_masks := dict.fromkeys(("bool", "float32", dtype))):
-            raise AttentionError(f"attn_mask is {mask.dtype}, but must be {' or '.join(of_masks)}")
-        if settings.is_causal:
-            raise AttentionError("attn_mask and is_causal=True are both given: put the triangle in the mask")
-
-
-def _check_matrices(query: ArrayLayout, key: ArrayLayout, value: ArrayLayout) -> None:
-    for name, operand in (("query", query), ("key", key), ("value", value)):
-        if len(operand.shape) < 2:
-            raise AttentionError(f"{name} has shape {operand.shape}, but needs a length and a head size")
-    if query.shape[-1] != key.shape[-1]:
-        raise AttentionError(
-            f"query {query.shape} and key {key.shape} differ in head size: the last dimensions must be equal"
-        )
-    if key.shape[-2] != value.shape[-2]:
-        raise AttentionError(
-            f"key {key.shape} and value {value.shape} differ in length: their dimensions -2 must be equal"
-        )
-    if query.shape[-1] == 0:
-        raise AttentionError(f"query has shape {query.shape}, but its head size must be at least 1")
-
-
-def _leading_sizes(
-    shapes: Mapping[str, Shape], operands: Mapping[str, ArrayLayout], is_grouped: bool
-) -> list[int]:
-    """The batch sizes and the number of query heads, after broadcasting."""
-    columns = [list(sizes) for sizes in zip(*(shape[:-2] for shape in shapes.values()), strict=True)]
-    heads, *others = columns[-1]
-    divides = all(count == heads or (count and heads % count == 0) for count in others)
-    if is_grouped:
-        if flat := [name for name in shapes if len(operands[name].shape) < 3]:
-            raise AttentionError(f"enable_gqa=True needs a dimension of heads, and {flat[0]} has none")
-        if not divides:
-            raise AttentionError(
-                f"query has {heads} heads, key {others[0]} and value {others[1]}: with enable_gqa=True "
-                "the last two must divide the first"
-            )
-        columns[-1] = [heads]
-    distinct = [set(sizes) - {1} for sizes in columns]
-    if any(len(sizes) > 1 for sizes in distinct):
-        listed = ", ".join(f"{name} {operands[name].shape}" for name in shapes)
-        could_group = len(distinct[-1]) > 1 and divides
-        hint = "; for fewer key heads than query heads, pass enable_gqa=True" if could_group else ""
-        raise AttentionError(f"the batch and head dimensions of {listed} do not broadcast{hint}")
-    return [min(sizes, default=1) for sizes in distinct]
-
-
-def check_others(operands: Mapping[str, ArrayLayout], scores: Shape, output: Shape, lse: Shape) -> None:
-    if (mask := operands.get("attn_mask")) and not _broadcasts(mask.shape, scores):
-        raise AttentionError(f"attn_mask {mask.shape} does not broadcast to the scores' shape {scores}")
-    for name, wanted in (("output", output), ("grad_output", output), ("lse", lse)):
-        if name in operands and operands[name].shape != wanted:
-            raise AttentionError(f"{name} has shape {operands[name].shape}, but these inputs give {wanted}")
-
-
-def _check_causal_mask(mask: CausalMask, rows: int, keys: int, settings: Settings) -> None:
-    if settings.is_causal:
-        raise AttentionError("attn_mask is a CausalBias and is_causal=True is given too: drop one")
-    # With other lengths, what PyTorch computes depends on its back end.
-    if (mask.rows, mask.keys) != (rows, keys):
-        raise AttentionError(
-            f"attn_mask is a CausalBias for {mask.rows} queries and {mask.keys} keys, but "
-            f"there are {rows} and {keys}: make it with those lengths"
-        )
-
-
-def check_reach(
-    name: str, operand: ArrayLayout, strides: Mapping[str, int], sizes: Mapping[str, int], rows: Sequence[str]
-) -> None:
-    """`rows` are the loops that a tile's rows run along."""
-    item, remedy = ITEM_BYTES[operand.dtype], "pass a contiguous copy"
-    if min(strides.values()) < 0:
-        raise AttentionError(
-            f"{name} has the strides {operand.strides}, and kernels take no negative one: {remedy}"
-        )
-    if operand.skew % item:
-        raise AttentionError(f"{name} does not start at a multiple of its {item}-byte elements: {remedy}")
-    if max(operand.shape, default=0) > LONGEST:
-        raise AttentionError(
-            f"{name} has shape {operand.shape}, and no size may be above {LONGEST}: split the call"
-        )
-    if max(strides.values()) > FURTHEST:
-        raise AttentionError(
-            f"{name} has the strides {operand.strides}, and none may be above 2^48: {remedy}"
-        )
-    tiled = (*rows, KEY, DEPTH, COLUMN)
-    reach = sum(strides.get(loop, 0) * min(sizes[loop], _LARGEST_TILE[loop]) for loop in tiled)
-    if reach > min(LONGEST, TILE_REACH // item):
-        if name == "attn_mask":  # Its rows are this far apart even when it is contiguous.
-            remedy += ", or fewer queries at a time"
-        raise AttentionError(
-            f"{name}'s strides {operand.strides} spread one tile further than 32 bits reach: {remedy}"
-        )
 
 
 def _run(name: str, operand: ArrayLayout, strides: Mapping[str, int], inner: str, length: int) -> int:

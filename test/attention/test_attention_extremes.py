@@ -18,9 +18,10 @@ from layout_passes.pipelines import (
     plan_attention,
 )
 from layout_passes.pipelines import scaled_dot_product_attention as attention
-from layout_passes.pipelines.attention import building, problem
+from layout_passes.pipelines.attention import building, checks
 from layout_passes.pipelines.attention.building import _with_program
-from layout_passes.pipelines.attention.problem import Settings, describe
+from layout_passes.pipelines.attention.problem import describe
+from layout_passes.pipelines.attention.settings import Settings
 from layout_passes.pipelines.driver.stages import Stage
 from layout_passes.pipelines.runtime.drivers import open_gpu
 from layout_passes.pipelines.runtime.memory import ArrayLayout
@@ -136,7 +137,7 @@ def test_the_mock_refuses_2_to_the_32_threads_as_hip_does(driver):
 
 
 def test_a_direct_launch_makes_the_checks_of_the_host_program(driver, monkeypatch, tmp_path):
-    monkeypatch.setattr(problem, "_LARGEST_TILE", dict.fromkeys(problem._LARGEST_TILE, 0))
+    monkeypatch.setattr(checks, "_LARGEST_TILE", dict.fromkeys(checks._LARGEST_TILE, 0))
     query, key, value = PLAIN.arrays()
     plan_attention(query, key, value, device="hip:gfx942").save(tmp_path / "plan")
     far = Foreign(key, strides=(64, 32, 1 << 28, 1))

@@ -6,7 +6,8 @@ from attention_cases import laid_out
 from support.reference import attend
 
 from layout_passes.dialect.hardware import HARDWARE
-from layout_passes.pipelines.attention.problem import Settings, describe
+from layout_passes.pipelines.attention.problem import describe
+from layout_passes.pipelines.attention.settings import Settings
 from layout_passes.pipelines.runtime.arrays import host_memory, library_of
 
 LAYOUTS = ("dense", "transposed", "sliced", "misaligned", "stepped")

@@ -61,7 +61,7 @@ from layout_passes.ir.walking import (
     inputs_of,
     producers_in,
 )
-from layout_passes.planning.decode import decode_rows, resident_workgroups, split_for_decode
+from layout_passes.planning.decode import hopper_with, resident_workgroups, split_for_decode
 from layout_passes.planning.limits import MOST_DECODE_ROWS
 from layout_passes.tiling.softmax import LOWEST
 
@@ -152,19 +152,14 @@ class _Loops:
         steps = keys.typical // _KEY_STEP
         most = min(_MOST_PARTS, wanted // subgroups, steps)
         sizes = [each.size.number for each in self.dims.values()]
-        if (
-            hardware.is_timed
-            and not as_before
-            and None not in sizes
-            and math.prod(rows) <= decode_rows(hardware)
-        ):
+        if hardware.is_timed and not as_before and None not in sizes:
             heads = sum(self.dims[loop].size.number for loop in self.heads)
             all_rows = math.prod(self.dims[loop].size.number for loop in self.batch) * math.prod(rows)
-            key_bytes = heads * self.element_bytes
-            split = split_for_decode(subgroups, all_rows, keys.typical, key_bytes, hardware, False)
+            key_bytes, model = heads * self.element_bytes, hopper_with(hardware.units)
+            split = split_for_decode(subgroups, all_rows, keys.typical, key_bytes, model, False)
             most, wanted = (
                 min(_MOST_PARTS, split.parts, steps),
-                max(subgroups * split.parts, resident_workgroups(hardware)),
+                max(subgroups * split.parts, resident_workgroups(model)),
             )
         if steps < 4 or most < 2:
             return None

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from layout_passes.dialect.hardware import Hardware
+from layout_passes.dialect.hardware import HARDWARE, Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.isa import family_of
 from layout_passes.isa.hopper import WARPGROUP
@@ -27,6 +27,7 @@ __all__ = [
     "Split",
     "decode_rows",
     "forms_with_roles",
+    "hopper_with",
     "is_decode",
     "key_grain",
     "merge_tiling",
@@ -42,7 +43,7 @@ MOST_PARTS = 256
 _SHORTEST_CACHE = 256
 _LONGEST_STEP, _LONGEST_DECODE_STEP = 128, 64  # Keys.
 _STEP_BYTES, _STEP_BYTES_WITH_ROLES = 16 << 10, 32 << 10  # Of K and V. Two steps are in flight.
-_SHARE_OF_PEAK = 0.91
+_SHARE_OF_PEAK, _H200_GB_PER_S = 0.91, 4800
 _ROUND_US, _MERGE_US, _MERGED_ROW_US = 1.0, 2.0, 0.0016
 _LONGEST_PART = 2048
 _SHORTEST_PREFILL_PART = 1024
@@ -139,6 +140,11 @@ def _evenly(parts: int, keys: int, grain: int) -> Split:
     size = max(1, -(-keys // (max(1, min(parts, MOST_PARTS)) * grain))) * grain
     parts = max(1, -(-keys // size))
     return Split(parts, parts, size)
+
+
+def hopper_with(units: int) -> Hardware:
+    """What a static split is modelled on. A plan file names its parts, and of the GPU only its units."""
+    return replace(HARDWARE["sm_90a"], units=units, memory_gb_per_s=_H200_GB_PER_S)
 
 
 def split_as_asked(parts: int) -> Split:

@@ -52,8 +52,9 @@ def test_guarantees(path, target):
         return
     (planning,) = plannings
     problem, is_decode = planning.problem, "decode" in path.name
-    # The 128 heads of one decode fill an integrated GPU without a split.
-    is_split = is_decode and (planning.hardware.units > 8 or "gqa" in path.name)
+    # Without a split, the 128 heads of one decode fill an integrated GPU, and keep NVIDIA's memory busy.
+    is_filled = planning.hardware.units <= 8 or target.startswith("sm_")
+    is_split = is_decode and (not is_filled or "gqa" in path.name)
     assert len(result.kernels) == 1 + is_split
     rows, keys, head, columns = (extent.size or DYNAMIC_SIZE for _, extent in problem.extents)
     if is_decode or lacking or head < 16:

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from layout_passes.formula.bands import Bound, separate_bounds
-from layout_passes.formula.expr import Expr, Unsupported, apply, at_least_zero, both, constant, select
+from layout_passes.formula.expr import ALWAYS, Expr, Unsupported, apply, at_least_zero, both, constant, select
 from layout_passes.formula.kernel_trace import Store
 
 __all__ = ["is_length", "is_read_from_memory", "length_of_rows", "length_of_stream", "when_stored"]
@@ -42,7 +42,7 @@ def length_of_rows(rows: Expr, stores: Sequence[Store]) -> Expr | None:
 def when_stored(store: Store, rows: Expr) -> Expr:
     """What must hold for any of a tile to be stored, besides the length of the rows. Raises Unsupported."""
     conditions = (at_least_zero(bound.offset) for bound in _bounds(store, rows) if not bound.slopes[0])
-    return functools.reduce(both, conditions, constant(1, "i1"))
+    return functools.reduce(both, conditions, ALWAYS)
 
 
 def _bounds(store: Store, rows: Expr) -> list[Bound]:

@@ -318,7 +318,7 @@ def _with_problem(
         repeats=math.prod(each.size.number or 8 for each in repeats),
         softmax=softmax,
         mask_bytes=mask_bytes_of(scores, plane),
-        density=density_of(bounds, plane, batch),
+        density=density_of(bounds, plane),
         batch_is_dynamic=any(each.size.number is None for each in batch),
         result_work=0 if scores else work_of(stores),
         result_input_bytes=0 if scores else mask_bytes_of([store.value for store in stores], result_plane),

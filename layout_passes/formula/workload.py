@@ -13,7 +13,6 @@ from layout_passes.formula.polynomial import Polynomial, divisor_of, largest_of
 from layout_passes.planning.problem import Extent
 
 __all__ = [
-    "FUNCTION_WORK",
     "density_of",
     "extent_of",
     "is_function",
@@ -22,7 +21,7 @@ __all__ = [
     "work_of",
 ]
 
-FUNCTION_WORK = 10  # Instructions, for one such as `tanh`.
+_FUNCTION_WORK = 10  # Instructions, for one such as `tanh`.
 
 
 def extent_of(size: Expr) -> Extent:
@@ -38,7 +37,7 @@ def is_function(node: Expr) -> bool:
 def work_of(stores: Sequence[Store]) -> int:
     """About how many instructions it takes to get from loads and sums to what is stored."""
     nodes = {n for store in stores for n in store.value.nodes(lambda n: n.op in (CONTRACT, "load"))}
-    return sum(FUNCTION_WORK if n.op.startswith("math.") else n.op.startswith("arith.") for n in nodes)
+    return sum(_FUNCTION_WORK if n.op.startswith("math.") else n.op.startswith("arith.") for n in nodes)
 
 
 def mask_bytes_of(scores: list[Expr], along: list[Expr]) -> int:
@@ -47,7 +46,7 @@ def mask_bytes_of(scores: list[Expr], along: list[Expr]) -> int:
     return sum(bits_of(load.type) // 8 for load in loads if load.dims.issuperset(along))
 
 
-def density_of(bounds: list[Bound], plane: list[Expr], batch: tuple[Expr, ...]) -> float:
+def density_of(bounds: list[Bound], plane: list[Expr]) -> float:
     """The share of a few sampled rows that the bounds keep, with typical values for what is dynamic."""
     rows, length = (extent_of(each.size).typical for each in plane)
 

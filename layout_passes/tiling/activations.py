@@ -68,32 +68,29 @@ def _softcaps(kernel: PlannedKernel) -> list[ir.Operation]:
 
     There it is the absolute error that counts, which is 2e-7 times the cap.
     """
-    found = []
-    for step in kernel.all(SoftmaxStepOp):
-        has_narrow_weights = all(element_bits(op.result) == 16 for op in users(step.result))
-        generics = (
-            op for op in producers_in(step.op.block, [step.op.operands[0]]) if op.name == "linalg.generic"
-        )
-        for op in (
-            op for each in generics if has_narrow_weights for op in walk(each) if op.name == "math.tanh"
-        ):
-            product, *others = users(op.result)
-            caps = [constant_of(each) for each in product.operands if each != op.result]
-            is_capped = (
-                product.name == "arith.mulf" and caps and abs(caps[0] or math.inf) <= HIGHEST_CHEAP_CAP
-            )
-            later = reachable(users(*product.results), lambda each: users(*each.results))
-            ends_in_scores = op.parent.result.type == step.result.type and not any(
-                each.name == "linalg.generic" for each in users(op.parent.result)
-            )
-            if (
-                is_capped
-                and not others
-                and ends_in_scores
-                and all(each.name in _KEEP_ERRORS for each in later)
-            ):
-                found.append(op)
-    return found
+    return [
+        op
+        for step in kernel.all(SoftmaxStepOp)
+        if all(element_bits(user.result) == 16 for user in users(step.result))
+        for generic in producers_in(step.op.block, [step.op.operands[0]])
+        if generic.name == "linalg.generic"
+        for op in walk(generic)
+        if op.name == "math.tanh" and _is_softcap(op, step)
+    ]
+
+
+def _is_softcap(tanh: ir.Operation, step: SoftmaxStepOp) -> bool:
+    product, *others = users(tanh.result)
+    caps = [constant_of(each) for each in product.operands if each != tanh.result]
+    if others or product.name != "arith.mulf" or not caps:
+        return False
+    later, tile = reachable(users(*product.results), lambda each: users(*each.results)), tanh.parent.result
+    return (
+        abs(caps[0] or math.inf) <= HIGHEST_CHEAP_CAP
+        and tile.type == step.result.type
+        and not any(each.name == "linalg.generic" for each in users(tile))
+        and all(each.name in _KEEP_ERRORS for each in later)
+    )
 
 
 def _is_on_tiles(op: ir.Operation) -> bool:

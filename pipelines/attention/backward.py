@@ -58,15 +58,12 @@ class _Gradients:
         self.add, self.subtract, self.multiply = (
             partial(b.value, op) for op in (arith.AddFOp, arith.SubFOp, arith.MulFOp)
         )
-        scores = b.contract(plane, frame.read("query"), self._read("key"))
+        scores = b.contract(plane, frame.read("query"), frame.decoded("key"))
         mask = [frame.read("attn_mask")] if variant.mask else []
         self.weights = b.map(plane, "f32", [scores, frame.read("lse"), *mask], self._weight)
-        grad_weights = b.contract(plane, frame.read("grad_output"), self._read("value"))
+        grad_weights = b.contract(plane, frame.read("grad_output"), frame.decoded("value"))
         inputs = [self.weights, grad_weights, frame.view(delta), *[scores] * bool(variant.softcap)]
         self.slopes = b.map(plane, variant.type, inputs, self._slope)
-
-    def _read(self, name: str) -> Indexed:
-        return self.b.decoded(name, self.frame.read(name))
 
     def _scale(self) -> ir.Value:
         return scaled_by("k_scale", self.b, self.b.scale, self.frame.index)
@@ -76,17 +73,20 @@ class _Gradients:
         conditions, scale = [*self.frame.is_present(), *is_visible(self.frame)], self._scale()
         if variant.softcap:
             score, scale = capped_share(b, multiply(score, scale)), b.number(variant.softcap)
-        is_added = variant.mask is not None and variant.mask.type != "i8"
-        if is_added or variant.has("alibi_slopes"):
+        if variant.adds_mask or variant.has("alibi_slopes"):
             # A mask may be as low as a float goes, so it is scaled only after the log-sum-exp is off.
-            logit = self.add(multiply(score, scale), b.widen(mask)) if is_added else multiply(score, scale)
+            logit = (
+                self.add(multiply(score, scale), b.widen(mask))
+                if variant.adds_mask
+                else multiply(score, scale)
+            )
             logit = subtract(logit, alibi(self.frame)) if variant.has("alibi_slopes") else logit
             exponent = multiply(subtract(logit, _finite(b, lse)), b.number(_LOG2_E))
         else:
             factor, offset = (multiply(each, b.number(_LOG2_E)) for each in (scale, lse))
             exponent = subtract(multiply(score, factor), offset)
         power = b.value(math.Exp2Op, exponent)
-        if variant.mask and not is_added:
+        if variant.mask and not variant.adds_mask:
             conditions.append(is_true(b, mask))
         return b.select(b.all_of(conditions), power, b.number(0)) if conditions else power
 
@@ -107,7 +107,7 @@ class _Gradients:
         )
 
     def of_queries(self) -> list[Indexed]:
-        total = self.b.contract((*self.frame.of_queries, DEPTH), self.slopes, self._read("key"))
+        total = self.b.contract((*self.frame.of_queries, DEPTH), self.slopes, self.frame.decoded("key"))
         return [self.frame.result(self._scaled(total), self.variant.results[0])]
 
     def of_keys(self) -> list[Indexed]:

@@ -16,6 +16,7 @@ __all__ = [
     "CausalMask",
     "broadcasts",
     "check_causal_mask",
+    "check_head_sizes",
     "check_matrices",
     "check_others",
     "check_reach",
@@ -62,14 +63,18 @@ def check_types(operands: Mapping[str, ArrayLayout], settings: Settings) -> None
             raise AttentionError("attn_mask and is_causal=True are both given: put the triangle in the mask")
 
 
-def check_matrices(query: ArrayLayout, key: ArrayLayout, value: ArrayLayout) -> None:
-    for name, operand in (("query", query), ("key", key), ("value", value)):
-        if len(operand.shape) < 2:
-            raise AttentionError(f"{name} has shape {operand.shape}, but needs a length and a head size")
+def check_head_sizes(query: ArrayLayout, key: ArrayLayout) -> None:
     if query.shape[-1] != key.shape[-1]:
         raise AttentionError(
             f"query {query.shape} and key {key.shape} differ in head size: the last dimensions must be equal"
         )
+
+
+def check_matrices(query: ArrayLayout, key: ArrayLayout, value: ArrayLayout) -> None:
+    for name, operand in (("query", query), ("key", key), ("value", value)):
+        if len(operand.shape) < 2:
+            raise AttentionError(f"{name} has shape {operand.shape}, but needs a length and a head size")
+    check_head_sizes(query, key)
     if key.shape[-2] != value.shape[-2]:
         raise AttentionError(
             f"key {key.shape} and value {value.shape} differ in length: their dimensions -2 must be equal"

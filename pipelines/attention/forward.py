@@ -38,7 +38,7 @@ def forward(b: MainBuilder) -> list[Indexed]:
 
 
 def _operands(frame: Frame, within: Callable[[], list[ir.Value]] | None = None) -> list[Indexed]:
-    key, value = (frame.b.decoded(name, frame.read(name)) for name in ("key", "value"))
+    key, value = frame.decoded("key"), frame.decoded("value")
     return [frame.read("query", frame.parts), key, value, *forward_mask(frame, within)]
 
 

@@ -68,6 +68,10 @@ class Frame:
         b, loops = self.b, (*more, *self.loops_for(self.variant.loops_of(name)))
         return b.map(loops, b.type_of(name), [], lambda: b.element(name, self.index))
 
+    def decoded(self, name: str) -> Indexed:
+        """The keys or the values, in the query's type."""
+        return self.b.decoded(name, self.read(name))
+
     def view(self, tensor: Indexed) -> Indexed:
         """A tensor of the program's own, which has dimensions of the arrays."""
         return tensor

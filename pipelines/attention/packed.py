@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from layout_passes.host.elements import Array
-from layout_passes.pipelines.attention.checks import check_others, check_reach, check_types
+from layout_passes.pipelines.attention.checks import check_head_sizes, check_others, check_reach, check_types
 from layout_passes.pipelines.attention.problem import (
     ELEMENTS,
     Call,
@@ -158,10 +158,7 @@ def _check_shapes(
             raise AttentionError(f"{name} has shape {operand.shape}, but must be {form}")
     if key.shape[:-1] != value.shape[:-1]:
         raise AttentionError(f"key {key.shape} and value {value.shape} may differ only in their head size")
-    if query.shape[-1] != key.shape[-1]:
-        raise AttentionError(
-            f"query {query.shape} and key {key.shape} differ in head size: the last dimensions must be equal"
-        )
+    check_head_sizes(query, key)
     heads, key_heads = query.shape[1], key.shape[-2]
     if heads != key_heads and not (enable_gqa and key_heads and heads % key_heads == 0):
         remedy = (

@@ -75,17 +75,16 @@ def forward_mask(frame: Frame, within: Callable[[], list[ir.Value]] | None = Non
     """The attention's mask operand, if it needs one. `within` gives conditions to add."""
     b, variant = frame.b, frame.variant
     given = [frame.read("attn_mask")] if variant.mask else []
-    is_added = variant.mask is not None and variant.mask.type != "i8"
     has_band = within or any(variant.window) or (variant.is_causal and not variant.one_row)
-    if not has_band and not variant.has("alibi_slopes") and (is_added or not given):
+    if not has_band and not variant.has("alibi_slopes") and (variant.adds_mask or not given):
         return given
 
     def mask(*entries: ir.Value) -> ir.Value:
         conditions = [*(within() if within else ()), *is_visible(frame)]
-        conditions += [is_true(b, entry) for entry in entries if not is_added]
-        if not is_added and not variant.has("alibi_slopes"):
+        conditions += [is_true(b, entry) for entry in entries if not variant.adds_mask]
+        if not variant.adds_mask and not variant.has("alibi_slopes"):
             return b.all_of(conditions)
-        bias = b.widen(entries[0]) if is_added else b.number(0)
+        bias = b.widen(entries[0]) if variant.adds_mask else b.number(0)
         if variant.has("alibi_slopes"):
             bias = b.value(arith.SubFOp, bias, alibi(frame))
         return b.select(b.all_of(conditions), bias, b.number(-inf)) if conditions else bias
@@ -94,4 +93,4 @@ def forward_mask(frame: Frame, within: Callable[[], list[ir.Value]] | None = Non
         loops = frame.of_scores
     else:
         loops = given[0].loops if given else (frame.rows[-1], *frame.keys)
-    return [b.map(loops, "f32" if is_added or variant.has("alibi_slopes") else "i1", given, mask)]
+    return [b.map(loops, "f32" if variant.adds_mask or variant.has("alibi_slopes") else "i1", given, mask)]

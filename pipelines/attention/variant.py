@@ -104,6 +104,11 @@ class Variant:
         return next((each for each in self.inputs if each.name == "attn_mask"), None)
 
     @property
+    def adds_mask(self) -> bool:
+        """Whether it has a mask of floats, and not of booleans."""
+        return self.mask is not None and self.mask.type != "i8"
+
+    @property
     def batch(self) -> tuple[str, ...]:
         return tuple(f"batch{i}" for i in range(self.batch_rank))
 

@@ -21,12 +21,21 @@ if TYPE_CHECKING:
     from layout_passes.guards.verify_layouts import VerifyLayouts as VerifyLayouts
     from layout_passes.host.errors import KernelFault as KernelFault
     from layout_passes.host.errors import RunError as RunError
+    from layout_passes.pipelines.attention.backend.entry_points import fill_cache as fill_cache
+    from layout_passes.pipelines.attention.backend.entry_points import (
+        register_torch_operators as register_torch_operators,
+    )
+    from layout_passes.pipelines.attention.backend.entry_points import (
+        register_transformers as register_transformers,
+    )
+    from layout_passes.pipelines.attention.backend.entry_points import use_in_torch as use_in_torch
     from layout_passes.pipelines.attention.calls import attention_support as attention_support
     from layout_passes.pipelines.attention.calls import plan_attention as plan_attention
     from layout_passes.pipelines.attention.calls import (
         scaled_dot_product_attention as scaled_dot_product_attention,
     )
     from layout_passes.pipelines.attention.inputs import ArraySpec as ArraySpec
+    from layout_passes.pipelines.attention.merge import merge_attention as merge_attention
     from layout_passes.pipelines.attention.plan import AttentionPlan as AttentionPlan
     from layout_passes.pipelines.attention.plan import VarlenPlan as VarlenPlan
     from layout_passes.pipelines.attention.requests import AttentionSupport as AttentionSupport
@@ -40,6 +49,7 @@ if TYPE_CHECKING:
     from layout_passes.pipelines.compile import compile_torch as compile_torch
     from layout_passes.pipelines.errors import AttentionError as AttentionError
     from layout_passes.pipelines.errors import CacheWarning as CacheWarning
+    from layout_passes.pipelines.errors import FallbackWarning as FallbackWarning
     from layout_passes.pipelines.errors import OptionError as OptionError
     from layout_passes.pipelines.explaining.explanation import Explanation as Explanation
     from layout_passes.pipelines.options import CompileOptions as CompileOptions
@@ -86,6 +96,7 @@ _HOMES = {
     "DistributeTiles": "threads.distribute",
     "ExpandSoftmax": "tiling.softmax_steps",
     "Explanation": "pipelines.explaining.explanation",
+    "FallbackWarning": "pipelines.errors",
     "FuseGathers": "graph.fuse_gathers",
     "FuseMasks": "graph.fuse_masks",
     "HardwareExp2": "threads.hardware_exp2",
@@ -120,9 +131,14 @@ _HOMES = {
     "compile_module": "pipelines.compile",
     "compile_string": "pipelines.compile",
     "compile_torch": "pipelines.compile",
+    "fill_cache": "pipelines.attention.backend.entry_points",
+    "merge_attention": "pipelines.attention.merge",
     "plan_attention": "pipelines.attention.calls",
     "plan_varlen": "pipelines.attention.varlen",
+    "register_torch_operators": "pipelines.attention.backend.entry_points",
+    "register_transformers": "pipelines.attention.backend.entry_points",
     "scaled_dot_product_attention": "pipelines.attention.calls",
+    "use_in_torch": "pipelines.attention.backend.entry_points",
     "varlen_attn": "pipelines.attention.varlen",
     "varlen_support": "pipelines.attention.varlen",
 }

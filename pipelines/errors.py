@@ -11,3 +11,7 @@ class AttentionError(ValueError):
 
 class CacheWarning(UserWarning):
     """The plan cache could not use its folder. The result is not affected."""
+
+
+class FallbackWarning(UserWarning):
+    """A PyTorch model's attention takes a slower way than it might. The result is not affected."""

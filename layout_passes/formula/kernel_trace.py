@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from iree.compiler import ir
 
+from layout_passes.dialect.dropout import dropout_of
 from layout_passes.dialect.fused_attention import masked_score_type
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.merged import FLOW_RESHAPE
@@ -332,7 +333,8 @@ class _KernelTracer(Tracer):
             read = {op.attributes["dim"].value for op in body if op.name == SCORE_INDEX}
             if stray := read - ((query | key) & (value | output)):
                 raise Unsupported(f"its score region reads the index of d{min(stray)}, which no score has")
-            scores = modify(terminator(body).operands[0]).to("f32")
+            score, flag = dropout_of(terminator(body).operands[0])
+            scores, is_kept = modify(score).to("f32"), ALWAYS if flag is None else modify(flag)
             if first_result == 5:
                 scores = _masked(scores, self.operand_of(op, 4, loops), masked_score_type(op))
             # A kernel is planned around its weighted values. If none are used, it weights one column.
@@ -348,7 +350,7 @@ class _KernelTracer(Tracer):
         if values is not None:
             if values.is_integer or values.type == "f64":
                 raise Unsupported(f"its attention has values of type {values.type}")
-            weighted = [Expr(CONTRACT, "f32", [weights, values, *keys])]
+            weighted = [Expr(CONTRACT, "f32", [select(is_kept, weights, constant(0, "f32")), values, *keys])]
         wanted = weighted[0] if result == 0 else total
         if op.name == ATTENTION:
             inverse = apply("arith.divf", "f32", constant(1, "f32"), total)

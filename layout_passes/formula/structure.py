@@ -19,6 +19,7 @@ from dataclasses import dataclass, field, replace
 
 from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.formula.bands import separate_bounds
+from layout_passes.formula.dropout import without_dropout
 from layout_passes.formula.expr import (
     ALWAYS,
     CONTRACT,
@@ -89,6 +90,7 @@ class Structure:
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
     lengths: dict[str, Expr] = field(default_factory=dict)  # Where a dimension ends before its size.
+    kept_weights: Expr = ALWAYS  # Where dropout leaves a softmax's weight.
 
     def widened(self) -> Structure:
         """With operands that are unpacked as they are loaded."""
@@ -100,6 +102,7 @@ class Structure:
     def loads(self) -> list[Expr]:
         """Every place in memory that is read or written."""
         roots = [root for store in self.stores for root in (store.value, store.target, store.kept)]
+        roots += [self.kept_weights]
         roots += [each.load for term in self.terms for each in term.packed if each]
         return [node for node in reachable(roots, lambda node: node.operands) if node.op == "load"]
 
@@ -133,7 +136,7 @@ def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
 
 def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = False) -> Structure:
     """If a matmul is `swapped`, its rows are those of its second operand. Raises Unsupported."""
-    stores = merge_dims(list(stores))
+    stores, kept_weights = without_dropout(merge_dims(list(stores)))
     if _is_quantised(stores):
         stores = merge_groups([replace(each, value=with_plain_quotients(each.value)) for each in stores])
     stores = [replace(each, value=in_whole_bytes(each.value)) for each in stores]
@@ -194,7 +197,10 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
     if STREAM in structure.lengths:
         terms = [_cut_at_length(term, structure) for term in terms]
         structure = _with_problem(dims, batch, repeats, tuple(terms), tuple(stores))
-    structure = replace(structure, problem=replace(structure.problem, is_swapped=swapped and not inner))
+    problem = replace(structure.problem, is_swapped=swapped and not inner)
+    if kept_weights != ALWAYS:
+        problem = replace(problem, has_score_function=True)
+    structure = replace(structure, problem=problem, kept_weights=kept_weights)
     check_accesses(structure)
     return structure
 

@@ -5,16 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
 from layout_passes.dialect.compute_ops import SoftmaxStepOp
 from layout_passes.formula.expr import CONTRACT, Expr, constant, select
 from layout_passes.ir.builder import Builder
-from layout_passes.ir.tensors import elementwise
 
 __all__ = ["LOWEST", "SoftmaxForm"]
 
@@ -38,7 +35,6 @@ class SoftmaxForm:
     unit: float
     boost: int
     slack: int
-    weight_type: str
     is_one_step: bool
 
     @classmethod
@@ -50,12 +46,12 @@ class SoftmaxForm:
         if flushes and weight_type == "f16":
             boost, slack = _FP8_BOOST, min(slack, _BOOSTED_SLACK)
         if factored := _factored(scores):
-            return cls(factored[0], factored[1] * LOG2_E, 1.0, boost, slack, weight_type, is_one_step)
+            return cls(factored[0], factored[1] * LOG2_E, 1.0, boost, slack, is_one_step)
         if scores.op not in ("arith.addf", "arith.subf", "arith.select"):
             # A last product would be fused with the subtraction of the maximum; see `softmax_steps`.
             scores = Expr("arith.addf", "f32", [scores, constant(0, "f32")], ())
         # An additive mask may be as low as a float goes, so it can only be scaled once the maximum is off.
-        return cls(scores, 1.0, LOG2_E, boost, slack, weight_type, is_one_step)
+        return cls(scores, 1.0, LOG2_E, boost, slack, is_one_step)
 
     @property
     def maximum_unit(self) -> float:
@@ -74,11 +70,6 @@ class SoftmaxForm:
         weights, maximum, total, *rescaled = SoftmaxStepOp.create(
             builder.point, scores, constants, state
         ).op.results
-        if self.weight_type != "f32":
-            narrowed = partial(builder.value, arith.TruncFOp, builder.type(self.weight_type))
-            weights = elementwise(
-                builder, [(weights, (0, 1))], scores.type.shape, self.weight_type, narrowed
-            ).result
         return weights, [*(rescaled or sums), maximum, total]
 
 

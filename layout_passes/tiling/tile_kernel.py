@@ -26,6 +26,7 @@ from layout_passes.formula.expr import (
     compare,
     constant,
     laid_out_like,
+    select,
 )
 from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.lengths import is_length, when_stored
@@ -193,6 +194,7 @@ class _Tiler:
         if self.softmax:
             scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
             weights, carried = self.softmax.step(self.builder, scores, carried)
+            weights = self._as_operand(tiles, weights)
 
         def own_of(term: Term) -> ir.Value | None:
             if weights is not None or term.own not in self.bands:
@@ -205,6 +207,12 @@ class _Tiler:
         for index, (term, own) in enumerate(zip(self.outer, owns, strict=True)):
             carried[index] = self._product(tiles, term, own, carried[index])
         return carried
+
+    def _as_operand(self, tiles: Tiles, weights: ir.Value) -> ir.Value:
+        """The softmax's weights after any dropout, in the type of the values."""
+        term = self.outer[0]
+        kept = select(self.structure.kept_weights, term.own, constant(0, "f32"))
+        return tiles.knowing(term.own, weights, _PLANE).tile(kept.to(term.product.type), _PLANE)
 
     def _with_staged_inputs(self, tiles: Tiles) -> Tiles:
         roles = self.structure.problem.input_roles

@@ -72,7 +72,7 @@ def _with_program(variant: Variant, stages: list[Stage]) -> list[Stage]:
         compilation.plans_row_sums = variant.job == "backward"
         compilation.typical_length = variant.typical_length(hardware)
 
-    if variant.chunk or variant.splits:  # Its dispatches are as they should be.
+    if not variant.one_row or variant.splits:  # Its dispatches are as they should be.
         stages = [stage for stage in stages if stage.name not in ("regions", "graph", "merges")]
     return [Stage("program", "start", build), *stages]
 
@@ -81,6 +81,7 @@ def _check_is_planned(variant: Variant, result: CompileResult) -> None:
     """Left to IREE, the same program would hold every score in memory, and read past each length."""
     problems = [kernel.planning.problem for kernel in result.kernels if kernel.planning]
     chains = sum(problem.is_chain and (problem.is_ragged or not variant.chunk) for problem in problems)
-    if chains != (wanted := 2 if variant.job == "backward" or variant.splits else 1):
+    wanted = 1 + (variant.job == "backward" or variant.splits) + (variant.mask_gradient == "of keys")
+    if chains != wanted:
         message = f"the planner took {chains} of the {wanted} attention kernels; drop any IREE flags"
         raise LayoutError([Diagnostic("error", _SOURCE_NAME, 0, 0, message)])

@@ -3,45 +3,29 @@
 from __future__ import annotations
 
 import functools
-import sys
+import operator
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, TypeVar
 
-from layout_passes.pipelines.attention.checks import CausalMask
+from layout_passes.pipelines.attention.checks import VAST_MASKS, CausalMask
 from layout_passes.pipelines.attention.compiled import Compiled
-from layout_passes.pipelines.attention.execution import Execution, bind, without_kernels
-from layout_passes.pipelines.attention.inputs import plain_inputs
-from layout_passes.pipelines.attention.packed import NO_CACHE_GRADIENT, TABLES, check_entries, describe_packed
+from layout_passes.pipelines.attention.execution import Execution, OnGpu, bind, without_kernels
+from layout_passes.pipelines.attention.inputs import check_plain, without_causal_bias
+from layout_passes.pipelines.attention.packed import TABLES, check_entries, describe_packed
 from layout_passes.pipelines.attention.problem import Call, describe
 from layout_passes.pipelines.attention.settings import Longest, Settings
+from layout_passes.pipelines.attention.tensors import autocast, needs_gradient, with_seeds
 from layout_passes.pipelines.attention.variant import Job, Variant
-from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.forks import NO_FORK
-from layout_passes.pipelines.runtime.arrays import Library, View, is_tensor, library_of
+from layout_passes.pipelines.runtime.arrays import Library, View, glance_at, is_tensor, library_of
 from layout_passes.pipelines.runtime.devices import Destination, common_place
-from layout_passes.pipelines.runtime.memory import HOST, ArrayLayout, Place
+from layout_passes.pipelines.runtime.memory import HOST, ITEM_BYTES, ArrayLayout, Place
 
 _MOST_EXECUTIONS = 512
-
-_CAST_INPUTS = ("query", "key", "value", "attn_mask")
+_Kept = TypeVar("_Kept")
 
 Known = CausalMask | Longest | None
 """What a call says of its sequences, besides its arrays."""
-
-_Arguments = ParamSpec("_Arguments")
-
-
-def outside_torch_compile(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
-    """Makes torch.compile break its graph and call `function` on real tensors, as it cannot trace it."""
-
-    @functools.wraps(function)
-    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(function)(*arguments, **keywords)
-        return function(*arguments, **keywords)
-
-    return call
 
 
 def described(job: Job, operands: Mapping[str, ArrayLayout], settings: Settings, known: Known) -> Call:
@@ -60,6 +44,12 @@ def check_tables(job: Job, views: Mapping[str, View], settings: Settings, longes
     return longest if is_covered else longest._replace(queries=max(2, longest.queries))
 
 
+class _Repeat(NamedTuple):
+    execution: OnGpu
+    library: Library
+    spans: list[int]  # The bytes that each input needs.
+
+
 class Caller:
     """Attention with fixed settings. `program_for` gives a program that covers a variant, for a device."""
 
@@ -71,57 +61,76 @@ class Caller:
     ) -> None:
         self._settings, self._device_for, self._program_for = settings, device_for, program_for
         self._executions: dict[object, Execution] = {}
+        self._repeats: dict[object, _Repeat] = {}
 
-    def attend(self, inputs: dict[str, Any], return_lse: bool, longest: Longest | None = None) -> Any:
+    def attend(self, inputs: dict[str, Any], return_lse: bool, known: Known = None) -> Any:
         """The forward pass, recorded for autograd where torch would record its own."""
-        inputs, causal_mask = plain_inputs(inputs)
-        run = functools.partial(self._run, longest or causal_mask)
+        inputs, causal_mask = without_causal_bias(inputs)
+        known, is_recorded = known or causal_mask, False
         if is_tensor(inputs["query"]):
-            torch = sys.modules["torch"]
-            kind = "cuda" if inputs["query"].is_cuda else "cpu"
-            if torch.is_autocast_enabled(kind):
-                dtype = torch.get_autocast_dtype(kind)
-                castable = (torch.float16, torch.bfloat16, torch.float32)
-                inputs = {
-                    name: x.to(dtype) if name in _CAST_INPUTS and is_tensor(x) and x.dtype in castable else x
-                    for name, x in inputs.items()
-                }
-            if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs.values()):
-                with NO_FORK:
-                    from layout_passes.pipelines.attention.autograd import differentiable
+            is_recorded = needs_gradient(inputs.values())
+            if is_recorded or self._settings.dropout:
+                check_plain(inputs)
+            inputs = autocast(with_seeds(inputs, self._settings) if self._settings.dropout else inputs)
+        if is_recorded:
+            with NO_FORK:
+                from layout_passes.pipelines.attention.autograd import differentiable
 
-                if "seqused_k" in inputs:
-                    raise AttentionError(NO_CACHE_GRADIENT)
-                output, lse = differentiable(run, inputs)
-                return (output, lse) if return_lse else output
-        return tuple(run("forward+lse", inputs)) if return_lse else run("forward", inputs)[0]
+            results = differentiable(functools.partial(self.run, known), inputs)
+        else:
+            results = self.run(known, "forward+lse" if return_lse else "forward", inputs)
+        return (results[0], results[1]) if return_lse else results[0]
 
-    def gradients(self, inputs: dict[str, Any], longest: Longest | None = None) -> list[Any]:
-        inputs, causal_mask = plain_inputs(inputs)
-        return self._run(longest or causal_mask, "backward", inputs)
+    def gradients(
+        self, inputs: dict[str, Any], saved: dict[str, Any], longest: Longest | None = None
+    ) -> list[Any]:
+        """Without autograd, which would have kept `lse_rest`. A forward pass finds that again."""
+        inputs, causal_mask = without_causal_bias(inputs)
+        known, mask = longest or causal_mask, inputs.get("attn_mask")
+        saved = {name: array for name, array in saved.items() if array is not None}
+        check_plain(inputs)
+        if mask is not None and library_of(mask).view("attn_mask", mask).layout.dtype in VAST_MASKS:
+            saved |= dict(zip(["lse_rest"], self.run(known, "forward+lse", inputs)[2:], strict=False))
+        return self.run(known, "backward", inputs | saved)
 
-    def _run(self, known: Known, job: Job, inputs: dict[str, Any]) -> list[Any]:
+    def run(self, known: Known, job: Job, inputs: dict[str, Any]) -> list[Any]:
+        """The job's results. Tensors that are like those of an earlier call need no further checks."""
+        glance = glance_at(inputs.values())
+        if glance is not None:
+            kind = (job, known, *inputs, glance.kinds)
+            repeat = self._repeats.get(kind)
+            if repeat is not None and all(map(operator.ge, glance.rooms, repeat.spans)):
+                return repeat.execution.again(repeat.library, glance.pointers)
         execution, library, views = self.bound(known, job, inputs)
+        if glance is not None and isinstance(execution, OnGpu):
+            spans = [view.layout.span * ITEM_BYTES[view.layout.dtype] for view in views]
+            _remember(self._repeats, kind, _Repeat(execution, library, spans))
         return execution(library, views)
 
     def bound(self, known: Known, job: Job, inputs: dict[str, Any]) -> tuple[Execution, Library, list[View]]:
+        check_plain(inputs)
         library = library_of(inputs["query"])
         views = [library.view(name, array) for name, array in inputs.items()]
         if isinstance(known, Longest) and all(view.place == HOST for view in views):
             known = check_tables(job, dict(zip(inputs, views, strict=True)), self._settings, known)
-        kind = (job, known, *inputs, *[view[:2] for view in views])
+        kind = (job, known, library.takes_strides, *inputs, *[view[:2] for view in views])
         execution = self._executions.get(kind)
         if execution is None:
             named = dict(zip(inputs, views, strict=True))
             place = common_place({name: view.place for name, view in named.items()})
             operands = {name: view.layout for name, view in named.items()}
             call = described(job, operands, self._settings, known)
+            call = call if library.takes_strides else call.contiguous()
             device = self._device_for(place)
             if call.is_empty:
                 execution = without_kernels(call)
             else:
                 execution = bind(call, self._program_for(call.variant, device), device)
-            if len(self._executions) >= _MOST_EXECUTIONS:
-                self._executions.clear()
-            self._executions[kind] = execution
+            _remember(self._executions, kind, execution)
         return execution, library, views
+
+
+def _remember(table: dict[object, _Kept], kind: object, value: _Kept) -> None:
+    if len(table) >= _MOST_EXECUTIONS:
+        table.clear()
+    table[kind] = value

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from layout_passes.pipelines.attention.caller import outside_torch_compile
 from layout_passes.pipelines.attention.inputs import named_inputs
+from layout_passes.pipelines.attention.nested import is_jagged
 from layout_passes.pipelines.attention.plan import AttentionPlan
-from layout_passes.pipelines.attention.requests import AttentionSupport, request_for, support
+from layout_passes.pipelines.attention.requests import AttentionSupport, Recipe, attend, request_for, support
 from layout_passes.pipelines.attention.settings import NO_WINDOW, settings_of
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.options import CompileOptions
+from layout_passes.pipelines.runtime.devices import device_name
 
 
-@outside_torch_compile
 def scaled_dot_product_attention(
     query: Any,
     key: Any,
     value: Any,
     attn_mask: Any = None,
-    *,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
     window_size: tuple[int, int] = NO_WINDOW,
     softcap: float | None = None,
     sinks: Any = None,
@@ -41,10 +41,9 @@ def scaled_dot_product_attention(
     simulator for host arrays. With `return_lse` the result is a pair: the output, and each row's log-sum-exp.
     Raises AttentionError for the arguments, and RunError for the device.
     """
-    _check_dropout(dropout_p)
-    settings = settings_of(is_causal, scale, enable_gqa, window_size, softcap, k_scale, v_scale)
+    settings = settings_of(is_causal, scale, enable_gqa, window_size, softcap, k_scale, v_scale, dropout_p)
     inputs = named_inputs(query, key, value, attn_mask, sinks, alibi_slopes, k_scale, v_scale)
-    return request_for(settings, device, query, engine, options).caller.attend(inputs, return_lse)
+    return attend(Recipe(settings, None, device_name(device, query), engine, options), inputs, return_lse)
 
 
 def attention_support(
@@ -52,11 +51,11 @@ def attention_support(
     key: Any,
     value: Any,
     attn_mask: Any = None,
-    *,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
     window_size: tuple[int, int] = NO_WINDOW,
     softcap: float | None = None,
     sinks: Any = None,
@@ -71,10 +70,12 @@ def attention_support(
     """Whether the forward pass, or with `backward` the backward pass, can be computed. Nothing compiles."""
 
     def answer() -> AttentionSupport:
-        _check_dropout(dropout_p)
-        settings = settings_of(is_causal, scale, enable_gqa, window_size, softcap, k_scale, v_scale)
+        settings = settings_of(
+            is_causal, scale, enable_gqa, window_size, softcap, k_scale, v_scale, dropout_p
+        )
         inputs = named_inputs(query, key, value, attn_mask, sinks, alibi_slopes, k_scale, v_scale)
-        return request_for(settings, device, query, engine, options).support(inputs, backward)
+        request = request_for(Recipe(settings, None, device_name(device, query), engine, options))
+        return request.support(inputs, backward)
 
     return support(answer)
 
@@ -84,11 +85,11 @@ def plan_attention(
     key: Any,
     value: Any,
     attn_mask: Any = None,
-    *,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
     window_size: tuple[int, int] = NO_WINDOW,
     softcap: float | None = None,
     sinks: Any = None,
@@ -102,16 +103,9 @@ def plan_attention(
     options: CompileOptions | None = None,
 ) -> AttentionPlan:
     """Compiles for arrays or ArraySpecs like these. A device such as "hip:gfx942" needs no GPU here."""
-    _check_dropout(dropout_p)
-    settings = settings_of(is_causal, scale, enable_gqa, window_size, softcap, k_scale, v_scale)
+    settings = settings_of(is_causal, scale, enable_gqa, window_size, softcap, k_scale, v_scale, dropout_p)
     inputs = named_inputs(query, key, value, attn_mask, sinks, alibi_slopes, k_scale, v_scale)
-    request = request_for(settings, device, query, engine, options)
+    if is_jagged(query):
+        raise AttentionError("a plan takes no nested tensors: use plan_varlen, with their values and offsets")
+    request = request_for(Recipe(settings, None, device_name(device, query), engine, options))
     return AttentionPlan(settings, *request.programs(inputs, return_lse, backward))
-
-
-def _check_dropout(dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise AttentionError(
-            f"dropout_p is {dropout_p}, and dropout is not supported, "
-            "as the kernels have no random numbers: pass 0"
-        )

@@ -6,16 +6,26 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from layout_passes.pipelines.attention.settings import Settings
-from layout_passes.pipelines.attention.variant import COLUMN, DEPTH, FURTHEST, GROUP, KEY, LONGEST, ROW
+from layout_passes.pipelines.attention.variant import (
+    COLUMN,
+    DEPTH,
+    FURTHEST,
+    GROUP,
+    KEY,
+    LONGEST,
+    ROW,
+    ROW_STATISTICS,
+)
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.memory import FP8, ITEM_BYTES, ArrayLayout, Shape
 from layout_passes.planning.limits import LARGEST_HEAD, TILE_REACH
 
 __all__ = [
     "FLOATS",
+    "NO_SEEDS",
+    "VAST_MASKS",
     "CausalMask",
     "broadcasts",
-    "check_causal_mask",
     "check_head_sizes",
     "check_matrices",
     "check_others",
@@ -25,6 +35,12 @@ __all__ = [
 ]
 
 FLOATS = ("float16", "bfloat16", "float32")
+VAST_MASKS = ("bfloat16", "float32")
+"""The types for which `Variant.has_vast_mask`."""
+NO_SEEDS = (
+    "dropout_p is not 0, and dropout takes its seeds from PyTorch's generator: pass torch tensors and let "
+    "autograd run the backward pass, or pass 0"
+)
 
 _LARGEST_TILE = {GROUP: 512, ROW: 512, **dict.fromkeys((KEY, DEPTH, COLUMN), LARGEST_HEAD)}
 
@@ -33,8 +49,19 @@ class CausalMask(NamedTuple):
     """A mask that no memory holds: the triangle whose diagonal meets `corner`."""
 
     corner: Literal["upper left", "lower right"]
-    rows: int
-    keys: int
+    rows: int | None = None
+    keys: int | None = None
+
+    def check(self, rows: int, keys: int, settings: Settings) -> None:
+        """Against the arrays' lengths. A mask without any of its own fits all."""
+        if settings.is_causal:
+            raise AttentionError("attn_mask is a CausalBias and is_causal=True is given too: drop one")
+        # With other lengths, what PyTorch computes depends on its back end.
+        if self.rows is not None and (self.rows, self.keys) != (rows, keys):
+            raise AttentionError(
+                f"attn_mask is a CausalBias for {self.rows} queries and {self.keys} keys, but "
+                f"there are {rows} and {keys}: make it with those lengths"
+            )
 
 
 def broadcasts(shape: Shape, to: Shape) -> bool:
@@ -52,10 +79,15 @@ def check_types(operands: Mapping[str, ArrayLayout], settings: Settings) -> None
         raise AttentionError(
             f"query, key and value are {dtype}: convert them to float16, bfloat16 or float32"
         )
-    if "lse" in operands and operands["lse"].dtype != "float32":
-        raise AttentionError(
-            f"lse is {operands['lse'].dtype}, but must be float32, as the forward pass gave it"
-        )
+    for name in ROW_STATISTICS:
+        if name in operands and operands[name].dtype != "float32":
+            raise AttentionError(
+                f"{name} is {operands[name].dtype}, but must be float32, as the forward pass gave it"
+            )
+    if bool(settings.dropout) != ("seeds" in operands):
+        raise AttentionError(NO_SEEDS)
+    if "seeds" in operands and operands["seeds"].dtype != "int64":
+        raise AttentionError(f"seeds is {operands['seeds'].dtype}, but must be int64")
     if mask := operands.get("attn_mask"):
         if mask.dtype not in (of_masks := dict.fromkeys(("bool", "float32", dtype))):
             raise AttentionError(f"attn_mask is {mask.dtype}, but must be {' or '.join(of_masks)}")
@@ -108,23 +140,15 @@ def leading_sizes(
     return [min(sizes, default=1) for sizes in distinct]
 
 
-def check_others(operands: Mapping[str, ArrayLayout], scores: Shape, output: Shape, lse: Shape) -> None:
+def check_others(
+    operands: Mapping[str, ArrayLayout], scores: Shape, output: Shape, lse: Shape, seeds: Shape
+) -> None:
     if (mask := operands.get("attn_mask")) and not broadcasts(mask.shape, scores):
         raise AttentionError(f"attn_mask {mask.shape} does not broadcast to the scores' shape {scores}")
-    for name, wanted in (("output", output), ("grad_output", output), ("lse", lse)):
+    shapes = {"output": output, "grad_output": output, "seeds": seeds, **dict.fromkeys(ROW_STATISTICS, lse)}
+    for name, wanted in shapes.items():
         if name in operands and operands[name].shape != wanted:
             raise AttentionError(f"{name} has shape {operands[name].shape}, but these inputs give {wanted}")
-
-
-def check_causal_mask(mask: CausalMask, rows: int, keys: int, settings: Settings) -> None:
-    if settings.is_causal:
-        raise AttentionError("attn_mask is a CausalBias and is_causal=True is given too: drop one")
-    # With other lengths, what PyTorch computes depends on its back end.
-    if (mask.rows, mask.keys) != (rows, keys):
-        raise AttentionError(
-            f"attn_mask is a CausalBias for {mask.rows} queries and {mask.keys} keys, but "
-            f"there are {rows} and {keys}: make it with those lengths"
-        )
 
 
 def check_reach(

@@ -24,7 +24,7 @@ from layout_passes.pipelines.runtime.readers import device_texts
 if TYPE_CHECKING:
     from layout_passes.pipelines.runtime.simulated import Program
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class Unreadable(Exception):

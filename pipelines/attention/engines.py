@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -111,6 +112,11 @@ def build(variant: Variant, choice: Choice, options: CompileOptions) -> Compiled
     Any other failure is raised. Falling back would hide a bug, and cache a slow kernel for a passing fault.
     """
     iree_compile_path()  # Fails in plain words on a machine without the compiler.
+    if sys.stderr is not None and sys.stderr.isatty():
+        what = f"{variant.job.removesuffix('+lse')} pass, {variant.type}, heads of {variant.depth}"
+        print(
+            f"layout-passes: compiling attention for {options.target} ({what})", file=sys.stderr, flush=True
+        )
     causes = [why.reason for _, why in choice.passed_over if not why.is_advice]
     for engine in choice.engines[:-1]:
         try:

@@ -16,7 +16,7 @@ import numpy as np
 from layout_passes.diagnostics import CompileWarning
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.problem import Call
-from layout_passes.pipelines.attention.variant import KEY
+from layout_passes.pipelines.attention.variant import KEY, Variant
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.runtime.arrays import (
@@ -26,7 +26,6 @@ from layout_passes.pipelines.runtime.arrays import (
     View,
     host_memory,
     nbytes,
-    numpy_type,
 )
 from layout_passes.pipelines.runtime.devices import SIMULATOR, Destination
 from layout_passes.pipelines.runtime.drivers import Allocation
@@ -42,15 +41,18 @@ class Execution(Protocol):
 
 
 def bind(call: Call, compiled: Compiled, device: Destination) -> Execution:
-    lengths = [each.span + each.skew // ITEM_BYTES[each.dtype] for each in call.operands.values()]
+    """What it gives takes the views in the order of the call's operands."""
     variant = compiled.variant
-    factors = [*[call.settings.v_scale] * variant.scales_values, call.scale]
+    call = call.on(variant, device.hardware)
+    operands = [call.operands[call.source_of(each.name)] for each in variant.inputs]
+    lengths = [each.span + each.skew // ITEM_BYTES[each.dtype] for each in operands]
+    factors = [*[call.settings.output_scale] * variant.scales_values, call.scale]
     bits = struct.unpack(f"{len(factors)}I", struct.pack(f"{len(factors)}f", *factors))
-    work = compiled.schedule.evaluate([*lengths, *call.on(variant, device.hardware).integers(variant), *bits])
+    work = compiled.schedule.evaluate([*lengths, *call.integers(variant), *bits])
     launches = [
         fitted(each, compiled.kernels[each.kernel], device.target) for each in work.launches if all(each.grid)
     ]
-    work = work._replace(launches=launches)
+    work = _by_operand(work._replace(launches=launches), call, variant)
     execution: Execution = (
         functools.partial(_in_simulator, call, compiled, work)
         if device.kind == SIMULATOR
@@ -59,6 +61,19 @@ def bind(call: Call, compiled: Compiled, device: Destination) -> Execution:
     if not compiled.reads_low_bit:
         return execution
     return lambda library, views: execution(library, [*views[:3], _as_zeros_and_ones(views[3]), *views[4:]])
+
+
+def _by_operand(work: Work, call: Call, variant: Variant) -> Work:
+    """With its buffers numbered from the call's operands on, and not from the program's inputs."""
+    names = list(call.operands)
+    numbers = [names.index(call.source_of(each.name)) for each in variant.inputs]
+    numbers += range(len(names), len(names) + len(work.allocations))
+
+    def renumbered(bindings: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        return [(numbers[buffer], offset) for buffer, offset in bindings]
+
+    launches = [launch._replace(bindings=renumbered(launch.bindings)) for launch in work.launches]
+    return Work(work.allocations, launches, renumbered(work.results))
 
 
 def _as_zeros_and_ones(mask: View) -> View:
@@ -86,11 +101,11 @@ def without_kernels(call: Call) -> Execution:
             raise AttentionError(
                 "value has no columns, so no kernel runs and there is no log-sum-exp: pass the keys as values"
             )
-    values = (0,) * len(call.results) if call.variant.job == "backward" else (0, -math.inf)
+    values = (0,) * len(call.results) if call.variant.job == "backward" else (0, -math.inf, 0)
     return lambda library, _: [library.full(*pair) for pair in zip(call.results, values, strict=False)]
 
 
-def _finished(library: Library, array: Any, result: Result) -> Any:
+def _summed(library: Library, array: Any, result: Result) -> Any:
     return library.summed(array, result) if result.summed else array
 
 
@@ -98,10 +113,11 @@ class OnGpu:
     def __init__(self, call: Call, compiled: Compiled, work: Work, device: Destination) -> None:
         self._gpu = device.open()
         self._results = list(zip(call.results, work.results, strict=False))
+        self._has_sums = any(result.summed for result in call.results)
         # A result that fills its buffer is allocated as an array, which is quicker than cutting one out.
         self._allocations = dict(enumerate(work.allocations, len(call.operands)))
         self._whole = {
-            buffer: result
+            buffer: result.layout
             for result, (buffer, offset) in self._results
             if not offset and self._allocations[buffer] - nbytes(result.written, result.dtype) < ALIGNMENT
         }
@@ -120,9 +136,20 @@ class OnGpu:
             # Another library may free or overwrite its array on a stream that we cannot see.
             if any(view.owner for view in views):
                 self._gpu.wait(library.stream)
+        return self._finished(library, arrays)
+
+    def again(self, library: Library, pointers: list[int]) -> list[Any]:
+        """The same, for arrays that are all the library's own and on the GPU."""
+        if self._gpu.is_current():
+            return self._finished(library, self._launch(library, pointers)[0])
+        with self._gpu:
+            return self._finished(library, self._launch(library, pointers)[0])
+
+    def _finished(self, library: Library, arrays: list[Any]) -> list[Any]:
+        if not self._has_sums:
+            return arrays
         return [
-            _finished(library, array, result)
-            for array, (result, _) in zip(arrays, self._results, strict=True)
+            _summed(library, array, result) for array, (result, _) in zip(arrays, self._results, strict=True)
         ]
 
     def _allocate(self, library: Library, pointers: list[int]) -> dict[int, Any]:
@@ -130,9 +157,7 @@ class OnGpu:
         blocks = {}
         for buffer, size in self._allocations.items():
             whole = self._whole.get(buffer)
-            blocks[buffer], pointer = (
-                library.empty(whole.written, whole.dtype) if whole else library.allocate(size)
-            )
+            blocks[buffer], pointer = library.empty(whole) if whole else library.allocate(size)
             pointers.append(pointer)
         return blocks
 
@@ -145,9 +170,7 @@ class OnGpu:
         blocks = self._allocate(library, pointers)
         self._enqueue(library.stream, pointers)
         return [
-            blocks[buffer]
-            if buffer in self._whole
-            else library.array(blocks[buffer], offset, result.written, result.dtype)
+            blocks[buffer] if buffer in self._whole else library.array(blocks[buffer], offset, result.layout)
             for result, (buffer, offset) in self._results
         ], blocks
 
@@ -182,9 +205,9 @@ class OnGpu:
         arrays, _temporaries = self._launch(Library((gpu.kind, gpu.index)), [each.pointer for each in inputs])
         gpu.wait(gpu.default_stream)
         for array, (result, _) in zip(arrays, self._results, strict=True):
-            copy = np.empty(result.written, numpy_type(result.dtype))
+            copy = np.empty(nbytes(result.written, result.dtype), np.uint8)
             gpu.download(copy.ctypes.data, array.pointer, copy.nbytes)
-            results.append(_finished(library, library.from_host(copy), result))
+            results.append(_summed(library, library.from_host(copy, result.layout), result))
         return results
 
 
@@ -200,6 +223,5 @@ def _in_simulator(
     for result, data in zip(
         call.results, simulate_work(compiled.simulated, work, inputs, sizes), strict=True
     ):
-        array = library.from_host(data.view(numpy_type(result.dtype)).reshape(result.written))
-        arrays.append(_finished(library, array, result))
+        arrays.append(_summed(library, library.from_host(data, result.layout), result))
     return arrays

@@ -54,8 +54,12 @@ def _whole(frame: Frame) -> list[Indexed]:
     b, variant, region = frame.b, frame.variant, partial(forward_region, frame)
     if variant.job == "forward" and not (variant.has("sinks") or variant.has("v_scale") or b.factors):
         operands = _operands(frame)
-        return b.attention(ATTENTION, operands, [b.empty((*frame.of_queries, COLUMN), variant.type)], region)
-    return _finished(b, frame.index, *_online(b, frame.of_queries, _operands(frame), region))
+        results = b.attention(
+            ATTENTION, operands, [b.empty((*frame.of_queries, COLUMN), variant.type)], region
+        )
+    else:
+        results = _finished(b, frame.index, *_online(b, frame.of_queries, _operands(frame), region))
+    return [frame.result(results[0], 0), *results[1:]]
 
 
 def _normalised(b: MainBuilder, value: ir.Value, by: ir.Value) -> ir.Value:
@@ -65,6 +69,12 @@ def _normalised(b: MainBuilder, value: ir.Value, by: ir.Value) -> ir.Value:
 
 def _log_sum_exp(b: MainBuilder, peak: ir.Value, total: ir.Value) -> ir.Value:
     return b.value(arith.AddFOp, peak, b.value(math.LogOp, total))
+
+
+def _rest(b: MainBuilder, peak: ir.Value, total: ir.Value) -> ir.Value:
+    """What the log-sum-exp lost in rounding. Beside a peak of -1e38 that is all of `log(total)`."""
+    rest = _log_sum_exp(b, b.value(arith.SubFOp, peak, _log_sum_exp(b, peak, total)), total)
+    return b.select(b.equals(total, 0), b.number(0), rest)
 
 
 def _finished(
@@ -80,17 +90,20 @@ def _finished(
         by = add(by, weight(b.widen(b.element("sinks", index)), maximum)) if has_sinks else by
         return b.narrow(scaled_by("v_scale", b, _normalised(b, value, by), index))
 
-    def with_sink(maximum: ir.Value, by: ir.Value) -> ir.Value:
+    def with_sink(maximum: ir.Value, by: ir.Value) -> tuple[ir.Value, ir.Value]:
+        if not has_sinks:
+            return maximum, by
         sink = b.widen(b.element("sinks", index))
         highest = b.value(arith.MaximumFOp, maximum, sink)
-        of_keys = b.value(arith.MulFOp, by, weight(maximum, highest))
-        return _log_sum_exp(b, highest, add(of_keys, weight(sink, highest)))
+        return highest, add(b.value(arith.MulFOp, by, weight(maximum, highest)), weight(sink, highest))
 
     results = [b.map(weighted.loops, b.variant.type, [weighted, total, *[peak] * has_sinks], output)]
     if b.variant.job == "forward+lse":
         results.append(
-            b.map(peak.loops, "f32", [peak, total], with_sink if has_sinks else partial(_log_sum_exp, b))
+            b.map(peak.loops, "f32", [peak, total], lambda *row: _log_sum_exp(b, *with_sink(*row)))
         )
+    if b.variant.gives_rest:
+        results.append(b.map(peak.loops, "f32", [peak, total], lambda *row: _rest(b, *with_sink(*row))))
     return results
 
 

@@ -76,8 +76,9 @@ class Frame:
         """A tensor of the program's own, which has dimensions of the arrays."""
         return tensor
 
-    def result(self, value: Indexed, dimensions: Loops) -> Indexed:
-        return value
+    def result(self, value: Indexed, number: int) -> Indexed:
+        """As that one of the variant's `results`."""
+        return self.b.strided(value, number) if self.variant.strided_results else value
 
     def row(self) -> Int:
         return self.b.index(ROW)
@@ -119,8 +120,8 @@ class _Packed(Frame):
         b, element = self.b, str(tensor.value.type.element_type)
         return b.map(self.loops_for(tensor.loops), element, [], lambda: b.extract(tensor, self.index))
 
-    def result(self, value: Indexed, dimensions: Loops) -> Indexed:
-        whole = self.b.empty(dimensions, str(value.value.type.element_type))
+    def result(self, value: Indexed, number: int) -> Indexed:
+        whole = self.b.empty(self.variant.results[number], str(value.value.type.element_type))
         return self.b.scatter(value, whole, self.index, self.is_own)
 
     def key_count(self) -> Int:

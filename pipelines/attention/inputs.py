@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from layout_passes.pipelines.attention.checks import CausalMask
-from layout_passes.pipelines.attention.packed import TABLES
+from layout_passes.pipelines.attention.packed import NO_CACHE_GRADIENT, TABLES
 from layout_passes.pipelines.attention.settings import is_array
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.arrays import dtype_name, is_tensor
@@ -22,7 +22,7 @@ from layout_passes.pipelines.runtime.memory import ArrayLayout
 
 _NUMPY_TYPES = (np.ndarray, np.memmap, np.matrix)
 HEAD_INPUTS = ("sinks", "alibi_slopes", "k_scale", "v_scale")
-DIFFERENTIABLE = ("query", "key", "value", "sinks")
+DIFFERENTIABLE = ("query", "key", "value", "sinks", "attn_mask")
 """In the order of the backward pass's results."""
 # Stands for "any length". It is odd, so that no alignment is inferred from it.
 _SOME_LENGTH = 1021
@@ -78,28 +78,34 @@ def wants_lse(return_aux: Any) -> bool:
 
 
 def check_gradients(inputs: Mapping[str, Any]) -> None:
-    for name in (name for name, array in inputs.items() if getattr(array, "requires_grad", False)):
-        if name not in DIFFERENTIABLE:
-            why = "would be as large as the scores" if name == "attn_mask" else "is not computed here"
-            raise AttentionError(f"{name} requires a gradient, which {why}: detach it")
-
-
-def plain_inputs(
-    inputs: dict[str, Any], allow_meta: bool = False
-) -> tuple[dict[str, Any], CausalMask | None]:
-    """The arrays to read, and what a CausalBias in the mask's place stands for. Raises AttentionError."""
-    causal_mask = _causal_mask(inputs.get("attn_mask"))
-    if causal_mask:
-        inputs = {name: array for name, array in inputs.items() if name != "attn_mask"}
-    check_plain(inputs, allow_meta)
-    return inputs, causal_mask
-
-
-def check_plain(inputs: Mapping[str, Any], allow_meta: bool = False) -> None:
+    if "seqused_k" in inputs:
+        raise AttentionError(NO_CACHE_GRADIENT)
     for name, array in inputs.items():
-        obstacle = _tensor_obstacle(array, allow_meta) if is_tensor(array) else _array_obstacle(array)
-        if obstacle:
+        if name not in DIFFERENTIABLE and getattr(array, "requires_grad", False):
+            raise AttentionError(f"{name} requires a gradient, which is not computed here: detach it")
+
+
+def without_causal_bias(inputs: dict[str, Any]) -> tuple[dict[str, Any], CausalMask | None]:
+    """The arrays to read, and what a CausalBias in the mask's place stands for. Raises AttentionError."""
+    if "attn_mask" not in inputs or (causal_mask := _causal_mask(inputs["attn_mask"])) is None:
+        return inputs, None
+    return {name: array for name, array in inputs.items() if name != "attn_mask"}, causal_mask
+
+
+def check_plain(inputs: Mapping[str, Any]) -> None:
+    for name, array in inputs.items():
+        if obstacle := _tensor_obstacle(array) if is_tensor(array) else _array_obstacle(array):
             raise AttentionError(f"{name} is {obstacle}")
+        if is_tensor(array):
+            check_not_dual(name, array)
+
+
+def check_not_dual(name: str, tensor: Any) -> None:
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise AttentionError(
+            f"{name} is a dual tensor, but attention has no forward-mode derivative: use the backward pass"
+        )
 
 
 def _causal_mask(mask: Any) -> CausalMask | None:
@@ -134,7 +140,7 @@ def _array_obstacle(array: Any) -> str | None:
     return None
 
 
-def _tensor_obstacle(tensor: Any, allow_meta: bool) -> str | None:
+def _tensor_obstacle(tensor: Any) -> str | None:
     torch = sys.modules["torch"]
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return _subclass(tensor, "torch.Tensor")
@@ -143,14 +149,12 @@ def _tensor_obstacle(tensor: Any, allow_meta: bool) -> str | None:
         or torch._C._functorch.is_legacy_batchedtensor(tensor)
         or torch._is_functional_tensor(tensor)
     ):
-        return "a wrapper made by vmap, grad or another transform: call attention outside it"
+        return "a wrapper made by vmap, grad or another transform, which a plan does not take: use the call"
     if tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
         kind = "nested" if tensor.is_nested else "quantised" if tensor.is_quantized else tensor.layout
         return f"a tensor that is {kind}, but must be dense and not quantised"
     if tensor.is_neg() or tensor.is_conj():
         return "a lazily negated or conjugated view: call resolve_neg() and resolve_conj() on it"
-    if tensor.is_meta and allow_meta:
-        return None
     if not (tensor.is_cuda or tensor.is_cpu):
         return f"a tensor on the device {tensor.device}, but must be on the CPU or a GPU"
     if tensor._is_zerotensor():
@@ -160,9 +164,6 @@ def _tensor_obstacle(tensor: Any, allow_meta: bool) -> str | None:
             f"a tensor whose memory has been freed or shrunk, to {held:,} of the {needed:,} bytes that it "
             "spans: gather or reload it first"
         )
-    forward_ad = torch.autograd.forward_ad
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        return "a dual tensor, but attention has no forward-mode derivative here: use the backward pass"
     return None
 
 

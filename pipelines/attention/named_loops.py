@@ -10,6 +10,7 @@ serves every length, every transposition and every broadcast, and no input is co
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -29,10 +30,12 @@ from layout_passes.pipelines.attention.variant import (
     GROUP,
     HEAD,
     KEY,
+    LINE,
     LONGEST,
     MERGES,
     PAGE,
     PART,
+    ROW,
     Variant,
 )
 from layout_passes.planning.decode import MOST_PARTS
@@ -50,8 +53,8 @@ class Indexed(NamedTuple):
 
 
 class MainBuilder(Builder):
-    """`@main` takes the buffers, the dynamic sizes and other numbers, each buffer's offset and strides, and
-    the factors, of which the scale is the last.
+    """`@main` takes the buffers, the dynamic sizes and other numbers, each buffer's offset and strides, the
+    results' steps, and the factors, of which the scale is the last.
     """
 
     def __init__(self, module: ir.Operation, variant: Variant, hardware: Hardware) -> None:
@@ -84,6 +87,17 @@ class MainBuilder(Builder):
             for loop in variant.strided_loops(reading):
                 most = FURTHEST if loop in (*variant.batch, HEAD, GROUP, PAGE) else LONGEST
                 self._strides[reading.name, loop] = self._bounded_argument(reading.run, 0, most)
+        self._steps = {
+            (result, loop): Int(
+                self, self._bounded_argument(1, 1, LONGEST if loop in (ROW, KEY) else FURTHEST)
+            )
+            for result, loops in enumerate(variant.strided_results)
+            for loop in loops[:-1]
+        }
+        for result, loops in enumerate(variant.strided_results):
+            self.dynamic_sizes[f"{LINE}{result}"] = math.prod(
+                map(self.size, loops[:-1]), start=self.integer(1)
+            ).value
         self.factors = {"v_scale": self._argument("f32")} if variant.scales_values else {}
         given_scale = self._argument("f32")
         self.scale = self.number(variant.depth**-0.5) if variant.default_scale else given_scale
@@ -112,8 +126,8 @@ class MainBuilder(Builder):
     def widen(self, value: ir.Value) -> ir.Value:
         return value if value.type == self.type("f32") else self.value(arith.ExtFOp, self.type("f32"), value)
 
-    def narrow(self, value: ir.Value) -> ir.Value:
-        element = self.type(self.variant.type)
+    def narrow(self, value: ir.Value, type: str | None = None) -> ir.Value:
+        element = self.type(type or self.variant.type)
         return value if value.type == element else self.value(arith.TruncFOp, element, value)
 
     def index(self, loop: str) -> Int:
@@ -127,7 +141,7 @@ class MainBuilder(Builder):
 
     def _kept(self, loops: Loops) -> tuple[str, ...]:
         # The sums keep their loops, so that they stay contractions.
-        return tuple(loop for loop in loops if self._static_sizes[loop] != 1 or loop in (DEPTH, COLUMN))
+        return tuple(loop for loop in loops if self._static_sizes.get(loop) != 1 or loop in (DEPTH, COLUMN))
 
     def dispatch(self, body: Callable[[], list[Indexed]]) -> list[Indexed]:
         """What `body` builds, as one kernel. It goes into a draft first, as it decides the results' types."""
@@ -144,7 +158,7 @@ class MainBuilder(Builder):
 
     def empty(self, loops: Loops, element: str) -> Indexed:
         loops = self._kept(loops)
-        sizes = [self._static_sizes[loop] or self.dynamic_sizes[loop] for loop in loops]
+        sizes = [self._static_sizes.get(loop) or self.dynamic_sizes[loop] for loop in loops]
         return Indexed(self.make(tensor.EmptyOp, sizes, self.type(element)).result, loops)
 
     def filled(self, loops: Loops, value: float) -> Indexed:
@@ -196,6 +210,18 @@ class MainBuilder(Builder):
             place = [index_of(loop).value for loop in whole.loops]
             self.op("iree_linalg_ext.yield", (), [*place, self.all_of(conditions())])
         return Indexed(op.result, whole.loops)
+
+    def strided(self, value: Indexed, result: int) -> Indexed:
+        """`value` as one of the variant's `strided_results`: a matrix, whose lines lie as its steps say."""
+        *loops, inner = self.variant.strided_results[result]
+
+        def index_of(dimension: str) -> Int:
+            if dimension == inner:
+                return self.index(inner)
+            return sum((self.index(loop) * self._steps[result, loop] for loop in loops), self.integer(0))
+
+        whole = self.empty((f"{LINE}{result}", inner), self.variant.type)
+        return self.scatter(value, whole, index_of, lambda: [self.constant(1, "i1")])
 
     def extract(self, source: Indexed, index_of: IndexOf) -> ir.Value:
         return self.value(tensor.ExtractOp, source.value, [index_of(loop).value for loop in source.loops])

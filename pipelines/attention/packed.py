@@ -12,6 +12,7 @@ from layout_passes.pipelines.attention.problem import (
     ELEMENTS,
     Call,
     head_input,
+    in_order,
     reading_of,
     scale_of,
     sink_terms,
@@ -27,6 +28,7 @@ from layout_passes.pipelines.attention.variant import (
     LONGEST,
     PAGE,
     ROW,
+    ROW_STATISTICS,
     SEQUENCE,
     Job,
     Reading,
@@ -51,7 +53,8 @@ _DIMENSIONS = {
     "key": (PAGE, KEY, HEAD, DEPTH),
     "value": (PAGE, KEY, HEAD, COLUMN),
     **dict.fromkeys(("output", "grad_output"), (ROW, HEAD, COLUMN)),
-    "lse": (HEAD, ROW),
+    "seeds": (ROW, HEAD, COLUMN),
+    **dict.fromkeys(ROW_STATISTICS, (HEAD, ROW)),
     **dict.fromkeys(TABLES[:3], (SEQUENCE,)),
     "block_table": (SEQUENCE, PAGE),
 }
@@ -67,7 +70,7 @@ def describe_packed(
     _check_shapes(query, key, value, is_paged, settings.enable_gqa)
     (tokens, heads, depth), key_heads, columns = query.shape, key.shape[-2], value.shape[-1]
     output, page = (tokens, heads, columns), key.shape[1] if is_paged else 0
-    check_others(operands, (), output, (heads, tokens))
+    check_others(operands, (), output, (heads, tokens), (1, heads, 1))
     keys = page * operands["block_table"].shape[1] * (key.shape[0] > 0) if is_paged else key.shape[0]
     if keys > LONGEST:
         raise AttentionError(f"block_table has room for {keys} keys, and the most is {LONGEST}: cut it short")
@@ -89,13 +92,17 @@ def describe_packed(
                 }
             if name in TABLES:
                 reading = Reading(name, ELEMENTS[operand.dtype], ANY_STRIDE)
-            elif name == "lse":
+            elif name in ROW_STATISTICS:
                 reading = Reading(name, "f32", ANY_STRIDE)
             else:
                 reading = reading_of(name, operand, own, dimensions[-1], sizes)
         if 0 not in sizes.values():
             check_reach(
-                name, operand, own, sizes | {KEY: page or keys}, (ROW,) if name == "lse" else (ROW, GROUP)
+                name,
+                operand,
+                own,
+                sizes | {KEY: page or keys},
+                (ROW,) if name in ROW_STATISTICS else (ROW, GROUP),
             )
         strides[name] = own
         readings.append(reading)
@@ -103,11 +110,14 @@ def describe_packed(
     scale, is_default = scale_of(settings, depth)
     # One split promises the same bits in any batch, and so the same program.
     one_row = longest.queries <= 1 and longest.splits != 1 and job != "backward"
+    one_row &= not (settings.dropout or settings.is_causal)
     variant = Variant(
-        *(job, tuple(readings), 0, key_heads, sizes[GROUP], depth, columns, one_row, False, is_default),
+        *(job, in_order(readings), 0, key_heads, sizes[GROUP], depth, columns, one_row),
+        is_causal=settings.is_causal,
+        default_scale=is_default,
         window=(settings.window[0] >= 0, settings.window[1] >= 0 and not one_row),
         softcap=settings.softcap,
-        scales_values=settings.v_scale != 1,
+        scales_values=settings.output_scale != 1,
         splits=job != "backward",
         chunk=1,
         page=page,

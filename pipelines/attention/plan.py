@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, ParamSpec, Self
 
 from layout_passes import __version__
 from layout_passes.dialect.products import architectures_run_by, portable
-from layout_passes.pipelines.attention.caller import Caller, outside_torch_compile
+from layout_passes.pipelines.attention.caller import Caller
 from layout_passes.pipelines.attention.compiled import Compiled, Unreadable, pack, unpack
 from layout_passes.pipelines.attention.execution import OnGpu
 from layout_passes.pipelines.attention.inputs import named_inputs, packed_inputs, wants_lse
@@ -19,10 +20,39 @@ from layout_passes.pipelines.attention.settings import Settings, is_array, longe
 from layout_passes.pipelines.attention.variant import Job, Variant
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.files import write_atomically
+from layout_passes.pipelines.runtime.arrays import is_tensor
 from layout_passes.pipelines.runtime.devices import Destination, device_name, find_device
 from layout_passes.pipelines.runtime.memory import HOST, Place
 
 _REMEDIES = {"forward+lse": "return_lse=True or backward=True", "backward": "backward=True"}
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def outside_torch_compile(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """Makes torch.compile break its graph and call `function` on real tensors, as a plan is no operator."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return call
+
+
+def _check_not_traced(torch: Any) -> None:
+    """A tracer would record the result's allocation and miss the launch, and so replay garbage."""
+    modes = torch._C._TorchDispatchModeKey
+    is_recording = torch._C._len_torch_dispatch_stack() and any(
+        torch._C._get_dispatch_mode(mode) is not None for mode in (modes.PROXY, modes.FAKE)
+    )
+    if is_recording or torch.jit.is_tracing():
+        raise AttentionError(
+            "torch is tracing this call, and cannot see a plan's kernels: call scaled_dot_product_attention "
+            "or varlen_attn instead"
+        )
 
 
 class _Plan:
@@ -77,6 +107,8 @@ class _Plan:
         return plan
 
     def _caller(self, device: Any, query: Any) -> Caller:
+        if is_tensor(query):
+            _check_not_traced(sys.modules["torch"])
         name = device_name(device, query)
         if name not in self._callers:
             self._callers[name] = Caller(
@@ -155,6 +187,7 @@ class AttentionPlan(_Plan):
         output: Any,
         lse: Any,
         grad_output: Any,
+        grad_lse: Any = None,
         sinks: Any = None,
         alibi_slopes: Any = None,
         k_scale: Any = None,
@@ -163,8 +196,8 @@ class AttentionPlan(_Plan):
     ) -> tuple[Any, ...]:
         """The gradients of query, key, value and any sinks, given the two results of `execute`."""
         inputs = named_inputs(query, key, value, attn_mask, sinks, alibi_slopes, *_arrays(k_scale, v_scale))
-        saved = {"output": output, "grad_output": grad_output, "lse": lse}
-        return tuple(self._caller(device, query).gradients(inputs | saved))
+        saved = {"output": output, "grad_output": grad_output, "lse": lse, "grad_lse": grad_lse}
+        return tuple(self._caller(device, query).gradients(inputs, saved))
 
 
 class VarlenPlan(_Plan):
@@ -213,6 +246,7 @@ class VarlenPlan(_Plan):
         output: Any,
         lse: Any,
         grad_output: Any,
+        grad_lse: Any = None,
         sinks: Any = None,
         alibi_slopes: Any = None,
         k_scale: Any = None,
@@ -222,8 +256,8 @@ class VarlenPlan(_Plan):
         """The gradients of query, key, value and any sinks, given the two results of `execute`."""
         tables, scales = (cu_seq_q, cu_seq_k, None, None), _arrays(k_scale, v_scale)
         inputs = packed_inputs(query, key, value, *tables, sinks, alibi_slopes, *scales)
-        saved = {"output": output, "grad_output": grad_output, "lse": lse}
-        return tuple(self._caller(device, query).gradients(inputs | saved, longest_of(max_q, max_k, None)))
+        saved = {"output": output, "grad_output": grad_output, "lse": lse, "grad_lse": grad_lse}
+        return tuple(self._caller(device, query).gradients(inputs, saved, longest_of(max_q, max_k, None)))
 
 
 def kernel_seconds(plan: AttentionPlan, job: Job, inputs: dict[str, Any], device: str) -> float:

@@ -11,7 +11,6 @@ from layout_passes.pipelines.attention.checks import (
     FLOATS,
     CausalMask,
     broadcasts,
-    check_causal_mask,
     check_matrices,
     check_others,
     check_reach,
@@ -27,9 +26,12 @@ from layout_passes.pipelines.attention.variant import (
     HEAD,
     KEY,
     KEY_SLOT,
+    LONGEST,
+    MASK_RUN,
     MERGES,
     PART,
     ROW,
+    ROW_STATISTICS,
     SEQUENCE,
     SLOT,
     Job,
@@ -38,7 +40,7 @@ from layout_passes.pipelines.attention.variant import (
 )
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.runtime.arrays import Result
-from layout_passes.pipelines.runtime.memory import FP8, ITEM_BYTES, ArrayLayout, Shape
+from layout_passes.pipelines.runtime.memory import FP8, ITEM_BYTES, ArrayLayout, Shape, strides_like
 from layout_passes.planning.decode import (
     Split,
     decode_rows,
@@ -59,7 +61,6 @@ ELEMENTS |= {name: f"f8{name.removeprefix('float8_').upper()}" for name in FP8}
 
 
 _WIDEST_LOAD = 16
-_MASK_RUN = 8
 _LARGE_LENGTH, _LARGE_ROWS = 2048, 1 << 17  # The latter counts every head and batch entry.
 
 
@@ -92,7 +93,24 @@ class Call:
         if variant.splits:
             sizes[PART], numbers["even"], numbers["longest"] = self._split(variant, hardware)
             sizes[MERGES] = int(sizes[PART] > 1)
-        return replace(self, sizes=sizes, numbers=numbers)
+        numbers["dropped"] = min(round(self.settings.dropout * (LONGEST + 1)), LONGEST)
+        numbers["has_grad_lse"] = int("grad_lse" in self.operands)
+        call = replace(self, sizes=sizes, numbers=numbers)
+        if not variant.is_old:
+            return call
+        if "grad_lse" in self.operands:
+            raise AttentionError(
+                "this plan is too old for a gradient through the log-sum-exp: build it again"
+            )
+        return replace(call, results=call.results[: 2 if self.variant.gives_rest else None]).contiguous()
+
+    def contiguous(self) -> Call:
+        """With results whose strides follow no input's."""
+        return replace(self, results=tuple(result._replace(strides=None) for result in self.results))
+
+    def source_of(self, name: str) -> str:
+        """The operand that is passed for a program's input. A `grad_lse` that is not given goes unused."""
+        return name if name in self.operands else "lse"
 
     def _split(self, variant: Variant, hardware: Hardware) -> Split:
         sizes, longest = self.sizes, self.longest or Longest(1, self.sizes[KEY], None)
@@ -117,16 +135,22 @@ class Call:
         integers = [self.sizes[loop] for loop, size in variant.sizes.items() if size is None]
         integers += [self.numbers[name] for name in variant.numbers]
         for access in variant.inputs:
-            operand, strides = self.operands[access.name], self.strides[access.name]
+            operand, strides = (
+                self.operands[self.source_of(access.name)],
+                self.strides[self.source_of(access.name)],
+            )
             integers.append(operand.skew // ITEM_BYTES[operand.dtype])
             integers += [strides[loop] for loop in variant.strided_loops(access)]
+        for result, loops in zip(self.results, variant.strided_results, strict=False):
+            integers += _steps(result, [self.sizes[loop] for loop in loops[:-1]])
         return integers
 
     def for_backward(self) -> dict[str, ArrayLayout]:
         """The operands of a forward problem's backward pass, given a dense gradient."""
         output = ArrayLayout.dense(self.results[0].shape, self.results[0].dtype)
         lse = ArrayLayout.dense(output.shape[1::-1] if self.longest else output.shape[:-1], "float32")
-        return {**self.operands, "output": output, "grad_output": output, "lse": lse}
+        rest = {"lse_rest": lse} if self.variant.has_vast_mask else {}
+        return {**self.operands, "output": output, "grad_output": output, "lse": lse, **rest}
 
 
 def describe(
@@ -134,6 +158,7 @@ def describe(
 ) -> Call:
     """`operands` are in the order of `Variant.inputs`. Raises AttentionError."""
     query, key, value = operands["query"], operands["key"], operands["value"]
+    wants_mask, job = job == "backward+mask", "backward" if job == "backward+mask" else job
     check_types(operands, settings)
     check_matrices(query, key, value)
     rank = max(len(query.shape), len(key.shape), len(value.shape))
@@ -150,9 +175,9 @@ def describe(
     rows, depth, keys, columns = *query.shape[-2:], *value.shape[-2:]
     leading = tuple([*batch, heads] if has_heads else batch)[: None if rank > 2 else 0][-(rank - 2) :]
     output = (*leading, rows, columns)
-    check_others(operands, (*leading, rows, keys), output, output[:-1])
+    check_others(operands, (*leading, rows, keys), output, output[:-1], (*leading, 1, 1))
     if causal_mask:
-        check_causal_mask(causal_mask, rows, keys, settings)
+        causal_mask.check(rows, keys, settings)
     is_causal = settings.is_causal or causal_mask is not None
     lower_right = causal_mask is not None and causal_mask.corner == "lower right"
     lower_right |= not is_causal and (max(settings.window) >= 0 or "alibi_slopes" in operands)
@@ -160,7 +185,7 @@ def describe(
     sizes = {f"batch{i}": size for i, size in enumerate(batch)}
     outer = tuple(sizes)
     sizes |= {HEAD: shared, GROUP: heads // shared, ROW: rows, KEY: keys, DEPTH: depth, COLUMN: columns}
-    one_row = rows == 1 and (lower_right or not is_causal) and job != "backward"
+    one_row = rows == 1 and (lower_right or not is_causal) and job != "backward" and not settings.dropout
     strides, accesses = {}, []
     for name, operand in operands.items():
         if name not in _MATRIX_LOOPS:
@@ -171,7 +196,7 @@ def describe(
             accesses.append(access)
             continue
         shape, steps = operand.shape, operand.strides
-        if name == "lse":
+        if name in ROW_STATISTICS:
             shape, steps = (*shape, 1), (*steps, 0)
         steps = spread(tuple(step * (size > 1) for size, step in zip(shape, steps, strict=True)), 0)
         own = dict(zip((*outer, HEAD, *_MATRIX_LOOPS[name]), steps, strict=True))
@@ -180,7 +205,7 @@ def describe(
             repeat = shared // shapes[name][-3] if shapes[name][-3] > 1 else 1
         else:
             own |= {HEAD: own[HEAD] * sizes[GROUP] * (shared > 1), GROUP: own[HEAD] * (sizes[GROUP] > 1)}
-        inner = ROW if name == "lse" else _MATRIX_LOOPS[name][1]
+        inner = ROW if name in ROW_STATISTICS else _MATRIX_LOOPS[name][1]
         access = reading_of(name, operand, own, inner, sizes)
         if 0 not in sizes.values():
             check_reach(name, operand, own, sizes, (GROUP if one_row else ROW,))
@@ -191,14 +216,20 @@ def describe(
     heads_and_sizes = (shared, sizes[GROUP], depth, columns)
     is_large = min(sizes[ROW], sizes[KEY]) >= _LARGE_LENGTH and math.prod(output[:-1]) >= _LARGE_ROWS
     kinds = (one_row, is_causal, default_scale, lower_right, is_large)
-    variant = Variant(job, tuple(accesses), len(batch), *heads_and_sizes, *kinds)
+    variant = Variant(job, in_order(accesses), len(batch), *heads_and_sizes, *kinds)
     window = settings.window[0] >= 0, settings.window[1] >= 0 and not (is_causal or one_row)
     # A part's log-sum-exp would lose its count of keys beside a score of -1e9. `split-cache` keeps both.
-    splits = one_row and not (variant.mask and variant.mask.type in ("f32", "bf16"))
+    splits = one_row and not variant.has_vast_mask
     variant = replace(
-        variant, window=window, softcap=settings.softcap, scales_values=settings.v_scale != 1, splits=splits
+        variant,
+        window=window,
+        softcap=settings.softcap,
+        scales_values=settings.output_scale != 1,
+        splits=splits,
     )
-    results = [Result(output, query.dtype, output), Result(output[:-1], "float32", output[:-1])]
+    results = [Result(output, query.dtype, output, strides=strides_like(query.shape, query.strides, output))]
+    if job == "forward+lse":
+        results += [Result(output[:-1], "float32", output[:-1])] * (1 + variant.gives_rest)
     if job == "backward":
         results = [
             _gradient(operands[name], shapes[name], batch, heads if name == "query" else shared)
@@ -206,8 +237,19 @@ def describe(
         ]
         results = [each._replace(dtype=query.dtype) for each in results]
         results += sink_terms(operands, (*batch, heads, rows), len(batch))
-    wanted = tuple(results[: 1 if job == "forward" else None])
-    return Call(variant, operands, sizes, strides, scale, wanted, settings)
+    if wants_mask:
+        mask = operands["attn_mask"]
+        shape = spread(mask.shape, 1)
+        variant = replace(variant, mask_gradient="of keys" if shape[-2] == 1 else "of scores")
+        results.append(_summed_to(mask, shape, (*batch, heads, shape[-2], keys)))
+    return Call(variant, operands, sizes, strides, scale, tuple(results), settings)
+
+
+def in_order(readings: Sequence[Reading]) -> tuple[Reading, ...]:
+    """A backward pass always takes a `grad_lse`, last, so that one program serves with and without it."""
+    others = tuple(each for each in readings if each.name != "grad_lse")
+    is_backward = any(each.name == "lse" for each in others)
+    return (*others, Reading("grad_lse", "f32", ANY_STRIDE)) if is_backward else others
 
 
 def scale_of(settings: Settings, depth: int) -> tuple[float, bool]:
@@ -222,6 +264,8 @@ def reading_of(
     name: str, operand: ArrayLayout, strides: dict[str, int], inner: str, sizes: Mapping[str, int]
 ) -> Reading:
     """An innermost dimension of size 1 counts as contiguous, also in `strides`."""
+    if name == "seeds":
+        return Reading(name, "i64", ANY_STRIDE)
     strides[inner] = strides[inner] if sizes[inner] > 1 else 1
     return Reading(name, ELEMENTS[operand.dtype], _run(name, operand, strides, inner, sizes[inner]))
 
@@ -258,7 +302,7 @@ _MATRIX_LOOPS = {
     "key": (KEY, DEPTH),
     "value": (KEY, COLUMN),
     "attn_mask": (ROW, KEY),
-    **dict.fromkeys(("output", "grad_output", "lse"), (ROW, COLUMN)),
+    **dict.fromkeys(("output", "grad_output", "seeds", *ROW_STATISTICS), (ROW, COLUMN)),
 }
 
 
@@ -270,16 +314,38 @@ def _run(name: str, operand: ArrayLayout, strides: Mapping[str, int], inner: str
         length, operand.skew // item, *(step for loop, step in strides.items() if loop != inner)
     )
     if name == "attn_mask":  # Its rows grow with the sequence, so two cases have to do for every length.
-        return _MASK_RUN if common % _MASK_RUN == 0 else 1
-    return 1 if name == "lse" else math.gcd(common, _WIDEST_LOAD // item)
+        return MASK_RUN if common % MASK_RUN == 0 else 1
+    return 1 if name in ROW_STATISTICS else math.gcd(common, _WIDEST_LOAD // item)
 
 
 def _gradient(operand: ArrayLayout, shape: Shape, batch: Sequence[int], heads: int) -> Result:
     written = (*batch, shape[-3], heads // max(shape[-3], 1), *shape[-2:])
-    kept = (*shape[:-2], 1, *shape[-2:])
+    result = _summed_to(operand, (*shape[:-2], 1, *shape[-2:]), written)
+    return result._replace(strides=strides_like(operand.shape, operand.strides, operand.shape))
+
+
+def _summed_to(operand: ArrayLayout, kept: Shape, written: Shape) -> Result:
+    """The gradient of an operand, whose shape is `kept` once it has the rank of what is `written`."""
     summed = tuple(
         axis for axis, (size, wanted) in enumerate(zip(written, kept, strict=True)) if size > wanted
     )
     if summed and 0 not in written:
         return Result(operand.shape, operand.dtype, written, summed)
     return Result(operand.shape, operand.dtype, operand.shape)
+
+
+def _steps(result: Result, sizes: Sequence[int]) -> list[int]:
+    """How many lines of a result lie between the steps of loops with these sizes.
+
+    The loops are its dimensions but the last, where those of size 1 may be missing and the heads are two.
+    """
+    written = result.layout
+    dimensions = zip(written.shape[:-1], written.strides, strict=False)
+    pending = [(size, stride // written.shape[-1]) for size, stride in dimensions if size > 1]
+    steps, left, step = [], 1, 1
+    for size in reversed(sizes):
+        if left == 1 and size > 1:
+            left, step = pending.pop()
+        steps.append(step if size > 1 else 1)
+        left, step = left // size, step * size
+    return steps[::-1]

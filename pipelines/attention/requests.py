@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 from warnings import warn
 
 from layout_passes.diagnostics import CompileWarning
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.host.errors import RunError
 from layout_passes.pipelines.attention import engines
-from layout_passes.pipelines.attention.caller import Caller, check_tables, described
+from layout_passes.pipelines.attention.caller import Caller, Known, check_tables, described
+from layout_passes.pipelines.attention.checks import NO_SEEDS
 from layout_passes.pipelines.attention.compiled import Compiled, PlanCache, key_of
-from layout_passes.pipelines.attention.inputs import ArraySpec, check_gradients, plain_inputs
+from layout_passes.pipelines.attention.inputs import (
+    ArraySpec,
+    check_gradients,
+    check_plain,
+    without_causal_bias,
+)
+from layout_passes.pipelines.attention.nested import as_nested, as_packed, is_jagged
 from layout_passes.pipelines.attention.problem import Call
 from layout_passes.pipelines.attention.settings import Longest, Settings
+from layout_passes.pipelines.attention.tensors import needs_operator, seeds_shape, stands_in
 from layout_passes.pipelines.attention.variant import Job, Variant
 from layout_passes.pipelines.errors import AttentionError, OptionError
+from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.options import KERNEL_VARIABLE, CompileOptions
-from layout_passes.pipelines.runtime.arrays import is_tensor, library_of, meta_layout
+from layout_passes.pipelines.runtime.arrays import View, is_tensor, library_of, meta_layout, place_of_tensor
 from layout_passes.pipelines.runtime.cache import FOLDER_VARIABLE, SIZE_VARIABLE, Cache, cache_for
 from layout_passes.pipelines.runtime.devices import (
     Destination,
     common_place,
-    device_name,
     find_device,
     nearest_named,
     usual_name,
 )
-from layout_passes.pipelines.runtime.memory import HOST
+from layout_passes.pipelines.runtime.memory import HOST, ArrayLayout, Place
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,28 @@ class AttentionSupport:
         return self.ok
 
 
+class Recipe(NamedTuple):
+    """A call's arguments but its arrays, checked. `device` is our name for it."""
+
+    settings: Settings
+    known: Known
+    device: str | None
+    engine: str | None
+    options: CompileOptions | None
+
+
+def check_options(options: CompileOptions) -> None:
+    if not isinstance(options, CompileOptions):
+        raise AttentionError(f"options is a {type(options).__name__}, but must be a CompileOptions")
+    for name in ("target", "plan", "emit_plan"):
+        if getattr(options, name) is not None:
+            raise AttentionError(f"options.{name} does not apply to attention calls: use device= and plans")
+    if options.configs != "auto":
+        raise AttentionError("attention calls need the planner, which options.configs turns off")
+
+
 class Request:
-    """Everything about a call but its arrays."""
+    """The programs of the calls that share their settings, device, engine and options."""
 
     def __init__(
         self,
@@ -60,13 +89,6 @@ class Request:
         environment: tuple[str | None, ...],
     ) -> None:
         self.settings, self._device, self._options = settings, device, options or CompileOptions()
-        for name in ("target", "plan", "emit_plan"):
-            if getattr(self._options, name) is not None:
-                raise AttentionError(
-                    f"options.{name} does not apply to attention calls: use device= and plans"
-                )
-        if self._options.configs != "auto":
-            raise AttentionError("attention calls need the planner, which options.configs turns off")
         forced = "mma" if self._options.intrinsic else self._options.forced_kernel
         self._engine = engine or (None if forced == "auto" else forced)
         if self._options.intrinsic and self._engine != "mma":
@@ -107,32 +129,51 @@ class Request:
         self, inputs: dict[str, Any], job: Job, backward: bool, longest: Longest | None, checks: bool = True
     ) -> tuple[list[Call], Destination]:
         """The forward call, the backward one if asked for, and their device."""
-        inputs, causal_mask = plain_inputs(inputs, allow_meta=True)
-        has_heads = self.settings.enable_gqa or any(len(getattr(x, "shape", ())) > 3 for x in inputs.values())
-        operands, views = {}, {}
-        for name, array in inputs.items():
-            if is_tensor(array) and array.is_meta:
-                operands[name] = meta_layout(array)
-            elif isinstance(array, ArraySpec):
-                operands[name] = array.layout(name, has_heads, is_packed=longest is not None)
-            else:
-                views[name] = library_of(array, name).view(name, array)
-                operands[name] = views[name].layout
+        inputs, causal_mask = without_causal_bias(inputs)
+        if is_jagged(inputs["query"]):
+            inputs, longest = as_packed(inputs)
+        operands, views, place = self._layouts(inputs, longest is not None)
         if causal_mask and _is_any_length(inputs["query"]):
             causal_mask = causal_mask._replace(rows=operands["query"].shape[-2])
         if causal_mask and _is_any_length(inputs["key"]):
             causal_mask = causal_mask._replace(keys=operands["key"].shape[-2])
-        place, known = (
-            common_place({name: view.place for name, view in views.items()}),
-            longest or causal_mask,
-        )
-        if longest and checks and place == HOST and len(views) == len(inputs):
+        query, known = inputs["query"], longest or causal_mask
+        if self.settings.dropout:
+            if not (is_tensor(query) or isinstance(query, ArraySpec)):
+                raise AttentionError(NO_SEEDS)
+            operands["seeds"] = ArrayLayout.dense(seeds_shape(operands, self.settings.enable_gqa), "int64")
+        if longest and checks and place == HOST and len(views) == len(operands):
             known = check_tables(job, views, self.settings, longest)
         calls = [described(job, operands, self.settings, known)]
         if backward:
             check_gradients(inputs)
-            calls.append(described("backward", calls[0].for_backward(), self.settings, known))
+            job = "backward+mask" if getattr(inputs.get("attn_mask"), "requires_grad", False) else "backward"
+            calls.append(described(job, calls[0].for_backward(), self.settings, known))
         return calls, find_device(self._device, place)
+
+    def _layouts(
+        self, inputs: dict[str, Any], is_packed: bool
+    ) -> tuple[dict[str, ArrayLayout], dict[str, View], Place | None]:
+        """Of all the inputs, with views of those that have memory, and where they are."""
+        has_heads = self.settings.enable_gqa or any(len(getattr(x, "shape", ())) > 3 for x in inputs.values())
+        operands, views, places = {}, {}, {}
+        for name, array in inputs.items():
+            if stands_in(array):
+                operands[name], places[name] = meta_layout(array), place_of_tensor(array)
+            elif isinstance(array, ArraySpec):
+                operands[name] = array.layout(name, has_heads, is_packed)
+            else:
+                check_plain({name: array})
+                views[name] = library_of(array, name).view(name, array)
+                operands[name], places[name] = views[name][:2]
+        return operands, views, common_place({name: place for name, place in places.items() if place})
+
+    def for_any_length(self, job: Job, inputs: dict[str, Any], known: Known) -> list[Compiled]:
+        """The program of one job, and those that the same call would need with other lengths."""
+        operands, _, place = self._layouts(inputs, isinstance(known, Longest))
+        call, device = described(job, operands, self.settings, known), find_device(self._device, place)
+        variants = () if call.is_empty else call.variant.for_other_lengths()
+        return [self._programs(variant, device) for variant in variants]
 
     def choose(self, variant: Variant, device: Destination) -> engines.Choice:
         return engines.choose(variant, device.hardware, self._engine, self._options.intrinsic)
@@ -182,14 +223,36 @@ def _is_any_length(array: Any) -> bool:
 _shared_request = functools.lru_cache(maxsize=64)(Request)
 
 
-def request_for(
-    settings: Settings, device: Any, query: Any, engine: str | None, options: CompileOptions | None
-) -> Request:
-    if options is not None and not isinstance(options, CompileOptions):
-        raise AttentionError(f"options is a {type(options).__name__}, but must be a CompileOptions")
+def request_for(recipe: Recipe) -> Request:
+    settings, _, device, engine, options = recipe
+    if options is not None:
+        check_options(options)
     variable = os.environ.get
     environment = (variable(FOLDER_VARIABLE), variable(SIZE_VARIABLE), variable(KERNEL_VARIABLE))
-    return _shared_request(settings, device_name(device, query), engine, options, environment)
+    return _shared_request(settings, device, engine, options, environment)
+
+
+def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool) -> Any:
+    """What both calls do once their arguments are sorted. torch.compile traces it."""
+    query = inputs["query"]
+    if is_tensor(query):
+        if query.is_nested and is_jagged(query):
+            inputs, longest = as_packed(inputs)
+            results = attend(Recipe(recipe.settings, longest, *recipe[2:]), inputs, return_lse)
+            if return_lse:
+                return as_nested(results[0], query), as_nested(results[1].T, query)
+            return as_nested(results, query)
+        if needs_operator(inputs.values()):
+            return _operators().attend(recipe, inputs, return_lse)
+    return request_for(recipe).caller.attend(inputs, return_lse, recipe.known)
+
+
+def _operators() -> Any:
+    """torch.compile can trace an import, but no lock."""
+    with contextlib.nullcontext() if sys.modules["torch"].compiler.is_dynamo_compiling() else NO_FORK:
+        import layout_passes.pipelines.attention.backend.operators as operators
+
+    return operators
 
 
 def support(answer: Callable[[], AttentionSupport]) -> AttentionSupport:
@@ -202,6 +265,6 @@ def support(answer: Callable[[], AttentionSupport]) -> AttentionSupport:
 
 def _frames_to_user() -> int:
     level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back is not None and str(frame.f_globals.get("__package__")).startswith(__package__):
         level, frame = level + 1, frame.f_back
     return level

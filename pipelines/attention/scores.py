@@ -9,7 +9,9 @@ from math import inf
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
+from layout_passes.dialect.dropout import with_dropout
 from layout_passes.ir.builder import Int
+from layout_passes.pipelines.attention.dropout import is_kept
 from layout_passes.pipelines.attention.frames import Frame
 from layout_passes.pipelines.attention.named_loops import Indexed, MainBuilder
 from layout_passes.planning.limits import HIGHEST_CHEAP_CAP
@@ -36,7 +38,7 @@ def is_visible(frame: Frame) -> list[ir.Value]:
     if has_right:
         edges.append(lead().compare("le", (frame.diagonal() + b.numbers["right"]) * spread))
     elif variant.is_causal and not variant.one_row:  # A last row sees every key.
-        edges.append((frame.row() + frame.diagonal()).compare("ge", frame.key()))
+        edges.append((frame.row() + frame.diagonal() * spread).compare("ge", frame.key() * spread))
     return edges
 
 
@@ -50,8 +52,9 @@ def alibi(frame: Frame) -> ir.Value:
 
 def scaled_by(name: str, b: MainBuilder, value: ir.Value, index: Callable[[str], Int]) -> ir.Value:
     """By `k_scale` or `v_scale`, if there is one. A number for the keys is part of the scale already."""
-    factor = b.widen(b.element(name, index)) if b.variant.has(name) else b.factors.get(name)
-    return value if factor is None else b.value(arith.MulFOp, value, factor)
+    if b.variant.has(name):
+        value = b.value(arith.MulFOp, value, b.widen(b.element(name, index)))
+    return b.value(arith.MulFOp, value, b.factors[name]) if name in b.factors else value
 
 
 def capped_share(b: MainBuilder, score: ir.Value) -> ir.Value:
@@ -68,7 +71,8 @@ def forward_region(frame: Frame, score: ir.Value) -> ir.Value:
     """It comes before the mask."""
     b, cap = frame.b, frame.variant.softcap
     score = scaled_by("k_scale", b, score, b.index)
-    return b.value(arith.MulFOp, capped_share(b, score), b.number(cap)) if cap else score
+    score = b.value(arith.MulFOp, capped_share(b, score), b.number(cap)) if cap else score
+    return with_dropout(b.point, score, is_kept(frame)) if b.variant.has("seeds") else score
 
 
 def forward_mask(frame: Frame, within: Callable[[], list[ir.Value]] | None = None) -> list[Indexed]:

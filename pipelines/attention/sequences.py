@@ -31,7 +31,9 @@ class Chunk(NamedTuple):
     count: Int  # type: ignore[assignment]
     other_first: Int
     other_count: Int
-    diagonal: Int  # Which of the others its first stands at, if both end together.
+    diagonal: (
+        Int  # Which of the others its first stands at, if both end together, or with `is_causal` start so.
+    )
 
 
 def chunks_of(b: MainBuilder, own: str) -> Callable[[], Chunk]:
@@ -107,4 +109,5 @@ def _chunk_at(b: MainBuilder, own: str, slot: Int) -> Chunk:
     sequence = (number - 1).at_most(last - 2).at_least(0)
     other_first, others = _span(b, KEY if own == ROW else ROW, sequence)
     others = others.unless((sequence + 1).compare("ne", number), 0)
-    return Chunk(sequence, start(number) + skipped, count, other_first, others, others - length + skipped)
+    diagonal = skipped if b.variant.is_causal else others - length + skipped
+    return Chunk(sequence, start(number) + skipped, count, other_first, others, diagonal)

@@ -27,6 +27,12 @@ class Settings(NamedTuple):
     softcap: float = 0.0
     k_scale: float = 1.0
     v_scale: float = 1.0
+    dropout: float = 0.0
+
+    @property
+    def output_scale(self) -> float:
+        """Dropout makes up for the weights that it takes by the same factor that scales the values."""
+        return self.v_scale / (1 - self.dropout) if self.dropout < 1 else 0.0
 
 
 class Longest(NamedTuple):
@@ -42,7 +48,14 @@ def is_array(argument: Any) -> bool:
 
 
 def settings_of(
-    is_causal: Any, scale: Any, enable_gqa: Any, window_size: Any, softcap: Any, k_scale: Any, v_scale: Any
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+    window_size: Any,
+    softcap: Any,
+    k_scale: Any,
+    v_scale: Any,
+    dropout_p: Any = 0.0,
 ) -> Settings:
     """Raises AttentionError."""
     cap = 0.0 if softcap is None else _finite("softcap", softcap)
@@ -50,6 +63,9 @@ def settings_of(
         raise AttentionError(
             f"softcap is {softcap!r}, but must be from {_SOFTCAPS[0]} to {_SOFTCAPS[1]}, or None"
         )
+    dropout = _finite("dropout_p", dropout_p)
+    if not 0 <= dropout <= 1:
+        raise AttentionError(f"dropout_p is {dropout_p!r}, but must be from 0 to 1")
     return Settings(
         bool(is_causal),
         None if scale is None else _finite("scale", scale),
@@ -58,6 +74,7 @@ def settings_of(
         cap,
         1.0 if k_scale is None or is_array(k_scale) else _finite("k_scale", k_scale),
         1.0 if v_scale is None or is_array(v_scale) else _finite("v_scale", v_scale),
+        dropout,
     )
 
 
@@ -67,7 +84,9 @@ def longest_of(max_q: Any, max_k: Any, num_splits: Any) -> Longest:
     return Longest(_count("max_q", max_q), _count("max_k", max_k), splits or None)
 
 
-def _count(name: str, number: Any) -> int:
+def _count(name: str, number: Any) -> Any:
+    if type(number).__name__ == "SymInt":  # Torch is tracing. The real call checks its value.
+        return number
     if not isinstance(number, numbers.Integral) or number < 0:
         given = f"a {type(number).__name__}" if hasattr(number, "shape") else repr(number)
         raise AttentionError(f"{name} is {given}, but must be an int that is not negative")

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.isa import family_of
 
-Job = Literal["forward", "forward+lse", "backward"]
+Job = Literal["forward", "forward+lse", "backward", "backward+mask"]
+"""A variant's is one of the first three: it says apart whether, and how, a mask gets its gradient."""
 
 HEAD, GROUP, ROW, KEY, DEPTH, COLUMN = "head", "group", "row", "key", "depth", "column"
 """The loops after the batch. A key head serves a `group` of query heads; Q.K sums over `depth`."""
@@ -21,6 +22,12 @@ SEQUENCE, PAGE, SLOT, KEY_SLOT, CHUNK, FIELD = "sequence", "page", "slot", "key 
 PART, MERGES, BLANK = "part", "merges", "blank"
 """Those of keys that are split. `forward.py` has them."""
 
+LINE = "line"
+"""All the dimensions of a strided result but its last, as they follow each other in memory."""
+
+ROW_STATISTICS = ("lse", "grad_lse", "lse_rest")
+"""The inputs with a float32 for each row. `lse_rest` is what rounding took from the log-sum-exp."""
+
 LONGEST = (1 << 30) - 1
 """The largest size of a loop, and stride within a tile. Kernels count those in 32 bits."""
 
@@ -30,10 +37,13 @@ FURTHEST = 1 << 48
 ANY_STRIDE = 0
 """The `run` of an array whose last dimension is not contiguous."""
 
+MASK_RUN = 8
+"""The `run` of a mask whose rows are aligned. That of any other is 1."""
+
 _SHORT, _LONG = 1024, 4096
 _NARROW_HEAD = 64
 _CHUNK_ROWS, _CHUNK_ROWS_ON_CDNA = 128, 256  # Those of the tallest tile that pays.
-_ESSENTIAL = ("attn_mask", "output", "grad_output", "lse")
+_ESSENTIAL = ("attn_mask", "output", "grad_output", *ROW_STATISTICS)
 _FIELDS = 6  # Of `sequences.Chunk`.
 _BLANK = 4  # The merge's head, which is all zeros. A lane takes as many columns at once.
 _SMALL_INPUTS: dict[str, tuple[str, ...]] = {
@@ -59,7 +69,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Variant:
-    """`inputs` are query, key, value, any mask, and what else is given; a backward pass's three come last."""
+    """`inputs` are query, key, value, any mask, and what else is given; a backward pass's own come last."""
 
     job: Job
     inputs: tuple[Reading, ...]
@@ -86,6 +96,10 @@ class Variant:
     """For a packed batch, the most tokens that one slot has."""
     page: int = 0
     """For a paged cache, the tokens of a page."""
+    mask_gradient: Literal["", "of scores", "of keys"] = ""
+    """Whether a backward pass writes one, with an entry for each score or summed over the rows."""
+    is_old: bool = False
+    """Whether it is from a plan in version 4 of the format or before, whose results are all contiguous."""
 
     def has(self, name: str) -> bool:
         return any(each.name == name for each in self.inputs)
@@ -107,6 +121,16 @@ class Variant:
     def adds_mask(self) -> bool:
         """Whether it has a mask of floats, and not of booleans."""
         return self.mask is not None and self.mask.type != "i8"
+
+    @property
+    def has_vast_mask(self) -> bool:
+        """Whether its mask can add so much that a log-sum-exp, rounded, no longer shows the count of keys."""
+        return self.mask is not None and self.mask.type in ("f32", "bf16")
+
+    @property
+    def gives_rest(self) -> bool:
+        """Whether `lse_rest` is its third result."""
+        return self.job == "forward+lse" and self.has_vast_mask and not self.is_old
 
     @property
     def batch(self) -> tuple[str, ...]:
@@ -138,6 +162,7 @@ class Variant:
         has_list = bool(self.chunk) and not self.one_row
         wanted = {"left": self.window[0], "right": self.window[1], "halvings": has_list}
         wanted |= dict.fromkeys(("even", "longest"), self.splits)
+        wanted |= {"dropped": self.has("seeds"), "has_grad_lse": self.has("grad_lse")}
         return tuple(name for name, is_wanted in wanted.items() if is_wanted)
 
     def loops_of(self, name: str) -> tuple[str, ...]:
@@ -153,7 +178,8 @@ class Variant:
             "alibi_slopes": (GROUP, *(SEQUENCE,) * bool(self.chunk)),
             "output": (GROUP, ROW, COLUMN),
             "grad_output": (GROUP, ROW, COLUMN),
-            "lse": (GROUP, ROW),
+            "seeds": (GROUP,),
+            **dict.fromkeys(ROW_STATISTICS, (GROUP, ROW)),
         }
         return (*self.batch, HEAD, *inner[name])
 
@@ -169,6 +195,13 @@ class Variant:
         if self.job == "backward":
             return (*of_queries, DEPTH), (*of_keys, DEPTH), (*of_keys, COLUMN)
         return (*of_queries, COLUMN), self.loops_of("lse")
+
+    @property
+    def strided_results(self) -> tuple[tuple[str, ...], ...]:
+        """The first results, for which the program takes how many `line`s apart each loop's steps are."""
+        if self.one_row or self.chunk or self.is_old:
+            return ()
+        return self.results[: 3 if self.job == "backward" else 1]
 
     def strided_loops(self, access: Reading) -> tuple[str, ...]:
         """The loops whose strides the program takes as scalars, after the input's offset."""
@@ -206,6 +239,14 @@ class Variant:
             if one_row == self.one_row or not (any(self.window) or self.chunk):
                 yield replace(self, job=job, one_row=one_row, inputs=inputs, is_large=is_large, splits=splits)
 
+    def for_other_lengths(self) -> Iterator[Variant]:
+        """Itself, and what it becomes where a mask's rows are aligned otherwise, or the size differs."""
+        mask = self.mask
+        masks = [replace(mask, run=run) for run in (1, MASK_RUN)] if mask and mask.run else [mask]
+        for other, is_large in itertools.product(masks, (False, True)):
+            inputs = tuple(other if other and each is mask else each for each in self.inputs)
+            yield replace(self, inputs=inputs, is_large=is_large)
+
     def misfit(self, wanted: Variant) -> str | None:
         """Why this variant's program cannot compute a problem of the variant `wanted`, or None if it can."""
         if (ours := self._essentials()) != (theirs := wanted._essentials()):
@@ -215,7 +256,10 @@ class Variant:
             return f"it is for {'; '.join(differences)}"
         if self.one_row and not wanted.one_row:
             return "it is for one query row" + ", and for splits" * bool(self.chunk)
-        for have, need in zip(self.inputs, wanted.inputs, strict=True):
+        if wanted.mask_gradient not in ("", self.mask_gradient):
+            return "it lacks the gradient of such a mask"
+        needs = {each.name: each for each in wanted.inputs}
+        for have, need in ((each, needs[each.name]) for each in self.inputs):
             if need.has_rows and not have.has_rows:
                 return "it is for a mask that is the same for every query"
             if have.run and not need.run:
@@ -245,4 +289,4 @@ class Variant:
     def from_json(stored: dict[str, Any]) -> Variant:
         fields: dict[str, Any] = {**stored, "inputs": tuple(Reading(**each) for each in stored["inputs"])}
         fields["window"] = tuple(stored.get("window", (False, False)))
-        return Variant(**fields)
+        return Variant(**{"is_old": True, **fields})

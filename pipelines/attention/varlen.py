@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from layout_passes.pipelines.attention.caller import outside_torch_compile
 from layout_passes.pipelines.attention.inputs import packed_inputs, wants_lse
 from layout_passes.pipelines.attention.plan import VarlenPlan
-from layout_passes.pipelines.attention.requests import AttentionSupport, Request, request_for, support
+from layout_passes.pipelines.attention.requests import (
+    AttentionSupport,
+    Recipe,
+    Request,
+    attend,
+    request_for,
+    support,
+)
 from layout_passes.pipelines.attention.settings import NO_WINDOW, longest_of, settings_of
 from layout_passes.pipelines.attention.variant import LONGEST
 from layout_passes.pipelines.options import CompileOptions
+from layout_passes.pipelines.runtime.devices import device_name
 
 
 class AuxRequest(NamedTuple):
@@ -19,7 +26,6 @@ class AuxRequest(NamedTuple):
     lse: bool = False
 
 
-@outside_torch_compile
 def varlen_attn(
     query: Any,
     key: Any,
@@ -53,8 +59,10 @@ def varlen_attn(
     settings = settings_of(False, scale, enable_gqa, window_size, softcap, k_scale, v_scale)
     tables = cu_seq_q, cu_seq_k, seqused_k, block_table
     inputs = packed_inputs(query, key, value, *tables, sinks, alibi_slopes, k_scale, v_scale)
-    caller = request_for(settings, device, query, engine, options).caller
-    return caller.attend(inputs, wants_lse(return_aux), longest_of(max_q, max_k, num_splits))
+    recipe = Recipe(
+        settings, longest_of(max_q, max_k, num_splits), device_name(device, query), engine, options
+    )
+    return attend(recipe, inputs, wants_lse(return_aux))
 
 
 def varlen_support(
@@ -131,5 +139,5 @@ def _asked(
     settings = settings_of(False, scale, enable_gqa, window_size, softcap, k_scale, v_scale)
     tables = cu_seq_q, cu_seq_k, seqused_k, block_table
     inputs = packed_inputs(query, key, value, *tables, sinks, alibi_slopes, k_scale, v_scale)
-    request = request_for(settings, device, query, engine, options)
+    request = request_for(Recipe(settings, None, device_name(device, query), engine, options))
     return _Asked(request, inputs, num_splits, wants_lse(return_aux), backward)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -20,6 +22,8 @@ from layout_passes.pipelines.runtime.memory import HOST, ITEM_BYTES, ArrayLayout
 ALIGNMENT = 64
 """Kernels assume it of each buffer. An array that starts elsewhere is passed as a buffer and an offset."""
 
+_UNKNOWN_SIZE = 1024  # For one that depends on data.
+
 
 class Result(NamedTuple):
     """A program writes `written`. The gradient of a broadcast input has axes still to be `summed`."""
@@ -28,6 +32,15 @@ class Result(NamedTuple):
     dtype: str
     written: Shape
     summed: Shape = ()
+    strides: Shape | None = None
+    """Those of `shape`, where they may not be contiguous. Only torch is given such a result."""
+
+    @property
+    def layout(self) -> ArrayLayout:
+        """Of what is written."""
+        if self.strides is None or self.summed:
+            return ArrayLayout.dense(self.written, self.dtype)
+        return ArrayLayout(self.written, self.strides, self.dtype)
 
 
 class View(NamedTuple):
@@ -39,6 +52,15 @@ class View(NamedTuple):
     owner: object = None
 
 
+class Glance(NamedTuple):
+    """Enough to tell that some tensors are like those of an earlier call, and to launch its kernels."""
+
+    kinds: tuple[object, ...]
+    pointers: list[int]
+    rooms: list[int]
+    """The bytes from each one's first element to the end of its storage, which may have been shrunk."""
+
+
 @functools.cache
 def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
@@ -48,10 +70,44 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype, dtype))
 
 
+def example_of(size: Any) -> int:
+    """A symbolic size's value in the call that torch is tracing. Unlike `int`, it does not fix the size."""
+    return size if isinstance(size, int) else int(size.node.hint) if size.node.has_hint() else _UNKNOWN_SIZE
+
+
 def meta_layout(tensor: Any) -> ArrayLayout:
-    """A tensor on torch's meta device, as it would lie on a GPU."""
-    skew = tensor.storage_offset() * tensor.element_size() % ALIGNMENT
-    return ArrayLayout(tuple(tensor.shape), tensor.stride(), dtype_name(tensor.dtype), skew)
+    """A tensor without memory, as it would lie on a GPU."""
+    skew = example_of(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT
+    shape, strides = (tuple(map(example_of, each)) for each in (tensor.shape, tensor.stride()))
+    return ArrayLayout(shape, strides, dtype_name(tensor.dtype), skew)
+
+
+def place_of_tensor(tensor: Any) -> Place | None:
+    """None on the meta device."""
+    if tensor.device.type == "cuda":
+        return "hip" if sys.modules["torch"].version.hip else "cuda", tensor.device.index
+    return None if tensor.device.type == "meta" else HOST
+
+
+def glance_at(tensors: Iterable[Any]) -> Glance | None:
+    """None unless all are plain torch tensors on a GPU. Every call comes here, so it does little."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.autograd.forward_ad._current_level >= 0:
+        return None
+    kinds, pointers, rooms = [], [], []
+    for tensor in tensors:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cuda or tensor.is_neg():
+            return None
+        try:
+            pointer, storage = tensor.data_ptr(), tensor.untyped_storage()
+            skew = pointer % ALIGNMENT
+            kinds.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), skew))
+            start = storage.data_ptr()
+        except RuntimeError:  # It is sparse, nested or a wrapper.
+            return None
+        pointers.append(pointer - skew)
+        rooms.append(start + storage.nbytes() - pointer if start else 0)
+    return Glance(tuple(kinds), pointers, rooms)
 
 
 def _on_gpu(layout: ArrayLayout, place: Place, pointer: int, owner: object = None) -> View:
@@ -92,9 +148,15 @@ def host_memory(view: View) -> Array:
 class Library:
     """NumPy on the host. On a GPU, any library with DLPack: its stream is unknown, so the call waits."""
 
+    takes_strides = False
+    """Whether its results may be other than contiguous."""
+
     def __init__(self, place: Place) -> None:
         self.place = place
-        self.stream = 0 if place == HOST else GPU_KINDS[place[0]].default_stream
+
+    @property
+    def stream(self) -> int:
+        return 0 if self.place == HOST else GPU_KINDS[self.place[0]].default_stream
 
     def view(self, name: str, array: Any) -> View:
         if isinstance(array, np.ndarray):
@@ -108,33 +170,34 @@ class Library:
         raw = dlpack.as_numpy(layout, pointer, capsule, f"u{ITEM_BYTES[layout.dtype]}")
         return _on_host(raw.view(numpy_type(layout.dtype)))
 
-    def from_host(self, array: Array) -> Any:
-        return array
+    def from_host(self, data: Array, layout: ArrayLayout) -> Any:
+        """An array, from its bytes."""
+        return data.view(numpy_type(layout.dtype)).reshape(layout.shape)
 
     def allocate(self, size: int) -> tuple[Any, int]:
         """A block of the GPU's memory, and its address."""
         allocation = open_gpu(*self.place).allocate(size)
         return allocation, allocation.pointer
 
-    def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
-        return DeviceArray(shape, dtype, self.place, block.pointer + offset, block)
+    def array(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
+        return DeviceArray(layout.shape, layout.dtype, self.place, block.pointer + offset, block)
 
-    def empty(self, shape: Shape, dtype: str) -> tuple[Any, int]:
+    def empty(self, layout: ArrayLayout) -> tuple[Any, int]:
         """An array with a block to itself, and its address."""
-        block, pointer = self.allocate(nbytes(shape, dtype))
-        return self.array(block, 0, shape, dtype), pointer
+        block, pointer = self.allocate(nbytes(layout.shape, layout.dtype))
+        return self.array(block, 0, layout), pointer
 
     def full(self, result: Result, value: float) -> Any:
         values = np.full(result.shape, value, numpy_type(result.dtype))
         if self.place == HOST:
-            return self.from_host(values)
+            return values
         gpu = open_gpu(*self.place)
         with gpu:
             block, pointer = self.allocate(values.nbytes)
             if values.size:
                 gpu.upload(pointer, values.ctypes.data, values.nbytes)
                 gpu.wait(gpu.default_stream)
-        return self.array(block, 0, result.shape, result.dtype)
+        return self.array(block, 0, ArrayLayout.dense(result.shape, result.dtype))
 
     def summed(self, array: Any, result: Result) -> Any:
         """The gradient of a broadcast input, from one for each of its uses."""
@@ -147,14 +210,17 @@ class Library:
 
 
 class _Torch(Library):
+    takes_strides = True
+
     def __init__(self, query: Any) -> None:
         self._torch, self._device = sys.modules["torch"], query.device
-        check_not_traced(self._torch)
         self._kind = "hip" if self._torch.version.hip else "cuda"
-        super().__init__((self._kind, self._device.index) if query.is_cuda else HOST)
-        if query.is_cuda:
-            # The private call is what torch's own generated code uses: it builds no Stream object.
-            self.stream = self._torch._C._cuda_getCurrentRawStream(self.place[1])
+        super().__init__(place_of_tensor(query) or HOST)
+
+    @property
+    def stream(self) -> int:
+        # The private call is what torch's own generated code uses: it builds no Stream object.
+        return 0 if self.place == HOST else int(self._torch._C._cuda_getCurrentRawStream(self.place[1]))
 
     def view(self, name: str, array: Any) -> View:
         if not isinstance(array, self._torch.Tensor) or not array.is_cuda:
@@ -163,38 +229,45 @@ class _Torch(Library):
         layout = ArrayLayout(tuple(array.shape), array.stride(), dtype_name(array.dtype), pointer % ALIGNMENT)
         return View(layout, (self._kind, array.get_device()), pointer - layout.skew)
 
-    def from_host(self, array: Array) -> Any:
-        tensor = self._torch.empty(array.shape, dtype=getattr(self._torch, array.dtype.name), device="cpu")
-        self.view("the result", tensor).data[...] = array
+    def from_host(self, data: Array, layout: ArrayLayout) -> Any:
+        tensor, pointer = self.empty(layout)
+        ctypes.memmove(pointer, data.ctypes.data, data.nbytes)
         return tensor
 
     def allocate(self, size: int) -> tuple[Any, int]:
         block = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
         return block, block.data_ptr()
 
-    def empty(self, shape: Shape, dtype: str) -> tuple[Any, int]:
-        tensor = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+    def empty(self, layout: ArrayLayout) -> tuple[Any, int]:
+        dtype = getattr(self._torch, layout.dtype)
+        tensor = self._torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=self._device)
         return tensor, tensor.data_ptr()
 
-    def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
+    def array(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
         # Not a view of the block, or autograd would forbid changing the result in place.
-        tensor = self._torch.empty(0, dtype=getattr(self._torch, dtype), device=self._device)
-        return tensor.set_(block.untyped_storage(), offset // ITEM_BYTES[dtype], shape)
+        tensor = self._torch.empty(0, dtype=getattr(self._torch, layout.dtype), device=self._device)
+        start = offset // ITEM_BYTES[layout.dtype]
+        return tensor.set_(block.untyped_storage(), start, layout.shape, layout.strides)
+
+    def _finished(self, result: Result) -> Any:
+        return self.empty(result._replace(written=result.shape, summed=()).layout)[0]
 
     def full(self, result: Result, value: float) -> Any:
-        return self._torch.full(
-            result.shape, value, dtype=getattr(self._torch, result.dtype), device=self._device
-        )
+        return self._finished(result).fill_(value)
 
     def summed(self, array: Any, result: Result) -> Any:
-        return array.sum(result.summed, dtype=self._torch.float32).to(array.dtype).reshape(result.shape)
+        total = array.sum(result.summed, dtype=self._torch.float32)
+        return self._finished(result).copy_(total.reshape(result.shape))
 
 
 class _CuPy(Library):
     def __init__(self, query: Any) -> None:
         super().__init__(dlpack.place_of("query", query))
         self._cupy, self._device = sys.modules["cupy"], query.device
-        self.stream = self._cupy.cuda.get_current_stream(self.place[1]).ptr
+
+    @property
+    def stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream(self.place[1]).ptr)
 
     def view(self, name: str, array: Any) -> View:
         if not isinstance(array, self._cupy.ndarray):
@@ -213,8 +286,8 @@ class _CuPy(Library):
             block = self._cupy.cuda.alloc(size)
         return block, block.ptr
 
-    def array(self, block: Any, offset: int, shape: Shape, dtype: str) -> Any:
-        return self._cupy.ndarray(shape, numpy_type(dtype), block + offset)
+    def array(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
+        return self._cupy.ndarray(layout.shape, numpy_type(layout.dtype), block + offset)
 
     def full(self, result: Result, value: float) -> Any:
         with self._device:
@@ -236,16 +309,3 @@ def nbytes(shape: Shape, dtype: str) -> int:
 
 def is_tensor(array: Any) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
-
-
-def check_not_traced(torch: Any) -> None:
-    """A tracer would record the result's allocation and miss the launch, and so replay garbage."""
-    modes = torch._C._TorchDispatchModeKey
-    is_recording = torch._C._len_torch_dispatch_stack() and any(
-        torch._C._get_dispatch_mode(mode) is not None for mode in (modes.PROXY, modes.FAKE)
-    )
-    if is_recording or torch.jit.is_tracing():
-        raise AttentionError(
-            "torch is tracing this call, and cannot see its kernels: trace or export "
-            "torch.nn.functional.scaled_dot_product_attention instead"
-        )

@@ -79,6 +79,13 @@ def device_name(device: Any, query: Any) -> str | None:
     return name
 
 
+def check_device(device: Any) -> None:
+    """Raises what a call would for a `device` argument that names nothing. It opens no driver."""
+    kind, _, detail = (name := device_name(device, None) or SIMULATOR).partition(":")
+    if kind not in GPU_KINDS or (detail and not detail.isdecimal()):
+        find_device(name, HOST)
+
+
 def find_device(name: str | None, place: Place | None) -> Destination:
     """It opens the driver only if it has to ask what the GPU is."""
     if name is None and place is None:

@@ -32,3 +32,22 @@ class ArrayLayout(NamedTuple):
     def span(self) -> int:
         """How many elements lie from its first to its last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+
+def strides_like(shape: Sequence[int], strides: Sequence[int], wanted: Sequence[int]) -> Shape:
+    """For a dense array of the shape `wanted`, whose dimensions lie in the order of another array's.
+
+    The last stays the innermost. So a query that is a transposed (batch, length, heads, size) gives such an
+    output, as in PyTorch's fused kernels. A broadcast array has no order, and one row needs none. The sizes
+    may be symbolic.
+    """
+    order = list(range(len(wanted) - 1))
+    if tuple(shape[:-1]) == tuple(wanted[:-1]) and wanted[-2] != 1:
+        moving = [axis for axis in order if shape[axis] != 1]
+        if all(strides[axis] != 0 for axis in moving):
+            by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
+            order = [next(by_stride) if axis in moving else axis for axis in order]
+    result, step = [1] * len(wanted), wanted[-1]
+    for axis in reversed(order):
+        result[axis], step = step, step * wanted[axis]
+    return tuple(result)

@@ -1,0 +1,34 @@
+"""Fills the plan cache for a model ahead of time, by running it with an attention that only compiles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from layout_passes.pipelines.attention.backend.arguments import SIGNATURES
+from layout_passes.pipelines.attention.backend.operators import operator_of
+from layout_passes.pipelines.attention.backend.shapes import empty_results
+from layout_passes.pipelines.attention.compiled import Compiled
+from layout_passes.pipelines.attention.requests import request_for
+from layout_passes.pipelines.runtime.devices import device_name
+
+__all__ = ["Compiling"]
+
+
+class Compiling(TorchDispatchMode):  # type: ignore[misc]
+    """While it is on, our operators compile their programs and give zeros."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        self.programs: set[Compiled] = set()
+        self._device = device_name(device, None)
+        self._signatures = {operator_of(signature): signature for signature in SIGNATURES}
+
+    def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if (signature := self._signatures.get(operator)) is None:
+            return operator(*arguments, **keywords or {})
+        recipe, job, inputs = invocation = signature.invocation(arguments)
+        request = request_for(recipe._replace(device=self._device or recipe.device))
+        self.programs.update(request.for_any_length(job, inputs, recipe.known))
+        return signature.padded({name: each.zero_() for name, each in empty_results(invocation).items()})

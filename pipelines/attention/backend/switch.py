@@ -1,0 +1,203 @@
+"""Sends PyTorch's own attention calls to our kernels.
+
+The hook is a kernel for `aten::scaled_dot_product_attention` in PyTorch's dispatcher. That is above the
+choice of a fused kernel, so it also works on a GPU for which PyTorch has none, and it reaches code that has
+imported the function by name. Three callers never get to the dispatcher, and are redirected one by one: a
+CausalBias, a jagged nested tensor, and the fused path of `nn.MultiheadAttention`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Self
+from warnings import warn
+
+import torch
+import torch.nested._internal.ops as jagged
+from torch.nn.attention.bias import CausalBias
+
+from layout_passes.host.errors import KernelFault, RunError
+from layout_passes.pipelines.attention.backend.operators import is_differentiating
+from layout_passes.pipelines.attention.calls import attention_support, scaled_dot_product_attention
+from layout_passes.pipelines.attention.tensors import needs_gradient, needs_operator
+from layout_passes.pipelines.errors import AttentionError, FallbackWarning
+
+__all__ = ["TorchSwitch"]
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+# Inference mode skips the autograd keys, and vmap would take the operator apart before either.
+_KEYS = ("CPU", "CUDA", "Meta", "AutogradCPU", "AutogradCUDA", "AutogradMeta", "FuncTorchBatched")
+_MOST_ANSWERS = 512
+
+_switches: list[TorchSwitch] = []  # The last one decides.
+_hooks = contextlib.ExitStack()
+_changing = threading.Lock()
+
+
+class _Thread(threading.local):
+    has_fallen_back = False  # PyTorch's code for a CausalBias calls attention again.
+
+
+_thread = _Thread()
+
+
+class TorchSwitch:
+    """It is on once it is made. `ours` and `fallbacks` count the calls, and `reasons` the latter by cause."""
+
+    def __init__(self, device: Any, strict: bool) -> None:
+        self.ours = 0
+        self.reasons: Counter[str] = Counter()
+        self._device, self._is_strict = device, strict
+        self._first_of_kind: dict[str, str] = {}
+        self._supported: set[object] = set()
+        with _changing:
+            if not _switches:
+                _install()
+            _switches.append(self)
+
+    @property
+    def fallbacks(self) -> int:
+        return self.reasons.total()
+
+    def __repr__(self) -> str:
+        return f"<TorchSwitch: {self.ours} calls on our kernels, {self.fallbacks} on PyTorch's>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        """Switches it off. The counts stay."""
+        with _changing:
+            if self in _switches:
+                _switches.remove(self)
+                if not _switches:
+                    _hooks.close()
+
+    def _attend(
+        self, pytorch: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        try:
+            self._check(*arguments, **keywords)
+            output = scaled_dot_product_attention(*arguments, **keywords, device=self._device)
+        except KernelFault:
+            raise
+        except (AttentionError, RunError) as refusal:
+            if self._is_strict:
+                raise AttentionError(
+                    f"the switch is strict, and this attention is refused: {refusal}"
+                ) from None
+            reason = str(refusal)
+        else:
+            self.ours += 1
+            return output
+        self._note(reason)
+        _thread.has_fallen_back = True
+        try:
+            return pytorch(*arguments, **keywords)
+        finally:
+            _thread.has_fallen_back = False
+
+    def _check(
+        self, query: Any, key: Any, value: Any, attn_mask: Any = None, *others: Any, **keywords: Any
+    ) -> None:
+        """Raises what the call would find out too late: in the backward pass, or once it is compiled."""
+        if query.is_cpu and self._device is None:
+            raise AttentionError(
+                "the tensors are on the CPU: move them, or pass device='sim' to use_in_torch"
+            )
+        state = torch._C
+        if not (
+            state._get_flash_sdp_enabled()
+            or state._get_mem_efficient_sdp_enabled()
+            or state._get_cudnn_sdp_enabled()
+        ):
+            raise AttentionError("sdpa_kernel asks for PyTorch's math kernel")
+        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+        backward, is_indirect = needs_gradient(tensors), needs_operator(tensors)
+        if not (backward or is_indirect):
+            return
+        if is_differentiating():
+            raise AttentionError(
+                "PyTorch's hook does not work under torch.func's derivatives: call our "
+                "scaled_dot_product_attention there"
+            )
+        kind = None
+        if not (is_indirect or query.is_nested or isinstance(attn_mask, CausalBias)):
+            layouts = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+            kind = (*layouts, *others, *keywords.items())
+        if kind not in self._supported:
+            arguments = query, key, value, attn_mask, *others
+            answer = attention_support(*arguments, **keywords, device=self._device, backward=backward)
+            if not answer:
+                raise AttentionError(answer.reason)
+            if len(self._supported) >= _MOST_ANSWERS:
+                self._supported.clear()
+            self._supported.update([kind] if kind else [])
+
+    def _note(self, reason: str) -> None:
+        """Reasons that differ only in their shapes are one, or a decoder would give one for each length."""
+        kind = re.sub(r"\b\d+\b", "", reason)
+        is_new = kind not in self._first_of_kind
+        self.reasons[self._first_of_kind.setdefault(kind, reason)] += 1
+        if is_new:
+            warn(f"PyTorch's own attention runs, because {reason}", FallbackWarning, stacklevel=4)
+
+
+def _redirected(pytorch: Callable[..., Any]) -> Callable[..., Any]:
+    def attention(*arguments: Any, **keywords: Any) -> Any:
+        # An exported program keeps PyTorch's operator, and so runs anywhere.
+        if not _switches or _thread.has_fallen_back or torch.compiler.is_exporting():
+            return pytorch(*arguments, **keywords)
+        return _switches[-1]._attend(pytorch, arguments, keywords)
+
+    return attention
+
+
+def _install() -> None:
+    library = torch.library.Library("aten", "IMPL")
+    _hooks.callback(library._destroy)
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    kernel = _redirected(partial(_OPERATOR._op_dk, composite))
+    for key in _KEYS:
+        library.impl(_OPERATOR, kernel, key)
+    # torch.compile takes the operator apart itself where it is tracing without autograd.
+    _OPERATOR.py_impl(composite)(kernel)
+    _hooks.callback(_OPERATOR._dispatch_cache.clear)
+    _hooks.callback(_OPERATOR.py_kernels.pop, composite)
+
+    _hooks.enter_context(_replaced(CausalBias, "_dispatch", staticmethod(_untraced(CausalBias._dispatch))))
+    name = "jagged_scaled_dot_product_attention"
+    _hooks.enter_context(_replaced(jagged, name, _untraced(getattr(jagged, name))))
+    _hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
+    # Without this, torch.compile's cache on disk would serve a graph from before the switch, or after it.
+    config = torch.compiler.config
+    _hooks.enter_context(_replaced(config, "cache_key_tag", f"{config.cache_key_tag} layout-passes"))
+
+
+def _untraced(pytorch: Callable[..., Any]) -> Callable[..., Any]:
+    """For a Python function. torch.compile may trace into it, and could not follow the switch's own state."""
+    redirected = _redirected(pytorch)
+
+    def attention(*arguments: Any, **keywords: Any) -> Any:
+        return (pytorch if torch.compiler.is_dynamo_compiling() else redirected)(*arguments, **keywords)
+
+    return attention
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -37,6 +37,7 @@ def exported(
     try:
         with torch.no_grad():
             program = captured_with_state(module, inputs, dynamic_shapes)
+        _check_has_no_attention_call(program)
         share_grouped_heads(program.graph)
         bytecode, weights = imported(program, with_external_weights=parameters is not None)
     except Exception as error:  # It has run the user's code, and PyTorch's errors have no common base.
@@ -45,6 +46,15 @@ def exported(
     yield make_source(bytecode, name)
     if parameters is not None:
         _write_archive(os.fspath(parameters), weights)
+
+
+def _check_has_no_attention_call(program: torch.export.ExportedProgram) -> None:
+    targets = {str(node.target) for node in program.graph.nodes}
+    if targets & {"layout_passes.attention.default", "layout_passes.varlen_attn.default"}:
+        raise OptionError(
+            "it uses this library's attention call, which runs only under PyTorch: call "
+            "torch.nn.functional.scaled_dot_product_attention, which is compiled to the same kernels"
+        )
 
 
 def _check_archive_path(path: str) -> None:

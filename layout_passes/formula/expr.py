@@ -143,6 +143,14 @@ class Expr:
 
         return fold(self, lambda node: node.operands, rebuilt, replace)
 
+    def transform(self, rule: Callable[[Expr], Expr]) -> Expr:
+        """Replaces each node with what `rule` makes of it, from the leaves up. Nothing is simplified."""
+
+        def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+            return rule(Expr(node.op, node.type, args, node.detail) if args else node)
+
+        return fold(self, lambda node: node.operands, rebuilt)
+
     def substitute(self, replacements: Mapping[Expr, Expr]) -> Expr:
         return self.rewrite(replacements.get)
 

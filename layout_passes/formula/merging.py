@@ -16,7 +16,6 @@ from layout_passes.formula.expr import ALWAYS, CONTRACT, REDUCTIONS, ROW_SUM, Ex
 from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.packing import with_plain_quotients
 from layout_passes.formula.polynomial import DIVISIONS, Polynomial, divide, divide_as_written
-from layout_passes.ir.dag import fold
 
 
 def merge_dims(stores: list[Store]) -> list[Store]:
@@ -76,17 +75,15 @@ def _divided_dim(stores: list[Store]) -> tuple[Expr, int] | None:
 
 
 def _split(store: Store, whole: Expr, parts: tuple[Expr, Expr]) -> Store:
-    def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+    def in_parts(node: Expr) -> Expr:
         if node == whole:
             return parts[0] * parts[1].size + parts[1]
-        if node.op in DIVISIONS and node.type == "index" and (found := divide_as_written(*args)):
+        if node.op in DIVISIONS and node.type == "index" and (found := divide_as_written(*node.args)):
             return found[DIVISIONS[node.op]]
-        return Expr(node.op, node.type, args, node.detail) if args else node
+        return node
 
-    target, value = (fold(root, lambda node: node.operands, rebuilt) for root in (store.target, store.value))
-    return Store(
-        target, value, tuple(x for each in store.dims for x in (parts if each == whole else (each,)))
-    )
+    dims = tuple(part for each in store.dims for part in (parts if each == whole else (each,)))
+    return Store(store.target.transform(in_parts), store.value.transform(in_parts), dims)
 
 
 def _nodes(stores: list[Store]) -> list[Expr]:

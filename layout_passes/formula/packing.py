@@ -26,7 +26,6 @@ from layout_passes.formula.polynomial import (
     strides_of,
 )
 from layout_passes.formula.ranges import Range, range_of
-from layout_passes.ir.dag import fold
 
 __all__ = [
     "MX_GROUP",
@@ -69,23 +68,23 @@ def _is_natural(integer: Expr) -> bool:
 def with_plain_quotients(formula: Expr) -> Expr:
     """Each division of positions by a number as `k / c`, and each remainder as `k - c * (k / c)`."""
 
-    def rebuilt(node: Expr, args: list[Expr]) -> Expr:
+    def plain(node: Expr) -> Expr:
+        args = node.args
         divisor = args[1].number or 0 if node.op in DIVISIONS and node.type == "index" else 0
         if divisor > 1 and args[0].dims and _is_natural(args[0]):
             quotient = _quotient(args[0], divisor)
             return normalized(args[0] - quotient * divisor if DIVISIONS[node.op] else quotient)
         if node.op == "load" and any(each.op in DIVISIONS for each in args[0].nodes()):
-            args = [normalized(args[0]), args[1]]
-        return Expr(node.op, node.type, args, node.detail) if args else node
+            return Expr("load", node.type, [normalized(args[0]), args[1]], node.detail)
+        return node
 
-    return fold(formula, lambda node: node.operands, rebuilt)
+    return formula.transform(plain)
 
 
 def _in_container(load: Expr, bits: int) -> Expr | None:
     """The load as a field of an integer of so many bits. Only a byte may reach past the tensor's end."""
     (offset, end), count = load.args, bits // bits_of(load.type)
-    terms = Polynomial.of(offset).terms.items()
-    rest = Polynomial((atoms, factor) for atoms, factor in terms if factor % count).expr()
+    rest = Polynomial.of(offset).multiples_and_rest(count)[1].expr()
     is_aligned = rest.op == "dim" and divisor_of(rest.size) % count == 0 and _is_multiple(end, count)
     if is_aligned or (rest.number is not None and bits == 8):
         place = (
@@ -136,8 +135,8 @@ def in_whole_bytes(formula: Expr) -> Expr:
     MX types are widened by integer arithmetic, as not every back end knows them.
     """
 
-    def rebuilt(node: Expr, args: list[Expr]) -> Expr:
-        node = Expr(node.op, node.type, args, node.detail) if args else node
+    def widened(node: Expr) -> Expr:
+        args = node.args
         if node.op == "load" and bits_of(node.type) < 8:
             return _in_container(node, _WORD_BITS) or _in_container(node, 8) or node
         if node.op == "load" and node.type == _SCALE:
@@ -146,7 +145,7 @@ def in_whole_bytes(formula: Expr) -> Expr:
             return (_fp4 if args[0].type == _FP4 else _power_of_two)(args[0].args[0]).to(node.type)
         return node
 
-    return fold(formula, lambda node: node.operands, rebuilt)
+    return formula.transform(widened)
 
 
 def coarse(fine: Expr, factor: int) -> Expr:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.formula.expr import Expr, apply, constant
 from layout_passes.formula.polynomial import Polynomial, divide, normalized
-from layout_passes.ir.dag import fold
 
 _MAXIMA = ("arith.maxui", "arith.maxsi")
 _DIVISIONS = ("arith.divui", "arith.divsi", "arith.floordivsi")
@@ -41,8 +40,8 @@ class EqualSizes:
         return normalized(self._simplified(size))
 
     def _simplified(self, size: Expr) -> Expr:
-        def combine(node: Expr, args: list[Expr]) -> Expr:
-            node = Expr(node.op, node.type, args, node.detail) if args else node
+        def simpler(node: Expr) -> Expr:
+            args = node.args
             if node in self._values:
                 return self._simplified(self._values[node])
             if node.op in _MAXIMA and normalized(args[0]) == normalized(args[1]):
@@ -51,7 +50,7 @@ class EqualSizes:
                 return _as_type_of(node, exact)
             return node
 
-        return fold(size, lambda node: node.operands, combine)
+        return size.transform(simpler)
 
 
 def _as_type_of(integer: Expr, index: Expr) -> Expr:

@@ -17,7 +17,7 @@ from iree.compiler.dialects import arith, linalg
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.assumptions import known_facts
-from layout_passes.formula.expr import Expr, Source, Unsupported, apply, constant
+from layout_passes.formula.expr import Expr, Source, Unsupported, apply, constant, dim
 from layout_passes.formula.polynomial import DIVISIONS, delinearize, divide, divide_as_written, linearize
 from layout_passes.ir.dag import fold
 from layout_passes.ir.names import ARITHMETIC, BITCAST, GATHER, RESHAPES, SCORE_INDEX, SLICES
@@ -263,6 +263,10 @@ class Tracer:
             if name.startswith(("linalg.", "iree_linalg_ext.")):
                 return self.shape(init_of(value))
         raise Unsupported(f"the shape that comes from {name} is not known")
+
+    def axes(self, tensor: ir.Value, name: str) -> list[Expr]:
+        """A dimension for each of its axes, called `name0`, `name1` and so on."""
+        return [dim(f"{name}{axis}", size) for axis, size in enumerate(self.shape(tensor))]
 
     def slice_entries(self, op: ir.Operation) -> list[Indices]:
         """The offsets, sizes and strides of the slice that `op` loads, stores or extracts."""

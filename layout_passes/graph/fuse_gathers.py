@@ -14,7 +14,7 @@ from iree.compiler import ir
 
 from layout_passes.base import FunctionPass, walk
 from layout_passes.diagnostics import Diagnostic
-from layout_passes.formula.expr import Expr, Unsupported, dim
+from layout_passes.formula.expr import Expr, Unsupported
 from layout_passes.formula.trace import indexing_maps, loops_of
 from layout_passes.graph.dispatches import (
     attention_dispatches,
@@ -70,7 +70,7 @@ def _gathered(attention: ir.Operation, place: int) -> tuple[Expr, list[Expr]] | 
         query, own, result = (
             loops_of(indexing_maps(attention)[i]) for i in (0, place, first_init(attention))
         )
-        dims = [dim(f"operand{i}", size) for i, size in enumerate(tracer.shape(operand))]
+        dims = tracer.axes(operand, "operand")
         formula = tracer.element(operand, tuple(dims))
     except (Unsupported, RecursionError):
         return None

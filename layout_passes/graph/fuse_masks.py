@@ -15,7 +15,7 @@ from iree.compiler.dialects import flow
 
 from layout_passes.base import FunctionPass
 from layout_passes.diagnostics import Diagnostic
-from layout_passes.formula.expr import Expr, Unsupported, dim
+from layout_passes.formula.expr import Expr, Unsupported
 from layout_passes.formula.packing import with_plain_quotients
 from layout_passes.formula.polynomial import DIVISIONS, Polynomial, normalized
 from layout_passes.formula.trace import indexing_maps, loops_of
@@ -154,7 +154,7 @@ def traced_mask(attention: ir.Operation, tracer: HostTracer) -> Mask | None:
     mask = attention.operands[MASK]
     try:
         query, key, loops = (loops_of(indexing_maps(attention)[i]) for i in (0, 1, MASK))
-        dims = [dim(f"mask{i}", size) for i, size in enumerate(tracer.shape(mask))]
+        dims = tracer.axes(mask, "mask")
         rows, keys = (
             [each for each, loop in zip(dims, loops, strict=True) if loop in ours and loop not in theirs]
             for ours, theirs in ((query, key), (key, query))

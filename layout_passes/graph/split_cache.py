@@ -106,10 +106,7 @@ class SplitCache(FunctionPass):
         if attention.name == ATTENTION:
             return True
         tracer, starts = HostTracer(), list(attention.operands)[first_init(attention) :]
-        anywhere = ([dim(f"start{i}", size) for i, size in enumerate(tracer.shape(each))] for each in starts)
-        sums, peak, total = (
-            tracer.element(x, tuple(at)).number for x, at in zip(starts, anywhere, strict=True)
-        )
+        sums, peak, total = (tracer.element(x, tuple(tracer.axes(x, "start"))).number for x in starts)
         is_fresh = sums == total == 0 and peak == LOWEST
         return is_fresh and not self.old_kernels and KeySplit.of(attention) is None
 

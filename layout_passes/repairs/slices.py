@@ -17,7 +17,7 @@ from layout_passes.anchoring.loop_nest import LoopNest
 from layout_passes.base import FunctionPass, walk
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.emit import emit
-from layout_passes.formula.expr import Expr, Unsupported, dim
+from layout_passes.formula.expr import Expr, Unsupported
 from layout_passes.formula.trace import Indices, Tracer
 from layout_passes.graph.dispatches import tabulate
 from layout_passes.ir.builder import Builder
@@ -90,7 +90,7 @@ class MendReversals(FunctionPass):
         for view in self.affected(function):
             with view.location:
                 tracer = _WholeTracer()
-                dims = _axes(tracer, view.result)
+                dims = tuple(tracer.axes(view.result, "axis"))
                 places = tracer.through_slice(view, view.result.type, dims)
                 element = tracer.outside_element(view.operands[0], places)
                 replace_op(view, [tabulate(Builder.before(view), element, dims)])
@@ -150,10 +150,6 @@ def _has_stride(view: ir.Operation) -> bool:
     return view.name in SLICES and any(stride != 1 for stride in mixed_entries(view, "strides"))
 
 
-def _axes(tracer: Tracer, tensor: ir.Value) -> Indices:
-    return tuple(dim(f"axis{axis}", size) for axis, size in enumerate(tracer.shape(tensor)))
-
-
 def _read_by_index(view: ir.Operation) -> None:
     """Gives a gather from the whole binding to those that read all of the view."""
 
@@ -164,7 +160,7 @@ def _read_by_index(view: ir.Operation) -> None:
 
     if uses := [(use.owner, use.operand_number) for use in view.result.uses if reads_whole(use)]:
         tracer = _WholeTracer()
-        dims = _axes(tracer, view.result)
+        dims = tuple(tracer.axes(view.result, "axis"))
         gathered = tabulate(Builder.after(view), tracer.element(view.result, dims), dims)
         for user, position in uses:
             user.operands[position] = gathered

@@ -64,6 +64,9 @@ class Launch:
         configuration["llvm_func_attrs"] = ir.DictAttr.get(attributes)
         return replace(self, configuration=str(ir.DictAttr.get(configuration)))
 
+    def with_one_subgroup(self) -> Launch:
+        return replace(self, workgroup_size=(self.subgroup_size or 1, 1, 1))
+
     @property
     def thread_count(self) -> int | None:
         return math.prod(self.workgroup_size) if self.workgroup_size else None

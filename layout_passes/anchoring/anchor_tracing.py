@@ -9,7 +9,8 @@ from iree.compiler import ir
 
 from layout_passes.dialect.digits import Digits, digits_of, merged, regroup, split
 from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
-from layout_passes.ir.walking import defining_op, shape
+from layout_passes.ir.names import RESHAPES
+from layout_passes.ir.walking import defining_op, reassociation, shape
 
 __all__ = ["FREE", "FROM_LOOP", "AnchorTracer", "Reach", "carried", "relayed_operands"]
 
@@ -19,11 +20,13 @@ Dims = tuple[Digits | None, ...]
 _CASTS = frozenset(
     {"arith.extf", "arith.extsi", "arith.extui", "arith.truncf", "arith.trunci", "tensor.cast"}
 )
-_RESHAPES = frozenset({"vector.shape_cast", "vector.extract"})
-_REASSOCIATIONS = frozenset({"tensor.expand_shape", "tensor.collapse_shape"})
+_VECTOR_RESHAPES = frozenset({"vector.shape_cast", "vector.extract"})
+_REASSOCIATIONS = frozenset(RESHAPES)
 _TRANSPOSES = frozenset({"vector.transpose", "linalg.transpose"})
 _PACKS = frozenset({"linalg.pack", "linalg.unpack"})
-_RELAYS = _CASTS | _RESHAPES | _REASSOCIATIONS | _TRANSPOSES | _PACKS | {"tensor.pad", "vector.broadcast"}
+_RELAYS = (
+    _CASTS | _VECTOR_RESHAPES | _REASSOCIATIONS | _TRANSPOSES | _PACKS | {"tensor.pad", "vector.broadcast"}
+)
 # Ops that produce any part of their result in any lane, at no cost.
 _ANYWHERE = frozenset(
     {"arith.constant", "ub.poison", "vector.step", "vector.gather", "iree_vector_ext.transfer_gather"}
@@ -132,11 +135,11 @@ def carried(reach: Reach, op: ir.Operation, operand: ir.Value, forward: bool) ->
         dims = _permuted(reach.dims, order if forward else _inverse(order))
     elif op.name == "vector.broadcast":
         dims = _broadcast(reach.dims, shape(operand), shape(op.results[0]), forward)
-    elif op.name in _RESHAPES | _REASSOCIATIONS | _PACKS:
+    elif op.name in _VECTOR_RESHAPES | _REASSOCIATIONS | _PACKS:
         known = [digits for digits in reach.dims if digits is not None]
         if len(known) < len(reach.dims):
             dims = (None,) * len(to_shape)
-        elif op.name in _RESHAPES:
+        elif op.name in _VECTOR_RESHAPES:
             dims = regroup(known, to_shape)
         elif op.name in _REASSOCIATIONS:
             dims = _reassociated(known, op, to_shape)
@@ -163,7 +166,7 @@ def _broadcast(dims: Dims, small: Sequence[int | None], large: Sequence[int | No
 
 
 def _reassociated(dims: Sequence[Digits], op: ir.Operation, to_shape: Sequence[int | None]) -> Dims | None:
-    groups = [[index.value for index in group] for group in op.attributes["reassociation"]]
+    groups = reassociation(op)
     if not groups:
         return ((),) * len(to_shape)
     if len(to_shape) == len(groups):

@@ -8,6 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from layout_passes.anchoring.contraction import ContractionDims, IndexingMap
+from layout_passes.ir.names import SCAN
 from layout_passes.ir.walking import defining_op, element_bits, element_type, is_shaped, shape
 
 __all__ = [
@@ -24,7 +25,7 @@ __all__ = [
 INNER_TILED = "iree_codegen.inner_tiled"
 VECTOR_CONTRACT = "vector.contract"
 
-_SCAN, _ARG_COMPARE = "iree_linalg_ext.scan", "iree_linalg_ext.arg_compare"
+_ARG_COMPARE = "iree_linalg_ext.arg_compare"
 # All that an intrinsic does. IREE would drop any other op of the body without a word.
 _INTRINSIC_BODY = frozenset(
     {"arith.extf", "arith.extsi", "arith.mulf", "arith.muli", "arith.addf", "arith.addi", "linalg.yield"}
@@ -46,7 +47,7 @@ class LoopNest:
     def of(cls, op: ir.Operation) -> LoopNest | None:
         """None for an op of any other kind."""
         name = op.name
-        if name in (_SCAN, _ARG_COMPARE):
+        if name in (SCAN, _ARG_COMPARE):
             rank, reduced = len(shape(op.operands[0])), op.attributes["dimension"].value
             whole, rest = tuple(range(rank)), tuple(loop for loop in range(rank) if loop != reduced)
             maps = tuple(whole if len(shape(operand)) == rank else rest for operand in op.operands)

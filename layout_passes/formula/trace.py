@@ -30,6 +30,7 @@ from layout_passes.ir.walking import (
     is_splat,
     mixed,
     mixed_entries,
+    reassociation,
     segments,
     terminator,
 )
@@ -256,8 +257,8 @@ class Tracer:
                 return self.sizes(static, segments(op)[2])
             if name == "tensor.collapse_shape":
                 source = self.shape(op.operands[0])
-                groups = op.attributes["reassociation"]
-                return tuple(math.prod((source[i.value] for i in each), start=constant(1)) for each in groups)
+                groups = ([source[axis] for axis in group] for group in reassociation(op))
+                return tuple(math.prod(sizes, start=constant(1)) for sizes in groups)
             if name.startswith((*ARITHMETIC, "tensor.cast")):
                 return self.shape(next(operand for operand in op.operands if not _is_scalar(operand)))
             if name.startswith(("linalg.", "iree_linalg_ext.")):

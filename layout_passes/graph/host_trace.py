@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler import ir
 
+from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.expr import Expr, Unsupported, constant, relation_of
 from layout_passes.formula.polynomial import Polynomial, delinearize, divide, divide_at_run_time, linearize
 from layout_passes.formula.ranges import range_of
@@ -82,7 +83,7 @@ class HostTracer(Tracer):
             return self.element(stored[value.result_number], indices) if stored else None
         if op.name == "flow.tensor.splat":
             return self.scalar(operands[0])
-        if op.name == "flow.tensor.reshape":
+        if op.name == FLOW_RESHAPE:
             (source,), before, after = segments(op)
             flat = linearize(indices, self.sizes(value.type.shape, after))
             sizes = self.sizes(source.type.shape, before)

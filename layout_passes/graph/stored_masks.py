@@ -15,10 +15,8 @@ from layout_passes.formula.trace import Indices
 from layout_passes.graph.dispatches import declaration_of, has_user_config
 from layout_passes.graph.fuse_masks import has_mask, traced_mask
 from layout_passes.graph.host_trace import HostTracer, Tables
-from layout_passes.ir.names import ATTENTIONS, WORKGROUPS
+from layout_passes.ir.names import ATTENTIONS, FLOW_VIEWS, WORKGROUPS
 from layout_passes.ir.walking import defined_by, defining_op, element_bytes, ops_named
-
-_VIEWS = ("flow.tensor.reshape", "flow.tensor.bitcast", "flow.tensor.slice", "flow.tensor.clone")
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ def _computed_tensors(attention: ir.Operation) -> Iterator[ir.Value]:
             any(each in index.dims for index in read.args) for each in mask.plane
         ):
             tensor = read.detail.value
-            while view := defined_by(tensor, *_VIEWS):
+            while view := defined_by(tensor, *FLOW_VIEWS):
                 tensor = view.operands[0]
             if (maker := defining_op(tensor)) and _computes(maker):
                 yield tensor

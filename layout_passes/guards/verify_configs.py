@@ -20,7 +20,7 @@ from layout_passes.dialect.lowering_config import DERIVED_THREAD_CONFIG, Lowerin
 from layout_passes.guards import config_fit, config_reductions
 from layout_passes.guards.other_pipelines import other_config_problems, other_launch_problems
 from layout_passes.ir.kernel import KernelContext
-from layout_passes.ir.names import BUFFER_LOAD, BUFFER_STORE, DISPATCH_LOAD, DISPATCH_STORE
+from layout_passes.ir.names import BUFFER_LOAD, BUFFER_STORE, DISPATCH_LOAD, DISPATCH_STORE, SCAN
 from layout_passes.ir.walking import element_type
 
 __all__ = ["VerifyConfigs", "check_config"]
@@ -97,7 +97,7 @@ def _nest_problems(nest: LoopNest, attr: ir.Attribute, kernel: KernelContext) ->
         return
     if nest.op.name != "linalg.generic" and nest.op.name.startswith("linalg."):
         yield from config_reductions.unmasked_tile_problems(config, nest.op.name, nest.static_bounds())
-    if nest.op.name != "iree_linalg_ext.scan":
+    if nest.op.name != SCAN:
         yield from _sum_problems(config, sorted(nest.reductions))
 
 

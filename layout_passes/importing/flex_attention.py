@@ -34,7 +34,7 @@ from layout_passes.importing.torch_ops import (
     is_tensor,
     operator_name,
 )
-from layout_passes.ir.walking import body_of, ops_named, terminator, users
+from layout_passes.ir.walking import body_of, ops_named, symbol_name, terminator, users
 
 _SCALARS = {"score_mod": 1 + len(POSITIONS), "mask_mod": len(POSITIONS)}
 _READS_BLOCKS = (
@@ -63,7 +63,7 @@ class LegalizeFlexAttention(FunctionPass, Correction):
         names -= {call.attributes["callee"].value for call in ops_named(op, "func.call")}
         for function in functions(op):
             is_private = str(function.attributes.get("sym_visibility")) == '"private"'
-            if is_private and function.attributes["sym_name"].value in names:
+            if is_private and symbol_name(function) in names:
                 function.erase()
 
     def run_on_function(self, function: ir.Operation) -> Iterator[Diagnostic]:

@@ -32,6 +32,7 @@ from layout_passes.importing.torch_ops import (
     is_tensor,
     operator_name,
 )
+from layout_passes.ir.names import SCAN
 from layout_passes.ir.tensors import opaque
 from layout_passes.ir.walking import defining_op
 
@@ -190,7 +191,7 @@ def _is_repeated(step: ir.Operation) -> bool:
     parent = step.parent
     if parent.name == "linalg.generic":
         return bool((nest := LoopNest.of(parent)) and nest.reductions)
-    return parent.name in ("iree_linalg_ext.scan", "scf.for")
+    return parent.name in (SCAN, "scf.for")
 
 
 def _has_extreme_scalar(op: ir.Operation, type: ir.Type) -> bool:

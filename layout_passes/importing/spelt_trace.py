@@ -48,6 +48,7 @@ from layout_passes.ir.walking import (
     element_type,
     init_of,
     is_splat,
+    reassociation,
     users,
 )
 
@@ -140,7 +141,7 @@ class SpeltTracer(Tracer):
 
     def _regrouped(self, op: ir.Operation, indices: Indices) -> Iterator[Expr]:
         """Group by group, so that sizes which are equal but spelt differently are never compared."""
-        groups = [[each.value for each in group] for group in op.attributes["reassociation"]]
+        groups = reassociation(op)
         if op.name == "tensor.expand_shape":
             sizes = self.shape(op.result)
             yield from (linearize([indices[i] for i in g], [sizes[i] for i in g]) for g in groups)

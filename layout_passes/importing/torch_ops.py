@@ -12,7 +12,7 @@ from iree.compiler import ir
 from layout_passes.formula.expr import Unsupported
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.tensors import size_of, tensor_type
-from layout_passes.ir.walking import defined_by
+from layout_passes.ir.walking import attributes_of, defined_by
 from layout_passes.ir.walking import shape as shape_of
 
 SDPA = "torch.aten.scaled_dot_product_attention"
@@ -286,10 +286,8 @@ class TorchBuilder:
                 operands.append(operand if converted == items else self.tensors(converted))
         changed = [Tensor.of(old) for old in op.results if dtype_of(old) in dtypes]
         types = {old.value: torch_type(old.shape, dtypes[old.dtype]) for old in changed}
-        attributes = {name: op.attributes[name] for name in op.attributes}
-        copy = self.builder.op(
-            op.name, [types.get(old, old.type) for old in op.results], operands, attributes
-        )
+        results = [types.get(old, old.type) for old in op.results]
+        copy = self.builder.op(op.name, results, operands, attributes_of(op))
         for old, new in zip(op.results, copy.results, strict=True):
             old.replace_all_uses_with(
                 self.converted(Tensor.of(new), Tensor.of(old).dtype).value if old in types else new

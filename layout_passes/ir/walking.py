@@ -44,6 +44,19 @@ def ops_named(root: ir.Operation | ir.OpView | ir.Module, *names: str) -> list[i
     return [op for op in walk(root) if op.name in names]
 
 
+def symbol_name(op: ir.Operation) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def attributes_of(op: ir.Operation) -> dict[str, ir.Attribute]:
+    return {name: op.attributes[name] for name in op.attributes}
+
+
+def reassociation(reshape: ir.Operation) -> list[list[int]]:
+    """For each axis of the tensor with fewer, the axes of the other that it stands for."""
+    return [[axis.value for axis in group] for group in reshape.attributes["reassociation"]]
+
+
 def segments(op: ir.Operation, operands: Iterable[Any] | None = None) -> list[list[Any]]:
     """The operands of an op with `operandSegmentSizes`, or what stands for each, group by group."""
     remaining = iter(op.operands if operands is None else operands)

@@ -15,18 +15,15 @@ from iree.compiler import ir
 
 from layout_passes.base import FunctionPass, walk
 from layout_passes.diagnostics import Diagnostic
-from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.graph.new_dispatch import NewDispatch, give_workloads
 from layout_passes.ir.builder import Builder
-from layout_passes.ir.names import WORKGROUPS
+from layout_passes.ir.names import FLOW_RENAMINGS, FLOW_VIEWS, WORKGROUPS
 from layout_passes.ir.walking import children, defined_by, is_shaped, ops_named, segments, shape, users
 
 __all__ = ["KeepArguments"]
 
 _IMPORT, _ALIAS, _BARRIER = "hal.tensor.import", "hal.tensor.alias", "util.optimization_barrier"
 _UPDATE = "flow.tensor.update"
-_RENAMINGS = (FLOW_RESHAPE, "flow.tensor.bitcast")
-_VIEWS = (*_RENAMINGS, "flow.tensor.slice", "flow.tensor.clone")  # IREE may make no copy for these.
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ def _save_if_given_out(imported: ir.Operation) -> bool:
     aliases = [op for op in users(buffer) if op.name == _ALIAS]
 
     def gives_out(op: ir.Operation) -> bool:
-        ends = _readers(op.result) if op.name in _VIEWS else [op]
+        ends = _readers(op.result) if op.name in FLOW_VIEWS else [op]
         return any(end.name.startswith("hal.tensor.") and end not in aliases for end in ends)
 
     uses = [(use.owner.operation, use.operand_number) for use in argument.uses]
@@ -105,12 +102,12 @@ def _barrier(before: ir.Operation, value: ir.Value) -> ir.Value:
 
 def _readers(tensor: ir.Value) -> Iterator[ir.Operation]:
     for user in users(tensor):
-        yield from _readers(user.result) if user.name in _VIEWS else [user]
+        yield from _readers(user.result) if user.name in FLOW_VIEWS else [user]
 
 
 def _is_updated_in_place(value: ir.Value, argument: ir.Value) -> bool:
     """IREE orders such updates itself, and they write only what changes."""
-    while op := defined_by(value, *_RENAMINGS, _UPDATE, WORKGROUPS):
+    while op := defined_by(value, *FLOW_RENAMINGS, _UPDATE, WORKGROUPS):
         if op.name != WORKGROUPS:
             value = op.operands[0]
             continue

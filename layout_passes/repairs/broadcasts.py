@@ -20,7 +20,7 @@ from layout_passes.diagnostics import Diagnostic
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import DISPATCHES, RESHAPES
 from layout_passes.ir.tensors import dynamic_sizes, opaque
-from layout_passes.ir.walking import body_of, children, defining_op, shape
+from layout_passes.ir.walking import body_of, children, defining_op, reassociation, shape
 from layout_passes.repairs.several_results import broadcasts_of_accumulations
 
 
@@ -64,11 +64,11 @@ def _is_partly_broadcast(tensor: ir.Value, axes: set[int]) -> bool:
     while axes and (op := defining_op(tensor)) is not None:
         axes = {axis for axis in axes if shape(tensor)[axis] != 1}
         if op.name in RESHAPES:
-            groups = [{axis.value for axis in group} for group in op.attributes["reassociation"]]
+            groups = reassociation(op)
             if op.name == "tensor.collapse_shape":
                 axes = {axis for number in axes for axis in groups[number]}
             else:
-                axes = {number for number, group in enumerate(groups) if group & axes}
+                axes = {number for number, group in enumerate(groups) if axes.intersection(group)}
         elif (nest := LoopNest.of(op)) and _only_moves(nest):
             loops = {nest.maps[1][axis] for axis in axes}
             kept = {axis for axis, loop in enumerate(nest.maps[0]) if loop in loops}

@@ -7,12 +7,11 @@ IREE launches a second subgroup, which can read a zero and store a wrong total.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from iree.compiler import ir
 
-from layout_passes.base import walk
 from layout_passes.dialect.launch import Launch
+from layout_passes.ir.names import SCAN
+from layout_passes.ir.walking import ops_named
 
 _DISTRIBUTE = "#iree_gpu.pipeline<Distribute>"
 
@@ -22,5 +21,4 @@ def launch_without_race(function: ir.Operation) -> Launch | None:
     launch = Launch.of(function)
     if launch is None or launch.pipeline != _DISTRIBUTE or (launch.subgroup_count or 1) == 1:
         return None
-    has_scan = any(op.name == "iree_linalg_ext.scan" for op in walk(function))
-    return replace(launch, workgroup_size=(launch.subgroup_size or 1, 1, 1)) if has_scan else None
+    return launch.with_one_subgroup() if ops_named(function, SCAN) else None

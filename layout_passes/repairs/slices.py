@@ -21,7 +21,7 @@ from layout_passes.formula.expr import Expr, Unsupported
 from layout_passes.formula.trace import Indices, Tracer
 from layout_passes.graph.dispatches import tabulate
 from layout_passes.ir.builder import Builder
-from layout_passes.ir.names import DISPATCH_LOAD, DISPATCH_STORE, GATHER, RESHAPES, SLICES
+from layout_passes.ir.names import DISPATCH_LOAD, DISPATCH_STORE, GATHER, MAP_STORE, RESHAPES, SLICES
 from layout_passes.ir.rewriting import erase_unused, replace_op
 from layout_passes.ir.walking import (
     body_of,
@@ -233,7 +233,7 @@ def _read_whole(extract: ir.Operation) -> None:
 def _write_by_index(store: ir.Operation) -> None:
     builder, value = Builder.before(store), store.operands[0]
     whole = _on_whole(builder, store).result
-    scatter = builder.op("iree_linalg_ext.map_store", [whole.type], [value, whole], regions=1)
+    scatter = builder.op(MAP_STORE, [whole.type], [value, whole], regions=1)
     with builder.inside(scatter.regions[0], ["index"] * value.type.rank) as indices:
         tracer = _WholeTracer()
         places = tracer.through_slice(store, value.type, tuple(map(tracer.scalar, indices)))

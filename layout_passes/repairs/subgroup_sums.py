@@ -39,5 +39,4 @@ def keep_to_one_subgroup(function: ir.Operation, attention: AttentionLoops) -> N
     tiles = LoweringConfig.from_attr(op.attributes["lowering_config"])
     shorter = (size // subgroups.get(loop, 1) for loop, size in enumerate(tiles.partial_reduction or ()))
     op.attributes["lowering_config"] = replace(tiles, partial_reduction=tuple(shorter)).to_attr()
-    one_subgroup = replace(launch, workgroup_size=(launch.subgroup_size or 1, 1, 1))
-    function.attributes["translation_info"] = one_subgroup.to_attr()
+    function.attributes["translation_info"] = launch.with_one_subgroup().to_attr()

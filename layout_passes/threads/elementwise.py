@@ -14,7 +14,7 @@ from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.dag import fold
-from layout_passes.ir.walking import body_of, children, element_type
+from layout_passes.ir.walking import attributes_of, body_of, children, element_type
 from layout_passes.isa.traffic import Elements
 from layout_passes.threads.cross_lane import Combine, Undistributable, across_lanes, lane_masks
 from layout_passes.threads.registers import Registers, Thread, natural_fragments
@@ -49,12 +49,7 @@ class Body:
         *ops, terminator = children(body_of(op))
         self.yielded = terminator.operands[0]
         self.definitions = {
-            inner.result: (
-                inner.name,
-                list(inner.operands),
-                {name: inner.attributes[name] for name in inner.attributes},
-            )
-            for inner in ops
+            inner.result: (inner.name, list(inner.operands), attributes_of(inner)) for inner in ops
         }
 
     def grouping(self) -> list[Elements]:

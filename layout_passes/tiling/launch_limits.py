@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import cf
 
-from layout_passes.base import walk
 from layout_passes.dialect.hardware import Hardware, bits_of
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, Unsupported, apply, both, compare, constant, select
@@ -23,7 +22,8 @@ from layout_passes.formula.ranges import range_of
 from layout_passes.formula.structure import Structure, strided_part
 from layout_passes.formula.trace import Tracer
 from layout_passes.ir.builder import Builder
-from layout_passes.ir.names import ORDINAL
+from layout_passes.ir.executables import entry_point, host_ops_named, variant_of
+from layout_passes.ir.names import ASSUME, ORDINAL
 from layout_passes.ir.rewriting import clone_ops
 from layout_passes.ir.walking import body_of, defining_op, producers_in, segments
 from layout_passes.planning.limits import LONGEST_PLANE, MOST_STEPS, TILE_REACH
@@ -171,7 +171,7 @@ class _ArgumentTracer(Tracer):
 
     def outside_scalar(self, value: ir.Value) -> Expr:
         op = defining_op(value)
-        if op is not None and op.name in (ORDINAL, "util.assume.int"):
+        if op is not None and op.name in (ORDINAL, ASSUME):
             return self.scalar(op.operands[value.result_number])
         if op is None or op.name != "hal.interface.constant.load":
             raise Unsupported(f"a size or stride comes from {op.name if op else 'an argument'}")
@@ -182,19 +182,17 @@ def check_at_launch(module: ir.Operation, limits: Mapping[tuple[str, str, str], 
     """Makes the host test `limits`, given by executable, variant and kernel name, before each launch."""
     if not any(limits.values()):
         return
-    hosts = (op for op in body_of(module) if op.operation.name != "hal.executable")
-    for launch in (op for host in hosts for op in walk(host) if op.name == "stream.cmd.dispatch"):
-        for entry_point in launch.attributes["entry_points"]:
-            if of_kernel := limits.get(key := tuple(entry_point.value)):
+    for launch in host_ops_named(module, "stream.cmd.dispatch"):
+        for symbol in launch.attributes["entry_points"]:
+            if of_kernel := limits.get(key := tuple(symbol.value)):
                 with launch.location:
                     _check(launch, key[-1], of_kernel)
 
 
 def check_launches_of(function: ir.Operation, limits: Sequence[Limit]) -> None:
     """`check_at_launch` for one kernel, which need not be in an executable."""
-    if (variant := function.parent.parent) is not None and variant.name == "hal.executable.variant":
-        key = tuple(each.attributes["sym_name"].value for each in (variant.parent, variant, function))
-        check_at_launch(variant.parent.parent, {key: limits})
+    if (variant := variant_of(function)) is not None:
+        check_at_launch(variant.parent.parent, {entry_point(variant, function): limits})
 
 
 def _check(launch: ir.Operation, kernel: str, limits: Sequence[Limit]) -> None:

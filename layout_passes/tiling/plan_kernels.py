@@ -25,7 +25,7 @@ from layout_passes.formula.structure import Structure, structure_of, swapped_str
 from layout_passes.guards.planned_kernel import is_product
 from layout_passes.ir.kernel import KernelContext
 from layout_passes.ir.names import SUBSPAN
-from layout_passes.ir.walking import ops_named
+from layout_passes.ir.walking import ops_named, symbol_name
 from layout_passes.planning.legality import plan_mistakes
 from layout_passes.planning.plan import Plan
 from layout_passes.planning.plan_file import PlanFile, read_plans
@@ -102,7 +102,7 @@ class Tileable:
         problem = self.structure_for(plan).problem
         if mistakes := plan_mistakes(problem, plan, self.hardware):
             note = Diagnostic("note", origin, 0, 0, "the plan is from this file")
-            name = self.function.attributes["sym_name"].value
+            name = symbol_name(self.function)
             raise LayoutError(
                 Diagnostic.at(self.location, f"in the plan for '{name}', {each}", [note]) for each in mistakes
             )
@@ -126,7 +126,7 @@ class Tileable:
 def unused_plans(names: Iterable[tuple[str, str]], program: ir.Operation, file: str) -> Iterator[Diagnostic]:
     """An error for each name and architecture in a plan file that no kernel has."""
     present = {
-        (function.attributes["sym_name"].value, target.arch)
+        (symbol_name(function), target.arch)
         for function in functions(program)
         if (target := target_of(function)) and target.arch in HARDWARE
         if (PLANNED in function.attributes and any(map(is_product, walk(function))))
@@ -180,7 +180,7 @@ class PlanKernels(FunctionPass):
 
     def _decide(self, tileable: Tileable) -> Decision:
         plans = read_plans(self.plan) if self.plan else PlanFile()
-        if given := plans.plan_for(tileable.function.attributes["sym_name"].value, tileable.hardware.arch):
+        if given := plans.plan_for(symbol_name(tileable.function), tileable.hardware.arch):
             return tileable.accept(given, self.plan)
         if self.kernel not in ("auto", "mma", "tile"):
             raise NoPlan(f"kernel is '{self.kernel}', but must be auto, mma or tile")

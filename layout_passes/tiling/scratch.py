@@ -13,8 +13,9 @@ from iree.compiler.dialects import stream
 from layout_passes.base import functions, walk
 from layout_passes.dialect.global_ops import ScratchOp
 from layout_passes.ir.builder import Builder
+from layout_passes.ir.executables import entry_point, exports_of, host_ops_named, variant_of
 from layout_passes.ir.names import SUBSPAN
-from layout_passes.ir.walking import body_of, ops_named, segments
+from layout_passes.ir.walking import attributes_of, body_of, ops_named, segments, symbol_name
 from layout_passes.isa.tma import MAP_BYTES
 
 __all__ = ["add_scratch", "provide_scratch"]
@@ -42,27 +43,22 @@ def _set_layout(function: ir.Operation, layout: ir.Attribute) -> None:
 
 def provide_scratch(function: ir.Operation) -> None:
     """If the kernel has scratch, tells its executable, and makes the host program pass it."""
-    found, variant = ScratchOp.among(walk(function)), function.parent.parent
-    if not found or variant is None or variant.name != "hal.executable.variant":
+    found, variant = ScratchOp.among(walk(function)), variant_of(function)
+    if not found or variant is None:
         return
-    binding, name, executable = found[0].binding, _name(function), variant.parent
+    binding, executable = found[0].binding, variant.parent
     layout = binding.owner.attributes["layout"]
     # One launch serves every variant, so they all take the binding.
-    for export in (op for op in ops_named(executable, "hal.executable.export") if _name(op) == name):
+    for export in exports_of(function, executable):
         export.attributes["layout"] = layout
-    for sibling in (each for each in functions(executable) if _name(each) == name):
+    for sibling in (each for each in functions(executable) if symbol_name(each) == symbol_name(function)):
         _set_layout(sibling, layout)
-    entry_point = [_name(executable), _name(variant), name]
-    hosts = [op for op in body_of(executable.parent) if op.operation.name != "hal.executable"]
-    for region in (op for host in hosts for op in ops_named(host, "stream.cmd.execute")):
+    names = list(entry_point(variant, function))
+    for region in host_ops_named(executable.parent, "stream.cmd.execute"):
         launches = ops_named(region, "stream.cmd.dispatch")
-        if ours := [op for op in launches if entry_point in (e.value for e in op.attributes["entry_points"])]:
+        if ours := [op for op in launches if names in (e.value for e in op.attributes["entry_points"])]:
             with region.location:
                 _allocate_around(region, ours, math.prod(binding.type.shape))
-
-
-def _name(symbol: ir.Operation) -> str:
-    return str(symbol.attributes["sym_name"].value)
 
 
 def _allocate_around(region: ir.Operation, launches: list[ir.Operation], size: int) -> None:
@@ -82,18 +78,14 @@ def _allocate_around(region: ir.Operation, launches: list[ir.Operation], size: i
         added = inner, total, builder.constant(place * size, "index"), builder.constant(size, "index")
         groups = [workload, uniforms, *([*old, new] for old, new in zip(bindings, added, strict=True))]
         accesses = [*launch.attributes["resource_accesses"], builder.attribute(f"{_READ_AND_WRITE} : i32")]
-        attributes = _attributes(launch) | {"resource_accesses": ir.ArrayAttr.get(accesses)}
+        attributes = attributes_of(launch) | {"resource_accesses": ir.ArrayAttr.get(accesses)}
         Builder.before(launch).grouped(launch.name, [], groups, attributes)
         launch.erase()
     groups = [[*resources, room], [*sizes, total], [ready]]
-    widened = builder.grouped(region.name, [timepoint], groups, _attributes(region), regions=1)
+    widened = builder.grouped(region.name, [timepoint], groups, attributes_of(region), regions=1)
     body_of(region).append_to(widened.regions[0])
     freed = builder.make(
         stream.ResourceDeallocaOp, room, total, await_timepoint=widened.result, affinity=affinity
     )
     region.result.replace_all_uses_with(freed.result)
     region.erase()
-
-
-def _attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
-    return {name: op.attributes[name] for name in op.attributes}

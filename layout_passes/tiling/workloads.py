@@ -16,12 +16,12 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from layout_passes.base import functions
+from layout_passes.ir.executables import exports_of, variant_of
 from layout_passes.ir.names import ORDINAL
-from layout_passes.ir.walking import children, ops_named
+from layout_passes.ir.walking import ops_named
 
 _NOTED = "layout_passes.ordinal"
 _COUNT = "iree_tensor_ext.dispatch.workgroup_count_from_slice"
-_VARIANT = "hal.executable.variant"
 
 
 def note_ordinals(module: ir.Operation) -> None:
@@ -47,15 +47,9 @@ def has_lost_ordinals(kernel: ir.Operation) -> bool:
 
 def _is_renumbered(kernel: ir.Operation) -> bool:
     """Repeats do no harm if they come last, and all repeat the first size."""
-    variant = kernel.parent and kernel.parent.parent
-    if variant is None or variant.name != _VARIANT:
-        return False
-    for export in children(variant.regions[0].blocks[0]):
-        if (
-            export.name == "hal.executable.export"
-            and export.attributes["sym_name"] == kernel.attributes["sym_name"]
-        ):
-            for count in ops_named(export, _COUNT):
-                sizes, distinct = list(count.operands), list(dict.fromkeys(count.operands))
-                return sizes != distinct + distinct[:1] * (len(sizes) - len(distinct))
+    variant = variant_of(kernel)
+    for export in exports_of(kernel, variant) if variant is not None else ():
+        for count in ops_named(export, _COUNT):
+            sizes, distinct = list(count.operands), list(dict.fromkeys(count.operands))
+            return sizes != distinct + distinct[:1] * (len(sizes) - len(distinct))
     return False

@@ -13,6 +13,8 @@ from layout_passes.base import functions, walk
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.dialect.launch import PLANNED
 from layout_passes.dialect.to_layout import TO_LAYOUT
+from layout_passes.ir.executables import entry_point
+from layout_passes.ir.walking import symbol_name
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,12 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return _symbol(self.function)
+        return symbol_name(self.function)
 
     @property
     def key(self) -> tuple[str, str, str]:
         """Tells kernels apart, and stays the same across a cut."""
-        return _symbol(self.executable), _symbol(self.variant), self.name
+        return entry_point(self.variant, self.function)
 
     @property
     def is_planned(self) -> bool:
@@ -128,7 +130,3 @@ def _scratch_module() -> Iterator[tuple[ir.Operation, ir.Operation]]:
 
 def _children(op: ir.Operation) -> list[ir.Operation]:
     return [child.operation for region in op.regions for block in region.blocks for child in block.operations]
-
-
-def _symbol(op: ir.Operation) -> str:
-    return str(ir.StringAttr(op.attributes["sym_name"]).value)

@@ -21,7 +21,7 @@ from layout_passes.graph.stored_masks import WarnStoredMasks
 from layout_passes.guards.verify_layouts import VerifyLayouts
 from layout_passes.importing.torch_ops import operator_name
 from layout_passes.ir.kernel import KernelContext
-from layout_passes.ir.names import ATTENTION, ATTENTIONS, ONLINE_ATTENTION, REGION
+from layout_passes.ir.names import ATTENTIONS, ONLINE_ATTENTION, REGION
 from layout_passes.ir.walking import ops_named
 from layout_passes.pipelines.driver.compilation import Compilation
 from layout_passes.pipelines.driver.irees_configs import bars_of
@@ -82,7 +82,7 @@ def pin_score_indices(compilation: Compilation) -> None:
 
 
 def rewrite_graph(compilation: Compilation) -> None:
-    attention = [op for op in walk(compilation.module) if op.name in (ATTENTION, ONLINE_ATTENTION)]
+    attention = ops_named(compilation.module, *ATTENTIONS)
     if attention and compilation.spec_mentions("attention"):
         message = (
             "the tuning spec names attention ops, so their dispatches stay as IREE formed them, for it "
@@ -171,7 +171,7 @@ def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
                 "error",
                 f"cannot be planned as asked, because {reason}; drop --plan, --kernel and --intrinsic",
             )
-        elif op.name in (ATTENTION, ONLINE_ATTENTION):
+        elif op.name in ATTENTIONS:
             say("warning", f"keeps IREE's config, and may miss the matrix cores, because {reason}")
         elif (hardware := KernelContext.of(kernel.function).hardware) and hardware.is_timed:
             say("warning", f"keeps IREE's config, which is slower, as {reason}")

@@ -17,7 +17,7 @@ from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.key_split import KeySplit
 from layout_passes.dialect.lowering_config import LoweringConfig, MalformedConfig
 from layout_passes.formula.main_op import main_op
-from layout_passes.ir.names import ATTENTION, ONLINE_ATTENTION
+from layout_passes.ir.names import ATTENTIONS
 from layout_passes.ir.walking import element_type, shape
 from layout_passes.pipelines.explaining.model import Contraction, NamedIntrinsic, Sizes
 
@@ -55,7 +55,7 @@ def whole_contractions(function: ir.Operation) -> tuple[Contraction, ...]:
     found: list[Contraction] = []
     main = main_op(function)
     for op in walk(function):
-        if op.name in (ATTENTION, ONLINE_ATTENTION):
+        if op.name in ATTENTIONS:
             found += _of_attention(op)
         elif (nest := LoopNest.of(op)) and (nest.dims or (main is not None and op == main)):
             found.append(_of_product(nest))

@@ -19,7 +19,7 @@ from layout_passes.dialect.to_layout import TO_LAYOUT, Anchor
 from layout_passes.guards.planned_kernel import PlannedKernel, anchors_of, anchors_on, layout_of
 from layout_passes.guards.roles import in_place_read
 from layout_passes.ir.kernel import KernelContext
-from layout_passes.ir.walking import element_type, users
+from layout_passes.ir.walking import element_type, symbol_name, users
 from layout_passes.isa import BULK_COPY, READS
 from layout_passes.pipelines.explaining.model import (
     BufferReport,
@@ -42,7 +42,7 @@ def read_launch(function: ir.Operation, arch: str | None = None) -> KernelReport
     found = KernelContext.of(function)
     launch, hardware = found.launch or Launch(), found.hardware
     return KernelReport(
-        name=function.attributes["sym_name"].value,
+        name=symbol_name(function),
         location=location_of(function),
         target=found.target.arch if found.target else arch,
         pipeline=found.launch.pipeline_name if found.launch else None,

@@ -16,9 +16,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from layout_passes.dialect.nested_layout import NestedLayout
+from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa.traffic import VECTOR_BYTES
 
-__all__ = ["TileCopy", "copiers"]
+__all__ = ["TileCopy", "copiers", "halvings"]
 
 
 def copiers(shape: tuple[int, ...], subgroups: int, producers: int) -> int:
@@ -48,6 +49,10 @@ class TileCopy:
         """The cheapest way to deal out such blocks."""
         return _layout(self, width, depth)
 
+    def plain_buffer(self) -> SharedLayout:
+        """Its rows as they lie in global memory, with no padding or swizzle."""
+        return SharedLayout.plain(self.shape, self.element_bytes, self.minor)
+
 
 @dataclass(frozen=True, order=True)
 class _Deal:
@@ -64,7 +69,7 @@ class _Deal:
 def _deals(copy: TileCopy, width: int, depth: int) -> Iterator[_Deal]:
     size, lanes, subgroups = copy.element_bytes, copy.lanes, copy.subgroups
     runs, rows = copy.shape[copy.minor] // width, copy.shape[1 - copy.minor] // depth
-    for across in {*_halvings(lanes), min(runs, lanes)}:
+    for across in {*halvings(lanes), min(runs, lanes)}:
         for side_by_side in (n for n in (1, 2, 4) if subgroups % n == 0):
             rows_at_once = lanes // across * subgroups // side_by_side
             repeats = -(-runs // (across * side_by_side)), -(-rows // rows_at_once)
@@ -83,7 +88,7 @@ def _deals(copy: TileCopy, width: int, depth: int) -> Iterator[_Deal]:
 
 @functools.lru_cache(maxsize=4096)
 def _best_block(copy: TileCopy, widest: int, deepest: int) -> tuple[int, int]:
-    widths, depths = _halvings(widest)[: 3 if deepest > 1 else 2], _halvings(deepest)[:2]
+    widths, depths = halvings(widest)[: 3 if deepest > 1 else 2], halvings(deepest)[:2]
     deals = [each for w in widths for d in depths if copy.takes(w, d) for each in _deals(copy, w, d)]
     if not deals:
         return _best_block(copy, max(1, widest // 4), max(1, deepest // 4))
@@ -107,5 +112,6 @@ def _layout(copy: TileCopy, width: int, depth: int) -> NestedLayout:
     return layout if copy.minor == 1 else layout.project((1, 0))
 
 
-def _halvings(number: int) -> list[int]:
+def halvings(number: int) -> list[int]:
+    """The powers of two up to `number`, the largest first."""
     return [1 << power for power in reversed(range(number.bit_length()))]

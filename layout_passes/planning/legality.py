@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.lowering_config import MalformedConfig
-from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa import COPY_PATHS, PLAIN_COPY, PLAIN_READ, copy_paths_of, family_of, reads_of
 from layout_passes.isa.traffic import VECTOR_BYTES
 from layout_passes.planning.candidates import intrinsics_for, is_transposed, k_step, whole_size
@@ -165,7 +164,7 @@ def _transfer_mistake(
             f"only an operand that streams may have more copies than one, up to {MOST_COPIES}, and only one "
             "that stays may be reread"
         )
-    shared = transfer.shared or SharedLayout.plain(copy.shape, copy.element_bytes, copy.minor)
+    shared = transfer.shared or copy.plain_buffer()
     if (shared.shape, shared.element_bytes) != (copy.shape, copy.element_bytes):
         return (
             f"the shared layout must have the shape {list(copy.shape)} and {copy.element_bytes} element_bytes"

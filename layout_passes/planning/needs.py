@@ -12,7 +12,7 @@ from layout_passes.dialect.shared_layout import BUFFER_ALIGNMENT
 from layout_passes.isa import COPY_PATHS, family_of
 from layout_passes.planning.bank_conflicts import MOST_PADDING
 from layout_passes.planning.copy_layouts import TileCopy
-from layout_passes.planning.plan import TWIN, Plan, Transfer, roles_of, round_up
+from layout_passes.planning.plan import TWIN, Plan, Transfer, roles_and_transfers, round_up
 from layout_passes.planning.problem import ONE, ROWS, STREAM, Problem, Product, Role, Tile
 from layout_passes.planning.role_transfers import has_direct_mask, shared_bytes_with_roles
 from layout_passes.planning.transfers import copy_of
@@ -70,7 +70,7 @@ def needs_of(problem: Problem, plan: Plan, hardware: Hardware) -> Needs:
     fragments = [
         _add_product(needs, problem, index, plan, hardware) for index in range(len(problem.products))
     ]
-    for role, transfer in zip(roles_of(problem, plan), plan.transfers, strict=True):
+    for role, transfer in roles_and_transfers(problem, plan):
         _add_transfer(needs, role, transfer, plan, hardware)
     needs.passing += max(fragments)
     if plan.producers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -203,6 +204,11 @@ class Plan:
         """How many workgroups the register allocator is asked to leave room for, on one unit."""
         return -(-self.subgroups_per_simd * hardware.simds // self.all_subgroups)
 
+    def shared_room(self, hardware: Hardware) -> int:
+        """The bytes of shared memory that each of those may take."""
+        of_unit = hardware.shared_bytes_per_unit // self.resident(hardware) - hardware.shared_bytes_reserved
+        return min(hardware.shared_bytes_per_workgroup, of_unit)
+
     def workgroups(self, problem: Problem) -> int:
         """The size of the grid, with typical values for dynamic sizes."""
         split = (ROWS, *problem.columns)
@@ -281,6 +287,10 @@ def _as_stored(layout: NestedLayout, role: Role) -> NestedLayout:
 def roles_of(problem: Problem, plan: Plan) -> tuple[Role, ...]:
     """Those that the plan has a transfer for, in that order."""
     return problem.roles + problem.input_roles * plan.stage_inputs
+
+
+def roles_and_transfers(problem: Problem, plan: Plan) -> Iterator[tuple[Role, Transfer]]:
+    return zip(roles_of(problem, plan), plan.transfers, strict=True)
 
 
 def fragment_of(problem: Problem, plan: Plan, role: Role) -> NestedLayout:

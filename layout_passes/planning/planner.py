@@ -223,10 +223,7 @@ class _Ranking:
             plan = spelt_out(problem, form, hardware)
             needs = needs_of(problem, plan, hardware)
             needs.held += self.spare
-            of_unit = (
-                hardware.shared_bytes_per_unit // plan.resident(hardware) - hardware.shared_bytes_reserved
-            )
-            fits = needs.shared_bytes(plan) <= min(hardware.shared_bytes_per_workgroup, of_unit)
+            fits = needs.shared_bytes(plan) <= plan.shared_room(hardware)
             if fits and needs.registers(plan) <= _register_limit(plan, hardware):
                 yield Candidate(plan, _model_for(problem, plan)(problem, plan, hardware, needs))
 

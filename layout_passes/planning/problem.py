@@ -64,9 +64,6 @@ class Extent:
     def typical(self) -> int:
         return self.size if self.size is not None else min(self.guess, self.largest or self.guess)
 
-    def is_multiple_of(self, tile: int) -> bool:
-        return (self.divisor if self.size is None else self.size) % tile == 0
-
 
 @dataclass(frozen=True)
 class Packing:
@@ -86,9 +83,7 @@ class Tile:
     minor: int = 1
     run: int = 1
     is_copy: bool = True  # False if it is computed from what is loaded.
-    is_plane: bool = (
-        False  # Whether it is a copy whose strides are not negative, and the same in every batch.
-    )
+    is_plane: bool = False  # Whether it is a copy with strides that are not negative, nor vary by batch.
     packing: Packing | None = None
     page: tuple[int, ...] | None = None  # If it is strided only within pages: their shape, 0 for no limit.
 
@@ -169,9 +164,7 @@ class Problem:
     result_work: int = 0  # The instructions between a matmul's sum and what it stores.
     result_input_bytes: int = 0  # What those load for each sum, such as a residual.
     is_swapped: bool = False  # Whether a matmul's rows are those of its second operand.
-    has_score_function: bool = (
-        False  # Whether a softmax's scores pass through a tanh, a distance or the like.
-    )
+    has_score_function: bool = False  # Whether the scores pass through a tanh, a distance or the like.
     is_ragged: bool = False  # Whether each batch entry reads the length of its stream from memory.
 
     def extent(self, name: str) -> Extent:

@@ -13,7 +13,7 @@ from layout_passes.dialect.hardware import Hardware
 from layout_passes.isa import COPY_PATHS
 from layout_passes.planning.cost import Estimate, blend, growth_of, steps_of
 from layout_passes.planning.needs import Needs
-from layout_passes.planning.plan import Plan, roles_of
+from layout_passes.planning.plan import Plan, roles_and_transfers
 from layout_passes.planning.problem import ROWS, STREAM, Problem
 from layout_passes.planning.role_transfers import has_direct_mask, lane_accesses
 
@@ -49,7 +49,7 @@ def estimate_with_roles(problem: Problem, plan: Plan, hardware: Hardware, needs:
     groups = plan.subgroups // hardware.simds * resident
     sizes = {"streams": 0.0, "stays": 0.0, "result": 0.0}
     by_lanes, split, is_mask_direct = 0.0, 0.0, has_direct_mask(problem, plan)
-    for role, transfer in zip(roles_of(problem, plan), plan.transfers, strict=True):
+    for role, transfer in roles_and_transfers(problem, plan):
         size = math.prod(map(plan.tile, role.tile.dims)) * role.tile.element_bytes
         sizes[role.kind] += size * (_DIRECT_STORES if role.kind == "result" and not transfer.is_bulk else 1)
         if role.kind == "streams" and (loads := lane_accesses(role, transfer, plan)):

@@ -10,7 +10,16 @@ from layout_passes.isa import BULK_COPY, IN_PLACE, family_of
 from layout_passes.isa.hopper import MOST_CONSUMERS, WARPGROUP, RegisterSplit
 from layout_passes.isa.tma import store_obstacle
 from layout_passes.isa.wgmma import layouts_obstacle
-from layout_passes.planning.plan import DIRECT, TWIN, Plan, Transfer, anchor_of, layouts_of, roles_of
+from layout_passes.planning.plan import (
+    DIRECT,
+    TWIN,
+    Plan,
+    Transfer,
+    anchor_of,
+    layouts_of,
+    roles_and_transfers,
+    roles_of,
+)
 from layout_passes.planning.problem import Problem, Role
 from layout_passes.planning.role_transfers import can_take_twin
 from layout_passes.planning.transfers import spelt_out
@@ -78,7 +87,7 @@ def role_movement(problem: Problem, plan: Plan, hardware: Hardware) -> Iterator[
         plan.producers and problem.softmax and schedule.multiplies_ahead
     ):
         yield "the schedule can run a softmax ahead only with producers, and with its scores"
-    for role, transfer in zip(roles_of(problem, plan), plan.transfers, strict=True):
+    for role, transfer in roles_and_transfers(problem, plan):
         is_in_place = transfer.is_staged and transfer.read == IN_PLACE.name
         if transfer.is_bulk and not (plan.persistent and role.tile.is_plane):
             yield f"{role.name} can go by {BULK_COPY.name} only with persistent, and no negative stride"

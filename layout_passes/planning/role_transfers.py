@@ -13,14 +13,20 @@ from layout_passes.isa.hopper import CONTROL_BYTES
 from layout_passes.isa.panels import panelled, with_rows_of
 from layout_passes.isa.tma import store_obstacle
 from layout_passes.planning.copy_layouts import TileCopy
-from layout_passes.planning.plan import TWIN, Plan, Transfer, anchor_of, roles_of, round_up
+from layout_passes.planning.plan import (
+    TWIN,
+    Plan,
+    Transfer,
+    anchor_of,
+    roles_and_transfers,
+    round_up,
+)
 from layout_passes.planning.problem import ONE, Problem, Role
 
 _REGISTERS_FOR_BULK, _REGISTERS_FOR_ROWS, _REGISTERS_PER_TILE, _REGISTERS_PER_LOAD = 32, 24, 8, 2
 _PRODUCER_LANES = 128
-_FEWEST_TRANSPOSED = (
-    32  # Columns of a result whose columns are contiguous. Fewer are as quickly stored by lanes.
-)
+# Columns of a result whose columns are contiguous. Fewer are as quickly stored by lanes.
+_FEWEST_TRANSPOSED = 32
 
 __all__ = [
     "can_take_twin",
@@ -47,7 +53,7 @@ def role_transfer(problem: Problem, plan: Plan, role: Role, copy: TileCopy, hard
         return Transfer(role.name, TWIN)
     shared, writer = panelled(copy.shape, copy.element_bytes, copy.minor, plan.padded), copy.layout(*block)
     if ONE in tile.dims:
-        shared = SharedLayout.plain(copy.shape, copy.element_bytes, copy.minor)
+        shared = copy.plain_buffer()
     paths = [BULK_COPY] * may_go_in_bulk + [
         each for each in copy_paths_of(hardware).values() if not each.is_bulk
     ]
@@ -86,7 +92,7 @@ def can_take_twin(problem: Problem, plan: Plan, role: Role) -> bool:
 
 def has_direct_mask(problem: Problem, plan: Plan) -> bool:
     """Whether the consumers load a mask or a bias themselves."""
-    pairs = zip(roles_of(problem, plan), plan.transfers, strict=True)
+    pairs = roles_and_transfers(problem, plan)
     direct = (role.kind == "streams" and role.side == 2 and not each.is_staged for role, each in pairs)
     return any(direct) or (bool(problem.mask_bytes) and not plan.stage_inputs)
 
@@ -101,7 +107,7 @@ def lane_accesses(role: Role, transfer: Transfer, plan: Plan) -> int:
 def producer_registers(problem: Problem, plan: Plan) -> int:
     """What a lane needs. The addresses of all its loads are kept, and one tile's data at a time."""
     addresses, data = 0, 0
-    for role, transfer in zip(roles_of(problem, plan), plan.transfers, strict=True):
+    for role, transfer in roles_and_transfers(problem, plan):
         if not transfer.is_staged or transfer.is_bulk:
             continue
         loads = lane_accesses(role, transfer, plan)
@@ -123,11 +129,10 @@ def shared_bytes_with_roles(plan: Plan) -> int:
 
 def with_spare_room_used(problem: Problem, plan: Plan, hardware: Hardware) -> Plan:
     """Stages whole results if they fit, or none if no part does, and then fetches the next rows ahead."""
-    of_unit = hardware.shared_bytes_per_unit // plan.resident(hardware) - hardware.shared_bytes_reserved
-    room = min(hardware.shared_bytes_per_workgroup, of_unit)
+    room = plan.shared_room(hardware)
 
     def changed(kind: str, change: Callable[[Role, Transfer], Transfer]) -> Plan:
-        pairs = zip(roles_of(problem, plan), plan.transfers, strict=True)
+        pairs = roles_and_transfers(problem, plan)
         transfers = (
             change(role, each) if role.kind == kind and each.is_staged else each for role, each in pairs
         )

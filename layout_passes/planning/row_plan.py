@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.nested_layout import NestedLayout
+from layout_passes.planning.copy_layouts import halvings
 from layout_passes.planning.plan import Plan, round_up
 from layout_passes.planning.problem import COLUMNS, ROWS, STREAM, Extent
 
@@ -56,8 +57,7 @@ def _power_above(number: int) -> int:
 
 def _lanes_for(runs: int, most: int, least: int) -> int:
     """The most lanes that share out so many runs with little to spare."""
-    counts = [1 << power for power in reversed(range(most.bit_length()))]
-    fitting = (n for n in counts if round_up(runs, n) <= _MOST_PADDING * runs or n <= least)
+    fitting = (n for n in halvings(most) if round_up(runs, n) <= _MOST_PADDING * runs or n <= least)
     return min(next(fitting), _power_above(runs))
 
 

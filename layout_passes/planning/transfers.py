@@ -12,7 +12,7 @@ from layout_passes.isa import COPY_PATHS, PLAIN_COPY, PLAIN_READ, READS, copy_pa
 from layout_passes.isa.traffic import VECTOR_BYTES, Traffic, run_dim
 from layout_passes.planning.bank_conflicts import choose_shared_layout
 from layout_passes.planning.copy_layouts import TileCopy, copiers
-from layout_passes.planning.plan import Plan, Transfer, anchor_of, fragment_of, roles_of
+from layout_passes.planning.plan import Plan, Transfer, anchor_of, fragment_of, roles_and_transfers, roles_of
 from layout_passes.planning.problem import Problem, Role, Tile
 from layout_passes.planning.role_transfers import role_transfer, with_spare_room_used
 from layout_passes.planning.schedule import schedule_for
@@ -49,7 +49,7 @@ def transfers_for(problem: Problem, plan: Plan, hardware: Hardware) -> tuple[Tra
 
 @functools.lru_cache(maxsize=4096)
 def _inbound(role: Role, copy: TileCopy, reader: NestedLayout, reread: bool, hardware: Hardware) -> Transfer:
-    rows = SharedLayout.plain(copy.shape, copy.element_bytes, copy.minor)
+    rows = copy.plain_buffer()
     read = next(each for each in reads_of(hardware).values() if each.obstacle(reader, rows) is None)
     # If a lane wants runs across the rows and no instruction transposes, the copy does so in registers.
     along, depth = run_dim(reader, copy.minor), 1
@@ -70,7 +70,7 @@ def buffered(problem: Problem, plan: Plan, buffers: int) -> Plan:
         replace(transfer, copies=buffers)
         if buffers > 1 and role.kind == "streams" and transfer.is_staged
         else transfer
-        for role, transfer in zip(roles_of(problem, plan), plan.transfers, strict=True)
+        for role, transfer in roles_and_transfers(problem, plan)
     )
     return replace(plan, buffers=buffers, transfers=transfers, schedule=schedule_for(problem, plan, buffers))
 
@@ -90,7 +90,7 @@ def completed(problem: Problem, plan: Plan, hardware: Hardware) -> Plan:
     """`plan` with nothing left open. Laying out buffers is slow, so only a plan that is used gets this."""
     plan = spelt_out(problem, plan, hardware)
     transfers = []
-    for role, transfer in zip(roles_of(problem, plan), plan.transfers, strict=True):
+    for role, transfer in roles_and_transfers(problem, plan):
         if transfer.is_staged and transfer.shared is None:
             transfer = replace(transfer, shared=_shared_layout(problem, plan, role, transfer, hardware))
         transfers.append(transfer)
@@ -100,7 +100,7 @@ def completed(problem: Problem, plan: Plan, hardware: Hardware) -> Plan:
 def with_plain_loads(problem: Problem, plan: Plan, hardware: Hardware) -> Plan:
     """The plan to follow without `wide-loads`: its buffers and schedule must suit other accesses."""
     transfers = []
-    for role, transfer in zip(roles_of(problem, plan), plan.transfers, strict=True):
+    for role, transfer in roles_and_transfers(problem, plan):
         if plan.producers:
             # Its buffers are as the matrix cores need them. Results can only be staged by the copy engine.
             read = transfer.read if READS[transfer.read].is_in_place else PLAIN_READ.name

@@ -33,17 +33,15 @@ from layout_passes.ir.names import WORKGROUPS
 from layout_passes.ir.rewriting import clone_ops, replace_op
 from layout_passes.ir.tensors import elementwise, generic, loop_index, size_of, tensor_type
 from layout_passes.ir.walking import body_of, children, element_type, ops_named, segments, shape, terminator
-from layout_passes.planning.planner import (
-    NoPlan,
-    Preferences,
-    choose_orientation,
+from layout_passes.planning.planner import NoPlan, Preferences, choose_orientation
+from layout_passes.planning.problem import ROWS, Problem
+from layout_passes.planning.runners_up import comparable_time
+from layout_passes.planning.suitability import (
     is_long_matvec,
     is_matrix_product,
     may_gain_by_swap,
     mma_obstacle,
 )
-from layout_passes.planning.problem import ROWS, Problem
-from layout_passes.planning.runners_up import comparable_time
 
 __all__ = ["SplitSums"]
 

@@ -17,7 +17,6 @@ from layout_passes.isa.hopper import RegisterSplit
 from layout_passes.planning.bar import Bar, shortfall
 from layout_passes.planning.candidates import (
     buffer_counts,
-    intrinsics_for,
     mma_tilings,
     pipelines,
     plain_tilings,
@@ -25,7 +24,7 @@ from layout_passes.planning.candidates import (
 )
 from layout_passes.planning.cost import Estimate, estimate
 from layout_passes.planning.decode import forms_with_roles, is_decode, merge_tiling, suits_decode
-from layout_passes.planning.limits import MOST_DECODE_ROWS, SHORT_WARPGROUP_STEP
+from layout_passes.planning.limits import SHORT_WARPGROUP_STEP
 from layout_passes.planning.matmul_cost import estimate_matmul
 from layout_passes.planning.needs import Needs, needs_of
 from layout_passes.planning.plan import Plan, round_up
@@ -33,6 +32,7 @@ from layout_passes.planning.problem import ROWS, STREAM, Problem
 from layout_passes.planning.role_cost import estimate_with_roles
 from layout_passes.planning.role_legality import products_fit_launch
 from layout_passes.planning.runners_up import Candidate, comparable_time, why_it_lost
+from layout_passes.planning.suitability import FEWEST_MMA_ROWS, mma_obstacle
 from layout_passes.planning.transfers import buffered, completed, spelt_out, transfers_for
 from layout_passes.planning.warpgroups import warpgroup_forms, warpgroup_tilings
 
@@ -43,8 +43,6 @@ __all__ = [
     "choose_orientation",
     "choose_plan",
     "estimate_of",
-    "may_gain_by_swap",
-    "mma_obstacle",
     "wasted_work",
 ]
 
@@ -52,11 +50,7 @@ KernelKind = Literal["auto", "mma", "tile"]
 
 _RUNNERS_UP = 11
 _FINALISTS = 16
-# Below this many rows a matrix instruction is mostly padding, and plain lanes keep up with memory.
-_FEWEST_MMA_ROWS = 4
 _SHORTEST_CACHE = 256
-_SHORTEST_MATVEC = 64
-_FEW_TILES = 2048  # Rows, from which on the last tile wastes little.
 # By a vector instruction. CDNA's others are reached by copies, which fill the room that pipelining makes.
 _NAMEABLE_REGISTERS = 256
 
@@ -85,45 +79,6 @@ class Decision:
     runners_up: tuple[Candidate, ...] = ()
     obstacle: str | None = None
     headroom: int = 0  # Registers between the estimate and what the plan may use.
-
-
-def mma_obstacle(problem: Problem, hardware: Hardware, forced: Intrinsic | None = None) -> str | None:
-    """Why the matrix cores cannot run `problem`, or None if they can."""
-    for product in problem.products:
-        usable = intrinsics_for(product, hardware)
-        if not usable:
-            types = ", ".join(dict.fromkeys(intrinsic.lhs_type for intrinsic in hardware.intrinsics))
-            wide = " (as unsigned i8 become)" if product.type == "i32" else ""
-            return (
-                f"{hardware.arch} has no matrix instruction for {product.type} operands{wide}, "
-                f"only for {types}"
-            )
-        # A softmax's weights are scaled clear of this. The size of any others is not known.
-        is_unscaled = product.own is None and not problem.softmax
-        if hardware.mma_flushes_subnormals and product.type == "f16" and is_unscaled:
-            return (
-                f"the matrix cores of {hardware.arch} take an f16 below 6e-5 for zero, which would lose "
-                "small weights and gradients (bf16 keeps them)"
-            )
-        if forced is not None and forced not in usable:
-            names = ", ".join(intrinsic.name for intrinsic in usable)
-            return (
-                f"{forced.name} is not among the intrinsics for {product.type} operands on {hardware.arch}"
-                f"{' (wgmma is for sm_90a)' if forced.is_async else ''}: "
-                f"{names}"
-            )
-    return None
-
-
-def is_matrix_product(problem: Problem) -> bool:
-    """Whether there is enough of each dimension for matrix instructions to pay. A matvec has not."""
-    return all(extent.typical >= _FEWEST_MMA_ROWS for _, extent in problem.extents)
-
-
-def is_long_matvec(problem: Problem) -> bool:
-    """Whether it reads so large a matrix that only the speed of that counts."""
-    _, *others = sorted(extent.typical for _, extent in problem.extents)
-    return min(problem.extent(STREAM).typical, *others) >= _SHORTEST_MATVEC
 
 
 def wasted_work(problem: Problem, plan: Plan, unit: int = 16) -> float:
@@ -308,7 +263,7 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
     if forced and obstacle:
         raise NoPlan(obstacle)
     rows, is_long = problem.extent(ROWS).typical, problem.extent(STREAM).typical >= _SHORTEST_CACHE
-    few_rows = problem.is_chain and rows < _FEWEST_MMA_ROWS and is_long and not forced
+    few_rows = problem.is_chain and rows < FEWEST_MMA_ROWS and is_long and not forced
     few_rows &= not is_decode(problem, hardware)
     ranking, ranked = _Ranking(problem, hardware, preferences.spare_registers, preferences.bar), []
     if preferences.kernel != "tile" and not obstacle and not few_rows:
@@ -349,20 +304,6 @@ def choose_plan(problem: Problem, hardware: Hardware, preferences: Preferences |
         + preferences.spare_registers
     )
     return Decision(best, runners_up, obstacle if preferences.kernel == "auto" else None, headroom)
-
-
-def may_gain_by_swap(problem: Problem, hardware: Hardware) -> bool:
-    if problem.is_chain:
-        return False
-    rows, columns = (problem.extent(name) for name in (ROWS, problem.columns[0]))
-    # A wgmma has 64 rows and any number of columns, and takes only its lhs from registers.
-    is_ragged = rows.size is not None and rows.size % 128 != 0 and rows.size < _FEW_TILES
-    is_computed = any(not product.other.is_copy for product in problem.products)
-    if hardware.async_flops_per_cycle and (is_ragged or is_computed):
-        return True
-    # `mma.sync` has fewer columns than rows, and stores are widest along the columns.
-    has_few_rows = rows.typical < min(columns.typical, MOST_DECODE_ROWS)
-    return has_few_rows or any(tile.minor == 0 for tile in problem.results)
 
 
 def choose_orientation(

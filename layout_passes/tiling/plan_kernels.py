@@ -36,9 +36,9 @@ from layout_passes.planning.planner import (
     Preferences,
     choose_orientation,
     estimate_of,
-    may_gain_by_swap,
 )
 from layout_passes.planning.runners_up import Candidate
+from layout_passes.planning.suitability import may_gain_by_swap
 from layout_passes.planning.transfers import completed
 from layout_passes.tiling.launch_limits import Limit, check_launches_of, limits_of
 from layout_passes.tiling.scratch import provide_scratch

@@ -18,7 +18,8 @@ from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.iree_flags import iree_compile_path
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.planning.limits import LARGEST_HEAD
-from layout_passes.planning.planner import NoPlan, Preferences, choose_plan, mma_obstacle
+from layout_passes.planning.planner import NoPlan, Preferences, choose_plan
+from layout_passes.planning.suitability import mma_obstacle
 
 
 @dataclass(frozen=True)

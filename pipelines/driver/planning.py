@@ -29,13 +29,8 @@ from layout_passes.pipelines.driver.kernels import Kernel
 from layout_passes.pipelines.driver.messages import FusionLimit, MergeLimit, PlannerLimit
 from layout_passes.pipelines.result import Planning
 from layout_passes.planning.bar import Bar
-from layout_passes.planning.planner import (
-    NoPlan,
-    Preferences,
-    is_long_matvec,
-    is_matrix_product,
-    mma_obstacle,
-)
+from layout_passes.planning.planner import NoPlan, Preferences
+from layout_passes.planning.suitability import is_long_matvec, is_matrix_product, mma_obstacle
 from layout_passes.planning.transfers import with_plain_loads
 from layout_passes.registry import ON_THREADS, ON_TILES
 from layout_passes.repairs.several_results import also_writes_broadcast

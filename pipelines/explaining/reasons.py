@@ -10,8 +10,8 @@ from layout_passes.pipelines.explaining.model import Estimated, KernelReport, Me
 from layout_passes.pipelines.explaining.records import KernelInput, ReadRecord
 from layout_passes.pipelines.options import CompileOptions
 from layout_passes.pipelines.result import Planning
-from layout_passes.planning.planner import is_matrix_product, mma_obstacle
 from layout_passes.planning.problem import ROWS, Problem
+from layout_passes.planning.suitability import is_matrix_product, mma_obstacle
 
 
 def with_reasons(

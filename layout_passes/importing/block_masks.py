@@ -20,6 +20,7 @@ from iree.compiler import ir
 from layout_passes.base import walk
 from layout_passes.formula.expr import Unsupported
 from layout_passes.importing.torch_ops import (
+    ANNOTATIONS,
     CASTS,
     FLEX_ATTENTION,
     LIST,
@@ -35,7 +36,6 @@ UNMADE_MASK = "torch.layout_passes.flex_unmade_mask"
 """Our export puts it where `create_block_mask` evaluates a mask of dynamic length. It has no value."""
 _SORT = "torch.aten.argsort.stable"
 _COPIES = (*CASTS, "clone", "contiguous", "unsqueeze", "view", "_unsafe_view", "reshape")
-ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
 _REMEDY = "say which keys are visible in a mask_mod, and make the block mask with create_block_mask"
 
 

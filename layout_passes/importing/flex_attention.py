@@ -21,17 +21,18 @@ from layout_passes.importing.attention_op import (
     convert_attention,
     convert_with_statistics,
 )
-from layout_passes.importing.block_masks import ANNOTATIONS, UNMADE_MASK, check_block_mask, unread_ops
+from layout_passes.importing.block_masks import UNMADE_MASK, check_block_mask, unread_ops
 from layout_passes.importing.correction import Correction, Misreading
 from layout_passes.importing.flex_captures import captures_of, drop_captures
 from layout_passes.importing.flex_functions import POSITIONS, FlexFunction
 from layout_passes.importing.torch_ops import (
+    ANNOTATIONS,
     FLEX_ATTENTION,
     Tensor,
     TorchBuilder,
     constant_of,
     family_of,
-    is_tensor,
+    is_scalar_tensor,
     operator_name,
 )
 from layout_passes.ir.walking import body_of, ops_named, symbol_name, terminator, users
@@ -159,7 +160,7 @@ def _function(symbols: ir.SymbolTable, role: str, name: str) -> ir.Block:
         raise Unsupported(f"its {role} @{name} is not a function with one block")
     body = body_of(function)
     scalars = [*list(body.arguments)[:count], *terminator(body).operands]
-    if len(scalars) != count + 1 or not all(is_tensor(each) and not Tensor.of(each).rank for each in scalars):
+    if len(scalars) != count + 1 or not all(map(is_scalar_tensor, scalars)):
         raise Unsupported(f"its {role} @{name} does not take {count} tensors of rank 0 and return one")
     return body
 

@@ -31,6 +31,7 @@ from layout_passes.importing.torch_ops import (
     flat_operands,
     is_narrow,
     is_none,
+    is_scalar_tensor,
     is_tensor,
     items_of,
     operator_name,
@@ -92,7 +93,7 @@ class FlexFunction:
         varying, fixed = set(self._arguments), list[ir.Value]()
         for op in (op for op in ops if op.name != LIST):
             inputs = flat_operands(op)
-            is_scalar = all(map(_is_scalar, op.results)) and not any(map(_has_axes, inputs))
+            is_scalar = all(map(is_scalar_tensor, op.results)) and not any(map(_has_axes, inputs))
             if not is_scalar and varying.isdisjoint(inputs):
                 fixed += op.results
                 continue
@@ -142,7 +143,7 @@ class FlexFunction:
         torch, values = self._torch, dict(self._outside)
         for old, new in zip(self._arguments, (*score, *positions), strict=True):
             values[old] = torch.converted(new, _wide(Tensor.of(old).dtype)).value
-        for old in filter(_is_scalar, self._outside):
+        for old in filter(is_scalar_tensor, self._outside):
             values[old] = self._element(self._outside[old], [])
         for op in self._inside:
             if (lookup := self._lookups.get(op.results[0])) is None:
@@ -178,10 +179,6 @@ class FlexFunction:
         return boxed(torch, element, tensor.dtype).value
 
 
-def _is_scalar(value: ir.Value) -> bool:
-    return is_tensor(value) and not Tensor.of(value).rank
-
-
 def _has_axes(value: ir.Value) -> bool:
     return is_tensor(value) and Tensor.of(value).rank > 0
 
@@ -194,7 +191,7 @@ def _indices_of(op: ir.Operation) -> dict[int, ir.Value]:
     if family not in ("index", "_unsafe_index", "embedding"):
         return {}
     indices = {axis: each for axis, each in enumerate(items_of(operands[1])) if not is_none(each)}
-    are_single = all(_is_scalar(each) and dtype_of(each) in _INDEX_TYPES for each in indices.values())
+    are_single = all(is_scalar_tensor(each) and dtype_of(each) in _INDEX_TYPES for each in indices.values())
     return indices if are_single else {}
 
 

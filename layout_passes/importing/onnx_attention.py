@@ -19,7 +19,7 @@ from layout_passes.importing.onnx_group_query import convert_group_query_attenti
 from layout_passes.importing.onnx_node import Node, Remediable
 from layout_passes.importing.onnx_scores import BATCH, HEADS, LENGTH, WIDTH, Scores, replace_node, split_heads
 from layout_passes.importing.size_checks import require, require_same_size
-from layout_passes.importing.torch_ops import Tensor, operator_name
+from layout_passes.importing.torch_ops import Tensor, may_broadcast, operator_name
 
 _NEWEST_OPSET = 29  # Attention last changed in 25. A later opset than this could change it again.
 _FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for f32, f16, f64 and bf16.
@@ -221,8 +221,7 @@ def _rms_normalization(node: Node) -> None:
     if source is None or scale is None or not source.rank:
         raise Unsupported("it needs an input with an axis, and a scale")
     axes = range(node.number("axis", -1, range(-source.rank, source.rank)) % source.rank, source.rank)
-    sizes = zip(scale.shape[::-1], source.shape[::-1], strict=False)
-    if scale.rank > source.rank or any(size and full and size not in (1, full) for size, full in sizes):
+    if not may_broadcast(scale.shape, source.shape):
         raise Unsupported(f"a scale of type {scale.value.type} does not broadcast to its input")
     is_double = source.dtype == "f64" or node.number("stash_type", 1, _FLOAT_TYPES) == 11
     wide = torch.converted(source, "f64" if is_double else "f32")

@@ -79,7 +79,7 @@ class Cache:
             start, count = builder.integer(0).unless(fits, start), builder.integer(-1).unless(fits, count)
             return builder.integer(count.unless(row.compare("eq", 0), start), "i32").value
 
-        return step.tabulate([2, step.batch], "si32", entry)
+        return torch.tabulate([2, step.batch], "si32", entry)
 
 
 def _room(step: Step) -> Int | int:

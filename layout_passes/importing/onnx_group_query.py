@@ -14,6 +14,7 @@ from layout_passes.importing.onnx_node import Node, Remediable
 from layout_passes.importing.onnx_rotary import Rotary
 from layout_passes.importing.onnx_scores import Scores, replace_node, split_heads
 from layout_passes.importing.onnx_step import Input, Step
+from layout_passes.importing.size_checks import require_size
 from layout_passes.importing.torch_ops import Tensor
 
 _ATTRIBUTES = (
@@ -70,11 +71,13 @@ def _sinks(step: Step) -> Tensor | None:
     is_smooth = step.node.number("smooth_softmax", 0, (-1, 0, 1)) == 1  # ONNX Runtime's default is -1.
     if (given := step.node.input(Input.HEAD_SINK)) is None:
         return (
-            step.tabulate([1], "f32", lambda _: step.torch.builder.constant(0, "f32")) if is_smooth else None
+            step.torch.tabulate([1], "f32", lambda _: step.torch.builder.constant(0, "f32"))
+            if is_smooth
+            else None
         )
     if given.rank != 1 or not given.is_float:
         raise Unsupported(f"its head_sink is a {given.value.type}, and not a list of floats")
-    step.require_size(given, 0, step.query.heads, "its head_sink and its query heads differ in number")
+    require_size(step.torch, given, 0, step.query.heads, "its head_sink and its query heads differ in number")
     return step.torch.with_shape(given, (step.query.heads,))
 
 

@@ -20,7 +20,7 @@ from layout_passes.importing.attention_op import (
 )
 from layout_passes.importing.onnx_node import Node, Remediable
 from layout_passes.importing.size_checks import require, require_same_size
-from layout_passes.importing.torch_ops import SDPA, Tensor, TorchBuilder
+from layout_passes.importing.torch_ops import SDPA, Tensor, TorchBuilder, may_broadcast
 from layout_passes.ir.walking import users
 
 BATCH, HEADS, LENGTH, WIDTH = range(4)  # Dimensions of queries, keys and values, once their heads are split.
@@ -103,8 +103,7 @@ class Scores:
     def add_mask(self, mask: Tensor) -> None:
         """The mask must broadcast to the scores."""
         scores = [*((self.query, dim) for dim in range(3)), (self.key, LENGTH)]
-        pairs = zip(mask.shape[::-1], (each.shape[dim] for each, dim in scores[::-1]), strict=False)
-        if mask.rank > 4 or any(size and full and size not in (1, full) for size, full in pairs):
+        if not may_broadcast(mask.shape, tuple(each.shape[dim] for each, dim in scores)):
             raise Unsupported(f"a mask of type {mask.value.type} does not broadcast to its scores")
         mask = self.torch.with_rank(mask, 4)
         for dim, axis in enumerate(scores):

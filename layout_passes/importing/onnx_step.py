@@ -13,10 +13,9 @@ from iree.compiler.dialects.tensor import ExtractOp
 from layout_passes.formula.expr import Unsupported
 from layout_passes.importing.onnx_node import Node, Remediable
 from layout_passes.importing.onnx_scores import BATCH, HEADS, LENGTH, WIDTH
-from layout_passes.importing.size_checks import require, require_same_size
+from layout_passes.importing.size_checks import require_same_size, require_size
 from layout_passes.importing.torch_ops import NARROW, Tensor, TorchBuilder
 from layout_passes.ir.builder import Int
-from layout_passes.ir.tensors import elementwise, loop_index
 
 TOKENS = 1  # The dimension, before heads are split.
 
@@ -85,13 +84,6 @@ class Step:
         static = tensor.shape[dim]
         return self.torch.extent(tensor, dim) if static is None else static
 
-    def require_size(self, tensor: Tensor, dim: int, size: int, message: str) -> None:
-        if tensor.shape[dim] is None:
-            is_equal = self.torch.extent(tensor, dim).compare("eq", size)
-            require(self.torch.builder, is_equal, f"attention: {message}")
-        elif tensor.shape[dim] != size:
-            raise Unsupported(f"{message} ({tensor.shape[dim]} and {size})")
-
     def require_batch(self, tensor: Tensor, name: str) -> None:
         message = f"its {name} and its queries differ in batch size"
         require_same_size(self.torch, (tensor, BATCH), (self.source, BATCH), message)
@@ -102,31 +94,22 @@ class Step:
             return self.torch.builder.constant(False, "i1")
         return self.read_total().compare("eq", self.rows)
 
-    def tabulate(self, sizes: list[Int | int], dtype: str, element: Callable[..., ir.Value]) -> Tensor:
-        """The tensor that has `element(*indices)` at each place."""
-        builder, loops = self.torch.builder, range(len(sizes))
-        shape = [size if isinstance(size, int) else size.value for size in sizes]
-        op = elementwise(
-            builder,
-            (),
-            shape,
-            dtype.removeprefix("s"),
-            lambda: element(*(loop_index(builder, i) for i in loops)),
-        )
-        return self.torch.from_builtin(op.result, dtype)
-
     def by_head(self, tokens: Tokens, length: Int | int, element: Element) -> Tensor:
         """A batch x heads x `length` x head size tensor."""
-        return self.tabulate([self.batch, tokens.heads, length, tokens.head_size], self.source.dtype, element)
+        return self.torch.tabulate(
+            [self.batch, tokens.heads, length, tokens.head_size], self.source.dtype, element
+        )
 
     def _check_past(self, key: Tensor, value: Tensor) -> None:
         for past in (key, value):
             if past.rank != 4 or past.dtype != self.source.dtype:
                 raise Unsupported(f"its past is a {past.value.type}, and not {self.source.dtype} of rank 4")
             self.require_batch(past, "past")
-            self.require_size(past, HEADS, self.key.heads, "its past and new keys or values differ in heads")
+            require_size(
+                self.torch, past, HEADS, self.key.heads, "its past and new keys or values differ in heads"
+            )
             message = "its past and new keys or values differ in head size"
-            self.require_size(past, WIDTH, self.key.head_size, message)
+            require_size(self.torch, past, WIDTH, self.key.head_size, message)
         message = "its past keys and values differ in length"
         require_same_size(self.torch, (key, LENGTH), (value, LENGTH), message)
 
@@ -134,7 +117,7 @@ class Step:
         """What gives total_sequence_length, on the host or inside a kernel."""
         total = self._integers(Input.TOTAL_SEQUENCE_LENGTH)
         if total.rank:
-            self.require_size(total, 0, 1, "its total_sequence_length is not one number")
+            require_size(self.torch, total, 0, 1, "its total_sequence_length is not one number")
         size = self.node.size_behind(total)
         return (lambda: size) if size else index_reader(self.torch, total)
 

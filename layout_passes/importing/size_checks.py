@@ -32,6 +32,14 @@ def require(builder: Builder, condition: ir.Value, message: str) -> None:
     builder.make(cf.AssertOp, condition, message).attributes[_SIZE_CHECK] = ir.UnitAttr.get()
 
 
+def require_size(torch: TorchBuilder, tensor: Tensor, dim: int, size: int, message: str) -> None:
+    """Raises Unsupported if the dimension is known to have another."""
+    if tensor.shape[dim] is None:
+        require(torch.builder, torch.extent(tensor, dim).compare("eq", size), f"attention: {message}")
+    elif tensor.shape[dim] != size:
+        raise Unsupported(f"{message} ({tensor.shape[dim]} and {size})")
+
+
 def require_same_size(
     torch: TorchBuilder, first: tuple[Tensor, int], second: tuple[Tensor, int], message: str
 ) -> None:

@@ -11,13 +11,14 @@ from iree.compiler import ir
 
 from layout_passes.formula.expr import Unsupported
 from layout_passes.ir.builder import Builder, Int
-from layout_passes.ir.tensors import size_of, tensor_type
+from layout_passes.ir.tensors import elementwise, loop_index, size_of, tensor_type
 from layout_passes.ir.walking import attributes_of, defined_by
 from layout_passes.ir.walking import shape as shape_of
 
 SDPA = "torch.aten.scaled_dot_product_attention"
 FLEX_ATTENTION = "torch.hop_flex_attention"
 LIST = "torch.prim.ListConstruct"
+ANNOTATIONS = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
 NARROW = ("f16", "bf16")
 _TENSOR_TYPE = re.compile(r"!torch\.(?:vtensor<\[(?P<sizes>.*?)\]|v?tensor<.*?[]*]),(?P<dtype>.*)>")
 _CONSTANTS = ("torch.constant.bool", "torch.constant.int", "torch.constant.float")
@@ -81,6 +82,10 @@ def is_tensor(value: ir.Value) -> bool:
     return bool(dtype_of(value))
 
 
+def is_scalar_tensor(value: ir.Value) -> bool:
+    return is_tensor(value) and not Tensor.of(value).rank
+
+
 def is_narrow(value: ir.Value) -> bool:
     return dtype_of(value) in NARROW
 
@@ -101,6 +106,12 @@ def broadcast(*shapes: Shape) -> Shape:
         next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
         for sizes in columns
     )
+
+
+def may_broadcast(shape: Shape, whole: Shape) -> bool:
+    """Whether the ranks and the static sizes let `shape` broadcast to `whole`."""
+    pairs = zip(shape[::-1], whole[::-1], strict=False)
+    return len(shape) <= len(whole) and all(not size or not full or size in (1, full) for size, full in pairs)
 
 
 @dataclass(frozen=True)
@@ -204,6 +215,16 @@ class TorchBuilder:
 
     def from_builtin(self, value: ir.Value, dtype: str) -> Tensor:
         return self.tensor("torch_c.from_builtin_tensor", shape_of(value), dtype, value)
+
+    def tabulate(self, sizes: Sequence[Int | int], dtype: str, element: Callable[..., ir.Value]) -> Tensor:
+        """The tensor that has `element(*indices)` at each place."""
+
+        def body() -> ir.Value:
+            return element(*(loop_index(self.builder, loop) for loop in range(len(sizes))))
+
+        shape = [size if isinstance(size, int) else size.value for size in sizes]
+        op = elementwise(self.builder, (), shape, dtype.removeprefix("s"), body)
+        return self.from_builtin(op.result, dtype)
 
     def positions(self, tensor: Tensor, dim: int) -> Tensor:
         """0, 1, 2 and so on, as many as `tensor` has along `dim`."""

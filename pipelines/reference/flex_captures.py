@@ -13,7 +13,13 @@ from iree.compiler import ir
 
 from layout_passes.base import walk
 from layout_passes.host.elements import Array
-from layout_passes.importing.torch_ops import Tensor, family_of, is_tensor, items_of, operator_name
+from layout_passes.importing.torch_ops import (
+    Tensor,
+    family_of,
+    is_scalar_tensor,
+    items_of,
+    operator_name,
+)
 from layout_passes.ir.walking import defining_op
 from layout_passes.pipelines.reference.interpreter import Interpreter
 from layout_passes.pipelines.reference.stand_ins import StandIns
@@ -32,12 +38,8 @@ def set_aside_lookups(function: ir.Operation, stand_ins: StandIns) -> None:
     for op in walk(function):
         if family_of(op) == "select":
             stand_ins.replace(op, partial(_select, Tensor.of(op.operands[0]).rank))
-        elif family_of(op) in ("index", "embedding") and all(map(_is_scalar, items_of(op.operands[1]))):
+        elif family_of(op) in ("index", "embedding") and all(map(is_scalar_tensor, items_of(op.operands[1]))):
             stand_ins.replace(op, partial(_index, Tensor.of(op.operands[0]).rank))
-
-
-def _is_scalar(value: ir.Value) -> bool:
-    return is_tensor(value) and not Tensor.of(value).rank
 
 
 def _select(rank: int, run: Interpreter, table: Array, axis: Array, index: Array) -> list[Array]:

@@ -18,6 +18,7 @@ from layout_passes.base import walk
 from layout_passes.host.elements import Array
 from layout_passes.host.errors import UnsupportedError
 from layout_passes.importing.torch_ops import (
+    ANNOTATIONS,
     FLEX_ATTENTION,
     LIST,
     SDPA,
@@ -36,7 +37,6 @@ from layout_passes.pipelines.reference.interpreter import Interpreter
 from layout_passes.pipelines.reference.stand_ins import Meaning, StandIns, used
 
 _INT = "!torch.int"
-_NOTES = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
 _CASTS = ("torch.aten._to_copy", "torch.aten.to.dtype", "torch.prims.convert_element_type")
 
 
@@ -210,5 +210,5 @@ def _erase_unused(module: ir.Operation) -> None:
         makes_data = len(op.results) and all(is_tensor(each) or str(each.type) == _INT for each in op.results)
         is_known = operator_name(op).startswith(("torch.aten.", "torch.prims.", "torch.layout_passes."))
         is_pure = (makes_data and is_known) or op.name == LIST
-        if operator_name(op) in _NOTES or (is_pure and not used(op.results)):
+        if operator_name(op) in ANNOTATIONS or (is_pure and not used(op.results)):
             op.erase()

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 if TYPE_CHECKING:
     from iree.compiler import ir
 
-__all__ = ["NestedLayout", "Owner"]
+__all__ = ["LAYOUT_PREFIX", "NestedLayout", "Owner"]
 
-_PREFIX = "#iree_vector_ext.nested_layout<"
+LAYOUT_PREFIX = "#iree_vector_ext.nested_layout<"
 
 # An int, a NumPy array or an IR value: anything with + * // and %.
 Index = TypeVar("Index")
@@ -184,7 +184,7 @@ class NestedLayout:
         return tuple(Owner(subgroup, lane, register) for subgroup in in_subgroups for lane in in_lanes)
 
     def __str__(self) -> str:
-        return _PREFIX + ", ".join(f"{name} = {list(getattr(self, name))}" for name in _FIELDS) + ">"
+        return LAYOUT_PREFIX + ", ".join(f"{name} = {list(getattr(self, name))}" for name in _FIELDS) + ">"
 
     def to_attr(self, context: ir.Context | None = None) -> ir.Attribute:
         from iree.compiler import ir
@@ -201,9 +201,9 @@ class NestedLayout:
     def parse(cls, text: str) -> NestedLayout:
         """Reads `#iree_vector_ext.nested_layout<...>` without MLIR. Raises ValueError."""
         compact = "".join(text.split())
-        if not (compact.startswith(_PREFIX) and compact.endswith("]>")):
-            raise ValueError(f"expected {_PREFIX}...>, but got {text}")
-        entries = [entry.partition("=[") for entry in compact[len(_PREFIX) : -2].split("],")]
+        if not (compact.startswith(LAYOUT_PREFIX) and compact.endswith("]>")):
+            raise ValueError(f"expected {LAYOUT_PREFIX}...>, but got {text}")
+        entries = [entry.partition("=[") for entry in compact[len(LAYOUT_PREFIX) : -2].split("],")]
         if tuple(name for name, _, _ in entries) != _FIELDS:
             raise ValueError(f"a nested layout has the fields {', '.join(_FIELDS)}, in that order")
         try:

@@ -41,6 +41,11 @@ class Diagnostic:
         return cls.at(location, message, severity="note")
 
     @classmethod
+    def in_file(cls, file: str, message: str) -> Diagnostic:
+        """An error about a file as a whole."""
+        return cls("error", file, 0, 0, message)
+
+    @classmethod
     def from_mlir(cls, diagnostic: ir.Diagnostic | ir.DiagnosticInfo) -> Diagnostic:
         """Copies one of MLIR's diagnostics, so that it outlives its handler and context."""
         severities: dict[str, Severity] = {"WARNING": "warning", "NOTE": "note", "REMARK": "remark"}

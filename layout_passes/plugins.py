@@ -70,5 +70,5 @@ def _new_passes(loaded: object, origin: str, known: Sequence[type[Pass]]) -> lis
         elif any(kind.name == other.name for other in (*known, *new[:place])):
             problem = f"there is already a pass called {kind.name}; give {kind.__name__} another name"
     if problem:
-        raise LayoutError([Diagnostic("error", origin, 0, 0, problem)])
+        raise LayoutError([Diagnostic.in_file(origin, problem)])
     return new

@@ -144,7 +144,7 @@ def _write_plans(path: str | os.PathLike[str], kernels: Iterable[KernelRecord], 
         write_atomically(path, format_plans(plans, followed.units, followed.has_old_kernels).encode())
     except OSError as error:
         message = f"cannot write the plan file: {error.strerror}"
-        raise LayoutError([Diagnostic("error", os.fspath(path), 0, 0, message)]) from None
+        raise LayoutError([Diagnostic.in_file(os.fspath(path), message)]) from None
 
 
 def _write_inputs(parts: list[Source], folder: Path) -> None:

@@ -23,9 +23,9 @@ from layout_passes.guards.planned_kernel import PlannedKernel, is_async_product,
 from layout_passes.ir.walking import body_of, children, defining_op
 from layout_passes.isa import IN_PLACE
 
-__all__ = ["check_hand_offs"]
+__all__ = ["PLACE_BARRIERS", "check_hand_offs"]
 
-_PLACE = "run place-barriers after the passes that add or move copies"
+PLACE_BARRIERS = "run place-barriers after the passes that add or move copies"
 
 
 @dataclass
@@ -148,7 +148,7 @@ def _canonical(step: ir.Value | None) -> object:
 
 
 def _refused(op: ir.Operation, cause: str) -> Exception:
-    return refusal(op, Mistake(cause, _PLACE))
+    return refusal(op, Mistake(cause, PLACE_BARRIERS))
 
 
 def check_hand_offs(kernel: PlannedKernel) -> None:

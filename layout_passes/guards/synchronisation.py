@@ -32,7 +32,7 @@ from layout_passes.diagnostics import Diagnostic, LayoutError, Mistake
 from layout_passes.dialect.declared_op import constant_of
 from layout_passes.dialect.launch import PLANNED
 from layout_passes.dialect.memory_ops import BufferOp, CopyOp, HalfBarrierOp, ReadOp, SharedOp, WaitOp
-from layout_passes.guards.hand_offs import check_hand_offs
+from layout_passes.guards.hand_offs import PLACE_BARRIERS, check_hand_offs
 from layout_passes.guards.planned_kernel import PlannedKernel, refusal
 from layout_passes.ir.names import ASSUME, ORDINAL, SUBSPAN
 from layout_passes.ir.walking import body_of, children, defined_by, defining_op, sources_of, users
@@ -41,9 +41,8 @@ from layout_passes.isa import COPY_PATHS, family_of
 __all__ = ["BARRIER", "VerifyBarriers", "is_short"]
 
 BARRIER = "gpu.barrier"
-
 _SHORT_LOOP = 8
-_PLACE = "run place-barriers after the passes that add or move copies"
+
 _ARITHMETIC = {"arith.addi": operator.add, "arith.subi": operator.sub}
 _THE_SAME_IN_ALL = ("arith.", "affine.apply", "hal.interface.", "memref.load", ASSUME, ORDINAL)
 _P = arith.CmpIPredicate
@@ -226,7 +225,9 @@ class _Run:
             raise refusal(self.script.function, _unequal("the kernel"))
         for touch in (each.touch for each in self.unordered if each.in_flight):
             # It would land in memory that the next workgroup owns.
-            raise refusal(touch.op, Mistake(f"the kernel can end while this {touch} is in flight", _PLACE))
+            raise refusal(
+                touch.op, Mistake(f"the kernel can end while this {touch} is in flight", PLACE_BARRIERS)
+            )
 
     def _block(self, block: ir.Block, is_certain: bool) -> None:
         for op in self.script.blocks.get(block, ()):
@@ -306,7 +307,7 @@ class _Run:
             if overlap and (earlier.writes or touch.writes):
                 cause = f"this {touch} races with a {earlier}, as {_what_is_missing(other)}"
                 note = Diagnostic.note(earlier.op.location, f"this is the {earlier}")
-                raise LayoutError([Diagnostic.at(touch.op.location, Mistake(cause, _PLACE), [note])])
+                raise LayoutError([Diagnostic.at(touch.op.location, Mistake(cause, PLACE_BARRIERS), [note])])
         self.unordered.append(access)
         if touch.writes:
             kept = (item for item in self.contents.items() if item[1].touch.phase == touch.phase)

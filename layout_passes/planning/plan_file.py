@@ -146,7 +146,7 @@ def read_plans(path: str | os.PathLike[str]) -> PlanFile:
         mistakes = ["a plan file is a little JSON text, and this is not; --emit-plan writes one"]
     except ValueError as error:
         mistakes = [f"cannot read the plan file: {error}"]
-    raise LayoutError(Diagnostic("error", name, 0, 0, mistake) for mistake in mistakes)
+    raise LayoutError(Diagnostic.in_file(name, mistake) for mistake in mistakes)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -34,9 +34,9 @@ from layout_passes.ir.walking import (
     terminator,
     users,
 )
-from layout_passes.tiling.softmax import LOWEST
+from layout_passes.tiling.softmax import LOG2_E, LOWEST
 
-_LOG2_E, _LN_2 = math.log2(math.e), math.log(2)
+_LN_2 = math.log(2)
 _SCALE, _MAXIMUM, _SUM = 3, 1, 2  # An operand, and two results.
 
 
@@ -154,7 +154,7 @@ def _larger(first: Expr, second: Expr) -> Expr:
 
 
 def _in_log2(number: Expr) -> Expr:
-    return _short_of_overflow(number) * _LOG2_E
+    return _short_of_overflow(number) * LOG2_E
 
 
 def _short_of_overflow(number: Expr) -> Expr:

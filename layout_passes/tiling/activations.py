@@ -26,6 +26,7 @@ from layout_passes.ir.rewriting import replace_op
 from layout_passes.ir.walking import defined_by, element_bits, element_type, producers_in, users
 from layout_passes.planning.limits import HIGHEST_CHEAP_CAP
 from layout_passes.tiling.planned_pass import PlannedPass
+from layout_passes.tiling.softmax import LOG2_E
 
 __all__ = ["CheapActivations"]
 
@@ -37,7 +38,6 @@ _LOG_ERFC = (
 )
 _LINEAR_BELOW = 2.0**-7  # There an odd function is its tangent, to within 2e-5.
 _KEEP_ERRORS = ("arith.addf", "arith.subf", "arith.select", "linalg.yield")
-_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class CheapActivations(PlannedPass):
 def _softcaps(kernel: PlannedKernel) -> list[ir.Operation]:
     """Each tanh of `cap * tanh(x)` that only masks and biases part from a softmax with 16-bit weights.
 
-    There it is the absolute error that counts, which is 2e-7 times the cap.
+    There it is the absolute error that counts, which is 3e-7 times the cap.
     """
     return [
         op
@@ -166,7 +166,7 @@ def _erf(f32: _Floats, x: ir.Value) -> ir.Value:
 
 def _tanh(f32: _Floats, x: ir.Value) -> ir.Value:
     """`1 - 2 / (1 + exp(2 * x))`."""
-    power = f32(math_ops.Exp2Op, f32(arith.MulFOp, x, 2 * _LOG2_E))
+    power = f32(math_ops.Exp2Op, f32(arith.MulFOp, x, 2 * LOG2_E))
     share = f32(arith.DivFOp, 1, f32(arith.AddFOp, power, 1))
     _allow_reciprocal(share.owner.operation)
     return f32(arith.SubFOp, 1, f32(arith.MulFOp, share, 2))
@@ -175,6 +175,6 @@ def _tanh(f32: _Floats, x: ir.Value) -> ir.Value:
 def _replace_logistic(exponential: ir.Operation, quotients: list[ir.Operation]) -> None:
     """In `a / (1 + exp(x))`. The product with log2(e) is rounded, which is as if `x` were."""
     f32 = _Floats(exponential)
-    f32.replace(f32(math_ops.Exp2Op, f32(arith.MulFOp, f32.argument(), _LOG2_E)))
+    f32.replace(f32(math_ops.Exp2Op, f32(arith.MulFOp, f32.argument(), LOG2_E)))
     for each in quotients:
         _allow_reciprocal(each)

@@ -139,7 +139,7 @@ def unused_plans(names: Iterable[tuple[str, str]], program: ir.Operation, file: 
             f"there is a plan for kernel '{name}' on {arch}, but the program's kernels with a contraction "
             f"are: {listed}; write the file again with --emit-plan"
         )
-        yield Diagnostic("error", file, 0, 0, message)
+        yield Diagnostic.in_file(file, message)
 
 
 @dataclass(frozen=True)

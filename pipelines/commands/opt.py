@@ -223,9 +223,7 @@ def _process(
         except ir.MLIRError:
             pass  # The handler has its reasons.
     if not _has_error(diagnostics):
-        diagnostics.append(
-            Diagnostic("error", source.name, 0, 0, "one of IREE's passes failed without a message")
-        )
+        diagnostics.append(Diagnostic.in_file(source.name, "one of IREE's passes failed without a message"))
     # A broken bytecode file is reported at a made-up name.
     return b"", [
         dataclasses.replace(d, file=source.name) if d.file in (None, "-") else d for d in diagnostics

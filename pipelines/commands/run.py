@@ -106,7 +106,7 @@ def _main(argv: Sequence[str]) -> int:
         return _run(runnable, name, inputs, parameters, arguments) if must_run else common.EXIT_OK
     except RunError as error:
         source = "<stdin>" if arguments.file == "-" else arguments.file
-        raise LayoutError([Diagnostic("error", source, 0, 0, str(error))]) from None
+        raise LayoutError([Diagnostic.in_file(source, str(error))]) from None
 
 
 def _check_usage(arguments: argparse.Namespace) -> None:

@@ -118,9 +118,9 @@ def _main(argv: Sequence[str]) -> int:
         message = f"the budget of {arguments.budget:g} s ended before {goal}; give a larger --budget"
         if ended.args:
             message += f". It ran out while {ended}, which may have hung"
-        raise LayoutError([Diagnostic("error", name, 0, 0, message)]) from None
+        raise LayoutError([Diagnostic.in_file(name, message)]) from None
     except RunError as error:
-        raise LayoutError([Diagnostic("error", name, 0, 0, str(error))]) from None
+        raise LayoutError([Diagnostic.in_file(name, str(error))]) from None
     return common.EXIT_OK
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
 from layout_passes.dialect.intrinsic import Intrinsic
-from layout_passes.dialect.nested_layout import NestedLayout
+from layout_passes.dialect.nested_layout import LAYOUT_PREFIX, NestedLayout
 from layout_passes.pipelines.errors import OptionError
 from layout_passes.pipelines.explaining.collect import intrinsics_of
 from layout_passes.pipelines.explaining.folding import pair_kernels
@@ -22,8 +22,6 @@ from layout_passes.pipelines.explaining.model import (
 )
 from layout_passes.pipelines.explaining.sheet import Sheet, is_drawable
 from layout_passes.pipelines.target_names import find_target
-
-_PREFIX = "#iree_vector_ext.nested_layout<"
 
 
 def _listed(intrinsic: Intrinsic, target: str | None) -> ListedIntrinsic:
@@ -72,7 +70,7 @@ def about_intrinsic(name: str, target: str | None) -> Report:
 
 def about_layout(text: str, target: str | None) -> Report:
     """`text` may be a whole line of IR, such as the definition of an alias."""
-    start = text.find(_PREFIX)
+    start = text.find(LAYOUT_PREFIX)
     attribute = text[start : text.find(">", start) + 1 or None] if start >= 0 else text
     try:
         layout = NestedLayout.parse(attribute)

@@ -28,7 +28,6 @@ from layout_passes.isa.hopper import Hopper
 from layout_passes.isa.ptx import address_of, pointer
 from layout_passes.isa.tma import MAP_BYTES, TensorMap
 from layout_passes.isa.traffic import VECTOR_BYTES
-from layout_passes.threads.registers import Thread
 from layout_passes.threads.shared_memory import SharedBuffer
 from layout_passes.tiling.planned_pass import starts_anew
 
@@ -44,7 +43,7 @@ class TensorMaps:
 
 
 def set_up_bulk_copies(
-    kernel: PlannedKernel, thread: Thread, buffers: dict[ir.Value, SharedBuffer], drafts: Int
+    kernel: PlannedKernel, buffers: dict[ir.Value, SharedBuffer], drafts: Int
 ) -> TensorMaps:
     """A barrier must follow. `drafts` is the address of room for one map for each subgroup of producers."""
     accesses, maps = bulk_accesses(kernel), TensorMaps()

@@ -103,6 +103,6 @@ def _set_up(kernel: PlannedKernel, thread: Thread, crews: Sequence[Crew]) -> Com
         builder.make(nvvm.FenceMbarrierInitOp)
 
     builder.only_if(builder.all_of([x.compare("eq", 0) for x in (thread.subgroup, thread.lane)]), prepare)
-    maps = set_up_bulk_copies(kernel, thread, buffers, drafts=control + CONTROL_BYTES // 2)
+    maps = set_up_bulk_copies(kernel, buffers, drafts=control + CONTROL_BYTES // 2)
     thread.family.barrier(builder)
     return Common(buffers, rings, maps)

@@ -51,3 +51,12 @@ def command():
         return subprocess.run(argv, input=stdin, capture_output=True, text=True, errors="replace", **options)
 
     return run
+
+
+@pytest.fixture
+def context():
+    """A current MLIR context and location."""
+    from iree.compiler import ir  # The numeric suite also runs where there is no compiler.
+
+    with ir.Context(), ir.Location.unknown():
+        yield

@@ -11,11 +11,7 @@ from layout_passes.dialect.to_layout import Anchor, to_layout
 
 MFMA = Intrinsic.named("MFMA_F32_32x32x8_F16")
 
-
-@pytest.fixture(autouse=True)
-def context():
-    with ir.Context(), ir.Location.unknown():
-        yield
+pytestmark = pytest.mark.usefixtures("context")
 
 
 def test_lowering_config_round_trip():

@@ -4,11 +4,11 @@ import json
 import pickle
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from iree.compiler import ir
 from support.attention import Attention
+from support.paths import SAMPLES
 
 from layout_passes.dialect.hardware import HARDWARE, Hardware
 from layout_passes.dialect.products import PRODUCTS, find_hardware, for_device
@@ -16,13 +16,7 @@ from layout_passes.dialect.target import device_targets, read_target, target_of
 from layout_passes.pipelines import CompileOptions, LayoutError, OptionError, compile_file, compile_string
 from layout_passes.pipelines.target_names import target_attribute
 
-SAMPLES = Path(__file__).parents[2] / "samples"
-
-
-@pytest.fixture(autouse=True)
-def context():
-    with ir.Context(), ir.Location.unknown():
-        yield
+pytestmark = pytest.mark.usefixtures("context")
 
 
 def written(arch="gfx942", backend='"rocm", "rocm-hsaco-fb"', shared=65536, chip=""):

@@ -1,14 +1,14 @@
 import json
 import math
-from pathlib import Path
 
 import pytest
 from iree.compiler import ir
 from iree.compiler.dialects import iree_gpu
+from support.paths import SHARED
 
 from layout_passes.dialect.intrinsic import Intrinsic
 
-AMD_TABLES = Path(__file__).parents[3] / "shared" / "amd_layouts"
+AMD_TABLES = SHARED / "amd_layouts"
 
 
 def iree_intrinsics():

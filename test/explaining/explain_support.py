@@ -3,15 +3,13 @@
 import functools
 import json
 import xml.etree.ElementTree as ElementTree
-from pathlib import Path
 
 import jsonschema
+from support.paths import ROOT, SAMPLES
 
 from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.pipelines import Explanation
 
-ROOT = Path(__file__).resolve().parents[2]
-SAMPLES = ROOT / "samples"
 PLAN = SAMPLES / "small_attention_plan.json"
 SCHEMA = json.loads((ROOT / "docs" / "explain.schema.json").read_text())
 SVG = "{http://www.w3.org/2000/svg}"

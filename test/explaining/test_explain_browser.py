@@ -9,7 +9,6 @@ from explain_support import (
     HOSTILE,
     LARGE,
     RESULTS,
-    SAMPLES,
     anchored,
     attention,
     drawn_cells,
@@ -17,6 +16,7 @@ from explain_support import (
     quoted,
     words_of,
 )
+from support.paths import SAMPLES
 
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.pipelines import Explanation

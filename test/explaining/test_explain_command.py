@@ -8,7 +8,8 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from explain_support import RESULTS, ROOT, SAMPLES, SCHEMA, anchored
+from explain_support import RESULTS, SCHEMA, anchored
+from support.paths import ROOT, SAMPLES
 
 from layout_passes.pipelines.commands.explain import main
 

@@ -5,9 +5,10 @@ import xml.etree.ElementTree as ElementTree
 from dataclasses import replace
 
 import pytest
-from explain_support import LARGE, RESULTS, SAMPLES, SVG, attention, drawn_cells, with_class, words_of
+from explain_support import LARGE, RESULTS, SVG, attention, drawn_cells, with_class, words_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.paths import SAMPLES
 
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.nested_layout import NestedLayout

@@ -8,7 +8,6 @@ from explain_support import (
     HOSTILE,
     PLAN,
     RESULTS,
-    SAMPLES,
     anchored,
     attention,
     checked,
@@ -18,6 +17,7 @@ from explain_support import (
     with_class,
 )
 from support.attention import Attention
+from support.paths import SAMPLES
 
 from layout_passes.dialect.launch import Launch
 from layout_passes.pipelines import CompileOptions, Explanation, LayoutError, OptionError, Runnable

@@ -2,14 +2,13 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
+from support.paths import ROOT
 
 import layout_passes.pipelines
 from layout_passes.registry import ON_THREADS, ON_TILES, PASSES
 
-ROOT = Path(__file__).parents[2]
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "passes.md").read_text(), re.DOTALL)[1]
 EMPTY = "func.func @f() {\n  return\n}\n"
 

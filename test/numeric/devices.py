@@ -21,6 +21,8 @@ SAVE_TO = os.environ.get("LAYOUT_TEST_SAVE")
 LOAD_FROM = os.environ.get("LAYOUT_TEST_LOAD")
 EXPORT_TO = os.environ.get("LAYOUT_TEST_EXPORT")
 
+SMALL_HOPPER = "sm_90a,units=3"  # On it, even a small kernel takes several rounds.
+
 _exported = Counter()
 
 
@@ -84,6 +86,11 @@ def chosen_or(*targets):
     return pytest.mark.parametrize("target", _chosen_targets() or targets)
 
 
+def slow(*values):
+    """A test's parameters that only `make test-search` runs."""
+    return pytest.param(*values, marks=pytest.mark.search)
+
+
 def obtain(text, target, **options):
     """Compiles a program, or loads what an earlier run with LAYOUT_TEST_SAVE compiled."""
     name = hashlib.sha256(repr((text, target, sorted(options.items()))).encode()).hexdigest()[:24] + ".zip"
@@ -118,8 +125,15 @@ def judge(problem, inputs, result):
 
 def check(problem, target, seed=0, **options):
     """Runs a problem on the device and asserts that it is right. Returns the program, for its counts."""
-    runnable, inputs = obtain(problem.mlir(), target, **options), problem.inputs(seed)
-    (result,) = runnable.run(inputs, DEVICE)
-    comparison = judge(problem, inputs, result)
-    assert comparison.ok, f"{problem} on {target}: {comparison}"
+    return check_each([problem], target, seed, **options)
+
+
+def check_each(problems, target, seed=0, **options):
+    """As `check`, for problems that differ only in dynamic sizes, and so share the first one's program."""
+    runnable = obtain(problems[0].mlir(), target, **options)
+    for problem in problems:
+        inputs = problem.inputs(seed)
+        (result,) = runnable.run(inputs, DEVICE)
+        comparison = judge(problem, inputs, result)
+        assert comparison.ok, f"{problem} on {target}: {comparison}"
     return runnable

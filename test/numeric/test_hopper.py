@@ -5,14 +5,13 @@ import os
 from dataclasses import replace
 
 import pytest
-from devices import DEVICE, judge, obtain
+from devices import DEVICE, SMALL_HOPPER, check_each, slow
 from support.attention import Attention
 from support.contractions import Matmul
 from support.targets import named_targets
 
 from layout_passes.pipelines import compile_string
 
-SMALL_GPU = "sm_90a,units=3"
 WGMMA = "NV_WGMMA_F32_64xNx16_F16"
 PLAIN = Attention(200, 400, 64, spread=4.0)
 
@@ -21,13 +20,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def check_each(problems, **options):
+def check_with_wgmma(problems, **options):
     intrinsic = WGMMA.replace("F16", problems[0].element.upper())
-    runnable = obtain(problems[0].mlir(), SMALL_GPU, intrinsic=intrinsic, **options)
-    for problem in problems:
-        inputs = problem.inputs()
-        comparison = judge(problem, inputs, runnable.run(inputs, DEVICE)[0])
-        assert comparison.ok, f"{problem}: {comparison}"
+    check_each(problems, SMALL_HOPPER, intrinsic=intrinsic, **options)
 
 
 def paths_of(problem, folder):
@@ -35,7 +30,7 @@ def paths_of(problem, folder):
         return None
     flags, path = ["--compile-to=executable-configurations"], folder / "plan.json"
     intrinsic = WGMMA.replace("F16", problem.element.upper())
-    compile_string(problem.mlir(), target=SMALL_GPU, intrinsic=intrinsic, emit_plan=path, iree_flags=flags)
+    compile_string(problem.mlir(), target=SMALL_HOPPER, intrinsic=intrinsic, emit_plan=path, iree_flags=flags)
     transfers = json.loads(path.read_text())["kernels"][0]["plan"]["transfers"]
     return " ".join(each["path"] for each in transfers)
 
@@ -45,11 +40,7 @@ def test_any_number_of_steps_and_rounds(mask):
     """Under the mask the first tiles have no key at all, and so no step."""
     problem = replace(PLAIN, dynamic="bms", mask=mask, causal_offset=-140, heads=None)
     sizes = [(1, 1, 1), (2, 130, 128), (5, 300, 257), (3, 700, 520)]
-    check_each([replace(problem, batch=batch, queries=rows, keys=keys) for batch, rows, keys in sizes])
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.search)
+    check_with_wgmma([replace(problem, batch=batch, queries=rows, keys=keys) for batch, rows, keys in sizes])
 
 
 @pytest.mark.parametrize(
@@ -79,7 +70,7 @@ def slow(*values):
 )
 def test_each_way_that_a_tile_travels(problem, paths, tmp_path):
     assert paths_of(problem, tmp_path) in (paths, None)
-    check_each([problem])
+    check_with_wgmma([problem])
 
 
 @pytest.mark.search
@@ -87,4 +78,4 @@ def test_each_way_that_a_tile_travels(problem, paths, tmp_path):
     "name", ["wide-loads", "shared-layouts", "overlap", "ping-pong", "lazy-rescale", "lean-softmax"]
 )
 def test_without_an_optional_pass(name):
-    check_each([replace(PLAIN, mask="causal", causal_offset=200, queries=256)], disabled_passes=[name])
+    check_with_wgmma([replace(PLAIN, mask="causal", causal_offset=200, queries=256)], disabled_passes=[name])

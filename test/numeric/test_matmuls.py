@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from devices import DEVICE, check, obtain
+from devices import DEVICE, SMALL_HOPPER, check, obtain, slow
 from support.arrays import DTYPES
 from support.contractions import Convolution, Linear, Quantised
 from support.targets import named_targets
@@ -15,12 +15,6 @@ from layout_passes.pipelines.compile import compile_source
 from layout_passes.pipelines.source import make_source
 
 pytestmark = pytest.mark.skipif(DEVICE != "sim" or bool(named_targets()), reason="each names its own target")
-
-SMALL_HOPPER = "sm_90a,units=3"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.search)
 
 
 def kernels_of(problem, target, **options):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from devices import DEVICE, check, chosen_or, obtain, on_targets
+from small import PLANE
 from support.arrays import assert_close
 from support.attention import Attention, attention_op
 from support.contractions import Convolution, Matmul
@@ -65,7 +66,6 @@ def test_any_pass_can_be_left_out(passes, target):
     check(RAGGED, target, disabled_passes=LEFT_OUT[passes])
 
 
-MAP = "affine_map<(a, b) -> (a, b)>"
 BACKWARD_LOOPS = attention_op(
     ["%o"],
     "sknm",
@@ -82,7 +82,7 @@ FUSED = f"""
 func.func @main(%q: tensor<40x24xf16>, %k8: tensor<24x90xi8>, %big: tensor<100x48xf16>, %s: tensor<f32>,
                 %bias: tensor<24xf16>) -> tensor<24x40xf16> {{
   %blank = tensor.empty() : tensor<24x90xf16>
-  %k = linalg.generic {{indexing_maps = [{MAP}, {MAP}], iterator_types = ["parallel", "parallel"]}}
+  %k = linalg.generic {{indexing_maps = [{PLANE}, {PLANE}], iterator_types = ["parallel", "parallel"]}}
       ins(%k8 : tensor<24x90xi8>) outs(%blank : tensor<24x90xf16>) {{
   ^bb0(%x: i8, %old: f16):
     %wide = arith.sitofp %x : i8 to f16
@@ -96,7 +96,7 @@ func.func @main(%q: tensor<40x24xf16>, %k8: tensor<24x90xi8>, %big: tensor<100x4
   {BACKWARD_LOOPS}
   %turned = tensor.empty() : tensor<24x40xf16>
   %result = linalg.generic {{
-      indexing_maps = [{MAP}, affine_map<(a, b) -> (b)>, affine_map<(a, b) -> (b, a)>],
+      indexing_maps = [{PLANE}, affine_map<(a, b) -> (b)>, affine_map<(a, b) -> (b, a)>],
       iterator_types = ["parallel", "parallel"]}}
       ins(%o, %bias : tensor<40x24xf16>, tensor<24xf16>) outs(%turned : tensor<24x40xf16>) {{
   ^bb0(%x: f16, %b: f16, %old: f16):

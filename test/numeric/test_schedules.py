@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from devices import DEVICE, chosen_or, judge, obtain
+from devices import DEVICE, check_each, chosen_or, judge, obtain
 from support.arrays import DTYPES, assert_close
 from support.attention import Attention
 from support.contractions import Matmul
@@ -18,14 +18,6 @@ from layout_passes.pipelines import RunError, Runnable, compile_string
 LONG = Attention(40, 700, 128, heads=1, dynamic="ms", spread=4.0)
 BF16 = replace(LONG, element="bf16")
 KEYS = (1, 64, 65, 150, 256, 330, 700)
-
-
-def check_each(problems, target, **options):
-    runnable = obtain(problems[0].mlir(), target, **options)
-    for problem in problems:
-        inputs = problem.inputs()
-        comparison = judge(problem, inputs, runnable.run(inputs, DEVICE)[0])
-        assert comparison.ok, f"{problem}: {comparison}"
 
 
 @chosen_or("gfx942", "sm_90a")

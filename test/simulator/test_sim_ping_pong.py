@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from staggering import with_polling
+from support.paths import SAMPLES
 from support.reference import attend
 
 from layout_passes.pipelines import CompileOptions, KernelFault
@@ -18,8 +19,7 @@ from layout_passes.pipelines.source import make_source
 from layout_passes.simulator.program import DeviceModule, Program
 from layout_passes.simulator.simulation import Simulation
 
-SAMPLE = Path(__file__).resolve().parents[2] / "samples" / "small_attention.mlir"
-ATTENTION = SAMPLE.read_text().replace("2x256x64", "1x512x64")
+ATTENTION = (SAMPLES / "small_attention.mlir").read_text().replace("2x256x64", "1x512x64")
 # gfx950 loads its tiles directly into shared memory, and gfx942 through registers.
 INTRINSICS_AND_BUFFERS = {"gfx950": ("MFMA_F32_32x32x16_F16", 4), "gfx942": ("MFMA_F32_32x32x8_F16", 2)}
 WAVES = 8

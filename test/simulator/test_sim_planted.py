@@ -3,12 +3,12 @@
 import re
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 import planting
 import pytest
 from staggering import staggered, with_polling
+from support.paths import SAMPLES
 from support.reference import attend
 
 from layout_passes.pipelines import CompileOptions, KernelFault
@@ -19,7 +19,6 @@ from layout_passes.simulator.counting.counts import count
 from layout_passes.simulator.program import DeviceModule, Program
 from layout_passes.simulator.simulation import Simulation
 
-SAMPLES = Path(__file__).resolve().parents[2] / "samples"
 MATMUL = (SAMPLES / "configured_matmul.mlir").read_text()
 ATTENTION = (SAMPLES / "small_attention.mlir").read_text()
 DOUBLE = """

@@ -1,15 +1,15 @@
 """The IR that docs/design.md shows is what the passes give."""
 
 import re
-from pathlib import Path
 
 from iree.compiler import ir
 from subjects import KINDS, USUAL
+from support.paths import ROOT
 
 from layout_passes.ir.builder import load_dialects
 from layout_passes.pipelines import PlanKernels, compile_file
 
-PAGE = Path(__file__).parents[2] / "docs" / "design.md"
+PAGE = ROOT / "docs" / "design.md"
 
 
 def pattern_of(line):

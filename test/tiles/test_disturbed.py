@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 from disturbances import mutants, random_pipeline
-from iree.compiler import ir
 from subjects import ON_TILES, SUBJECTS, USUAL, Subject
 from support.contractions import Matmul
 
@@ -16,11 +15,7 @@ from layout_passes.dialect.nested_layout import NestedLayout
 from layout_passes.guards.synchronisation import VerifyBarriers
 from layout_passes.pipelines import KernelFault
 
-
-@pytest.fixture(autouse=True)
-def context():
-    with ir.Context(), ir.Location.unknown():
-        yield
+pytestmark = pytest.mark.usefixtures("context")
 
 
 @pytest.mark.search

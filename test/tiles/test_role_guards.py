@@ -16,11 +16,7 @@ from layout_passes.pipelines import KernelFault, LayoutError
 
 SUBJECT = SUBJECTS["wgmma"]
 
-
-@pytest.fixture(autouse=True)
-def context():
-    with ir.Context(), ir.Location.unknown():
-        yield
+pytestmark = pytest.mark.usefixtures("context")
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from pathlib import Path
 # The programs come from the tests' writer. Without the checkout, test/layout_passes could hide the package.
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("test", ""))
 
+from amd_table import MISSING, parse_with_targets, print_header, print_row
 from support.attention import Attention
 
 from layout_passes.diagnostics import LayoutError
@@ -30,7 +31,6 @@ from layout_passes.simulator.buffers import Buffer, Span
 from layout_passes.simulator.counting.counts import count_launch
 from layout_passes.simulator.host.commands import Dispatch
 from layout_passes.simulator.hot_loop.figures import Latencies, LoopFigures, loop_figures
-from layout_passes.simulator.targets import TARGETS
 
 # One of each kind. The others have the instructions and the register file of one of these.
 LISTED = ("gfx942", "gfx950", "gfx908", "gfx90a", "gfx1100", "gfx1102", "gfx1201")
@@ -49,7 +49,6 @@ BESIDE_IREE = (
     "matrix-core use, estimate",
     "MMA work over needed",
 )
-MISSING = "-"
 
 
 @dataclass(frozen=True)
@@ -177,24 +176,17 @@ def _cycles(text: str) -> int:
 def main() -> None:
     assumed = Latencies()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"default: {', '.join(LISTED)}")
     parser.add_argument("--only", default="", metavar="TEXT", help="the workloads with this in their names")
     for flag, default in (("--lds-latency", assumed.lds), ("--global-latency", assumed.global_memory)):
         parser.add_argument(flag, type=_cycles, default=default, metavar="CYCLES", help=f"default: {default}")
-    arguments = parser.parse_args()
-    if unknown := [target for target in arguments.targets if target not in TARGETS]:
-        parser.error(f"{unknown[0]} is not one of {', '.join(TARGETS)}")
+    arguments = parse_with_targets(parser, LISTED)
     latencies = Latencies(arguments.lds_latency, arguments.global_latency)
 
-    def line(*cells: str) -> None:
-        print("|", " | ".join(cells), "|", flush=True)
-
-    line("target", "workload", *COLUMNS)
-    line(*["---"] * (2 + len(COLUMNS)))
-    for target in arguments.targets or LISTED:
+    print_header("target", "workload", *COLUMNS)
+    for target in arguments.targets:
         for name, workload in _workloads(target).items():
             for row in workload(target, latencies) if arguments.only in name else ():
-                line(target, row.name, *row.cells())
+                print_row(target, row.name, *row.cells())
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 import sys
 from typing import Any
 
+from amd_table import MISSING, parse_with_targets, print_header, print_row
 from matmul_workloads import HEADLINE, name_of
 
 from layout_passes.diagnostics import LayoutError
@@ -18,11 +19,9 @@ from layout_passes.pipelines.running.runnable import compile_runnable
 from layout_passes.pipelines.source import make_source
 from layout_passes.simulator.assembly import Resources
 from layout_passes.simulator.hot_loop.figures import Latencies, loop_figures
-from layout_passes.simulator.targets import TARGETS
 
 LISTED = ("gfx942", "gfx950", "gfx1100", "gfx1201")
 COLUMNS = ("global MB", "LDS cycles, millions", "LDS stalls, estimate", "spills")
-MISSING = "-"
 
 
 def _counts(problem: Any, options: CompileOptions) -> tuple[bool, list[str]]:
@@ -54,19 +53,11 @@ def _cells(problem: Any, target: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"default: {', '.join(LISTED)}")
-    arguments = parser.parse_args()
-    if unknown := [target for target in arguments.targets if target not in TARGETS]:
-        parser.error(f"{unknown[0]} is not one of {', '.join(TARGETS)}")
-
-    def line(*cells: str) -> None:
-        print("|", " | ".join(cells), "|", flush=True)
-
-    line("target", "workload", "kernel", *COLUMNS)
-    line(*["---"] * (3 + len(COLUMNS)))
-    for target in arguments.targets or LISTED:
+    arguments = parse_with_targets(parser, LISTED)
+    print_header("target", "workload", "kernel", *COLUMNS)
+    for target in arguments.targets:
         for problem in HEADLINE:
-            line(target, name_of(problem), *_cells(problem, target))
+            print_row(target, name_of(problem), *_cells(problem, target))
 
 
 if __name__ == "__main__":

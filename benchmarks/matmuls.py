@@ -10,7 +10,6 @@ It exits with 1 if a result is wrong, or if ptxas finds that a kernel spills or 
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "attention"))
 
+import halves
 import ptxas
 from matmul_workloads import SUITES, name_of
 from report import MOST_ERROR, table
@@ -39,13 +39,6 @@ def _compile(suite: str, problem: Any, arguments: argparse.Namespace) -> None:
     if suite == "convolutions":
         target = portable(find_target(arguments.target)).name  # IREE has no sm_90a.
         (folder / "IREE.vmfb").write_bytes(compile_string(problem.mlir(), target=target, configs="iree"))
-
-
-def _programs(folder: Path, suite: str, problem: Any) -> dict[str, Path]:
-    programs = {path.stem: path for path in sorted((folder / suite / name_of(problem)).glob("*.vmfb"))}
-    if "ours" not in programs:
-        raise SystemExit(f"{folder} has no programs for {name_of(problem)}; compile them with --target")
-    return programs
 
 
 def suite_table(results: Mapping[str, Timed], peer: str) -> str:
@@ -80,14 +73,13 @@ def _time(suites: list[str], arguments: argparse.Namespace) -> list[str]:
     import torch
     from matmul_timing import measure
 
-    if not torch.cuda.is_available():
-        raise SystemExit("PyTorch sees no GPU; --only=compile builds the programs for a machine that has one")
-    print(f"Measured on {torch.cuda.get_device_name()} with PyTorch {torch.__version__}.")
+    print(f"Measured on {halves.gpu_name()} with PyTorch {torch.__version__}.")
     wrong: list[str] = []
     for suite in suites:
         results = {}
         for problem in SUITES[suite]:
-            timed = measure(problem, _programs(arguments.folder, suite, problem), arguments.rounds)
+            programs = halves.programs_of(arguments.folder / suite, name_of(problem))
+            timed = measure(problem, programs, arguments.rounds)
             results[name_of(problem)] = timed
             wrong += wrong_results(problem, timed)
         peer = "cuDNN" if suite == "convolutions" else "cuBLAS"
@@ -95,33 +87,17 @@ def _time(suites: list[str], arguments: argparse.Namespace) -> list[str]:
     return wrong
 
 
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--target", help="what to compile for")
-    parser.add_argument("--folder", type=Path, default=Path("build/matmuls"), help="default: %(default)s")
-    parser.add_argument("--only", choices=("compile", "time"), help="do one half")
-    parser.add_argument("--suite", action="append", choices=SUITES, help="default: all; may be repeated")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="compiles at once")
-    parser.add_argument("--rounds", type=int, default=15, help="calls of each program (default: %(default)s)")
-    arguments = parser.parse_args()
-    if arguments.only != "time" and not arguments.target:
-        parser.error("give --target, or --only=time for programs that are compiled already")
-    return arguments
-
-
 def main() -> int:
-    arguments = _arguments()
+    arguments = halves.parse(halves.make_parser(__doc__, "build/matmuls", SUITES))
     suites = arguments.suite or list(SUITES)
     problems = [(suite, problem) for suite in suites for problem in SUITES[suite]]
     if arguments.only != "time":
         with ThreadPoolExecutor(arguments.jobs) as pool:
             list(pool.map(lambda pair: _compile(pair[0], pair[1], arguments), problems))
-    ours = {
-        f"{suite}, {name_of(problem)}": _programs(arguments.folder, suite, problem)["ours"].read_bytes()
-        for suite, problem in problems
-    }
+    ours = {}
+    for suite, problem in problems:
+        programs = halves.programs_of(arguments.folder / suite, name_of(problem))
+        ours[f"{suite}, {name_of(problem)}"] = programs["ours"].read_bytes()
     assembled = ptxas.assemble_all(ours, arguments.jobs)
     wrong = _time(suites, arguments) if arguments.only != "compile" else []
     faults = ptxas.faults(assembled)

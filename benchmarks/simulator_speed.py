@@ -15,10 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from harness import SAMPLES
+
 from layout_passes.pipelines import Runnable
 from layout_passes.simulator.targets import TARGETS
 
-SAMPLES = Path(__file__).resolve().parent.parent / "samples"
 ALL_TARGETS = (*TARGETS, "sm_80", "sm_90a")
 MOST_BYTES = 2 << 30
 # The job, its sample, and the seconds it may take.

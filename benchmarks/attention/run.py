@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import halves
 import ptxas
 import report
 from workloads import SUITES, Workload
@@ -25,13 +25,7 @@ _EXTRAS = ("passes", "pipelined", "candidates")
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--target", help="what to compile for")
-    parser.add_argument("--folder", type=Path, default=Path("build/attention"), help="default: %(default)s")
-    parser.add_argument("--only", choices=("compile", "time"), help="do one half")
-    parser.add_argument("--suite", action="append", choices=SUITES, help="default: all; may be repeated")
+    parser = halves.make_parser(__doc__, "build/attention", SUITES)
     parser.add_argument(
         "--also",
         action="append",
@@ -39,14 +33,7 @@ def _arguments() -> argparse.Namespace:
         choices=_EXTRAS,
         help="the headline workloads with each pass left out, or pipelined; or the planner's runners-up",
     )
-    parser.add_argument(
-        "--jobs", type=int, default=os.cpu_count(), help="compiles at once (default: all cores)"
-    )
-    parser.add_argument("--rounds", type=int, default=15, help="calls of each program (default: %(default)s)")
-    arguments = parser.parse_args()
-    if arguments.only != "time" and not arguments.target:
-        parser.error("give --target, or --only=time for programs that are compiled already")
-    return arguments
+    return halves.parse(parser)
 
 
 def _compile(workloads: list[Workload], arguments: argparse.Namespace) -> None:
@@ -61,19 +48,12 @@ def _compile(workloads: list[Workload], arguments: argparse.Namespace) -> None:
         list(pool.map(one, workloads))
 
 
-def _programs(folder: Path, workload: Workload) -> dict[str, Path]:
-    programs = {path.stem: path for path in sorted((folder / workload.name).glob("*.vmfb"))}
-    if "ours" not in programs:
-        raise SystemExit(f"{folder} has no programs for {workload.name}; compile them with --target")
-    return programs
-
-
 def _assemble(workloads: list[Workload], folder: Path, jobs: int) -> tuple[str, list[str]]:
     """The table of ptxas, and the faults of the planner's picks. A variant may well spill."""
     paths = {
         workload.name if name == "ours" else f"{workload.name}, {name}": path
         for workload in workloads
-        for name, path in _programs(folder, workload).items()
+        for name, path in halves.programs_of(folder, workload.name).items()
         if name != "IREE"
     }
     found = ptxas.assemble_all({label: path.read_bytes() for label, path in paths.items()}, jobs)
@@ -87,16 +67,13 @@ def _time(workloads: list[Workload], folder: Path, rounds: int) -> tuple[str, li
     import torch
     from timing import measure
 
-    if not torch.cuda.is_available():
-        raise SystemExit("PyTorch sees no GPU; --only=compile builds the programs for a machine that has one")
-    results = {}
+    card, results = halves.gpu_name(), {}
     for workload in workloads:
-        results[workload.name] = measure(workload, _programs(folder, workload), rounds)
+        results[workload.name] = measure(workload, halves.programs_of(folder, workload.name), rounds)
         # If a later kernel hangs, this much is known.
         print(
             f"timed {workload.name}: {results[workload.name]['ours']['microseconds']:.1f} µs", file=sys.stderr
         )
-    card = torch.cuda.get_device_name()
     gpu, peak = f"{card} with PyTorch {torch.__version__}", report.peak_of(card)
     (folder / "results.json").write_text(json.dumps({"version": 1, "gpu": gpu, "results": results}, indent=1))
     report.plot(results, card, peak, folder / "speed.svg")

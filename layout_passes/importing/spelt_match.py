@@ -16,21 +16,19 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects.arith import CmpFPredicate
 
 from layout_passes.formula.expr import (
     CONTRACT,
     FLOAT_CASTS,
     REDUCTIONS,
-    ROW_SUM,
     Expr,
     Unsupported,
     apply,
     negate,
-    relation_of,
 )
 from layout_passes.formula.polynomial import linearize, normalized
 from layout_passes.graph.dispatches import has_user_config
+from layout_passes.importing.spelt_softmax import FLOATS, scores_of
 from layout_passes.importing.spelt_trace import ROW_ANY, VIEWS, NeedsSplit, SpeltTracer
 from layout_passes.ir.dag import fold
 from layout_passes.ir.names import DISPATCHES
@@ -39,7 +37,6 @@ from layout_passes.planning.limits import LARGEST_HEAD
 
 SCALED_PRODUCT = Expr("scaled_product", "f32")
 """Stands for the score region's argument."""
-_FLOATS = ("f16", "bf16", "f32")
 _SMOOTH = ("arith.mulf", "arith.divf", "arith.negf", "math.tanh", *FLOAT_CASTS)
 _MOST_MERGED_DIMS = 6
 
@@ -108,7 +105,7 @@ def _match(tracer: SpeltTracer, second: ir.Operation) -> SpeltAttention:
     if not tracer.keys:
         raise Unsupported("it has only one key")
     weight, value = sorted(term.args, key=lambda each: not each.has_reduction)
-    scores = _scores_of(weight, tracer)
+    scores = scores_of(weight, tracer)
     products = [node for node in scores.nodes(_is_reduction) if _is_reduction(node)]
     reads = (node for each in (scores, value) for node in each.nodes() if node.op in ("extract", "scalar"))
     reads_scores = value.has_reduction or any(read.detail.value in tracer.chain for read in reads)
@@ -128,7 +125,7 @@ def _match(tracer: SpeltTracer, second: ir.Operation) -> SpeltAttention:
         harmless.add(element_type(narrowing.result))
     operands, factor = _operands(tracer, wanted, harmless)
     types = [element_type(each.value) for each in (*operands, result)]
-    if odd := [each for each in types if each not in _FLOATS]:
+    if odd := [each for each in types if each not in FLOATS]:
         raise Unsupported(f"it computes in {odd[0]}")
     if types[2] not in harmless:
         raise Unsupported(f"its weights would be rounded to {types[2]}, the type of its values")
@@ -154,75 +151,6 @@ def _merged_dims(index: Expr) -> tuple[Expr, ...] | None:
         if normalized(linearize(order, [each.size for each in order])) == normalized(index):
             return order
     return None
-
-
-def _uncast(number: Expr) -> Expr:
-    while number.op in FLOAT_CASTS and number.type in _FLOATS and number.args[0].type in _FLOATS:
-        number = number.args[0]
-    return number
-
-
-def _scores_of(weight: Expr, tracer: SpeltTracer) -> Expr:
-    """The `x` of `exp(x) / sum(exp(x))`, less the row's maximum, which cancels."""
-    guards, weight = [], _uncast(weight)
-    while weight.op == "arith.select" and 0 in (weight.args[1].number, weight.args[2].number):
-        condition, chosen, otherwise = weight.args
-        weight = _uncast(otherwise if chosen.number == 0 else chosen)
-        guards.append((condition if chosen.number == 0 else negate(condition), weight))
-    top, total = _as_quotient(weight)
-    if top.op != "math.exp" or total.op != ROW_SUM or _uncast(total.args[0]) != top:
-        raise Unsupported("its weights are not just a softmax along the keys")
-    scores = _uncast(top.args[0])
-    while scores.op == "arith.subf" and _is_row_statistic(_uncast(scores.args[1]), tracer):
-        scores = _uncast(scores.args[0])
-    if not all(_is_for_empty_rows(condition, guarded, scores) for condition, guarded in guards):
-        raise Unsupported("its weights are masked after the softmax")
-    return scores
-
-
-def _as_quotient(weight: Expr) -> tuple[Expr, Expr]:
-    if weight.op == "arith.divf":
-        return _uncast(weight.args[0]), _uncast(weight.args[1])
-    for top, inverse in (
-        itertools.permutations(map(_uncast, weight.args)) if weight.op == "arith.mulf" else ()
-    ):
-        if inverse.op == "arith.divf" and inverse.args[0].number == 1:
-            return top, _uncast(inverse.args[1])
-    return weight, weight
-
-
-def _is_row_statistic(term: Expr, tracer: SpeltTracer) -> bool:
-    return term.op == "extract" and term.detail.value in tracer.chain and term.dims.isdisjoint(tracer.keys)
-
-
-def _is_for_empty_rows(zeroes: Expr, weight: Expr, scores: Expr) -> bool:
-    """Whether a condition is one of the two ways to give zeros, and not NaN, where every score is -inf."""
-    condition, truth = _without_negations(zeroes)
-    if truth and _float_relation(condition) in (CmpFPredicate.UNE, CmpFPredicate.UNO):
-        return {_uncast(each) for each in condition.args} == {weight}
-    if truth or condition.op != ROW_ANY:
-        return False
-    test, truth = _without_negations(condition.args[0])
-    is_finite = _float_relation(test) == (CmpFPredicate.UNE if truth else CmpFPredicate.OEQ)
-    return is_finite and _uncast(test.args[0]) == scores and test.args[1].number == -math.inf
-
-
-def _float_relation(condition: Expr) -> CmpFPredicate | None:
-    return dict(condition.detail)["predicate"] if condition.op == "arith.cmpf" else None
-
-
-def _without_negations(condition: Expr) -> tuple[Expr, bool]:
-    """A condition, and the truth that it has where the given one holds."""
-    truth = True
-    while (
-        len(condition.args) == 2 and condition.args[0].type == "i1" and condition.args[1].number is not None
-    ):
-        relation = relation_of(condition) if condition.op == "arith.cmpi" else condition.op
-        if relation not in ("eq", "ne", "arith.xori"):
-            break
-        truth ^= (relation == "eq") != bool(condition.args[1].number)
-        condition = condition.args[0]
-    return condition, truth
 
 
 def _as_scaled(number: Expr) -> tuple[Expr, float] | None:
@@ -334,7 +262,7 @@ def _smooth_in_f32(scores: Expr, product: Expr) -> Expr:
     def rebuilt(node: Expr, args: list[Expr]) -> Expr:
         varying = [arg for arg in node.args if arg.has_reduction]
         is_choice = node.op == "arith.select" and not node.args[0].has_reduction
-        if (node.op in _SMOOTH or is_choice) and node.type in _FLOATS and smooth.issuperset(varying):
+        if (node.op in _SMOOTH or is_choice) and node.type in FLOATS and smooth.issuperset(varying):
             smooth.add(node)
             wide = [arg if arg.is_integer else arg.to("f32") for arg in args]
             return wide[0] if node.op in FLOAT_CASTS else apply(node.op, "f32", *wide)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from layout_passes.pipelines.explaining.model import KernelReport, Report
+from layout_passes.pipelines.explaining.outline import Table, count, one_line_each
 from layout_passes.pipelines.explaining.plan_words import work_words
 
 
@@ -47,6 +48,19 @@ def groups(report: Report) -> list[Group]:
         if not is_plain(kernel):
             found.setdefault((_likeness(kernel), other and _likeness(other)), []).append((kernel, other))
     return [Group(*first, tuple(kernel for kernel, _ in rest)) for first, *rest in found.values()]
+
+
+def plain_table(report: Report) -> Table:
+    return one_line_each("Kernels with no contraction", list(filter(is_plain, report.kernels)))
+
+
+def unpaired_table(report: Report, label: str) -> Table:
+    return one_line_each(f"Only with {label}", unpaired(report))
+
+
+def repeats_table(group: Group) -> Table:
+    title = f"{count(len(group.repeats), 'more kernel')} with the same tiles and layouts"
+    return one_line_each(title, group.repeats)
 
 
 def _likeness(kernel: KernelReport) -> object:

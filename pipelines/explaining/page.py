@@ -10,7 +10,13 @@ from importlib import resources
 
 from layout_passes.pipelines.explaining import loop_words, outline, plan_words
 from layout_passes.pipelines.explaining.figures import Figures
-from layout_passes.pipelines.explaining.folding import Group, groups, is_plain, unpaired
+from layout_passes.pipelines.explaining.folding import (
+    Group,
+    groups,
+    plain_table,
+    repeats_table,
+    unpaired_table,
+)
 from layout_passes.pipelines.explaining.model import PRICES, KernelReport, Report
 from layout_passes.pipelines.explaining.outline import Table
 from layout_passes.pipelines.explaining.pictures.flow import has_flow
@@ -71,12 +77,10 @@ class Page:
             yield "</section>"
         for group in found:
             yield from self._group(group, is_open=len(found) <= _MOST_OPEN)
-        plain = outline.one_line_each("Kernels with no contraction", list(filter(is_plain, report.kernels)))
+        plain = plain_table(report)
         yield self._folded(plain, "card", _paragraphs(plan_words.merge_words(report.kernels)))
         if comparison:
-            yield self._folded(
-                outline.one_line_each(f"Only with {comparison.label}", unpaired(report)), "card"
-            )
+            yield self._folded(unpaired_table(report, comparison.label), "card")
 
     def _group(self, group: Group, is_open: bool) -> Iterator[str]:
         kernel, comparison = group.kernel, self._report.comparison
@@ -92,8 +96,7 @@ class Page:
         if group.other and comparison:
             yield self._table(outline.side_by_side(kernel, group.other, comparison.label), "versus")
         yield from self._kernel(kernel, group.other)
-        title = f"{outline.count(len(group.repeats), 'more kernel')} with the same tiles and layouts"
-        yield self._folded(outline.one_line_each(title, group.repeats))
+        yield self._folded(repeats_table(group))
         if group.other and comparison:
             yield f'<details class="other"><summary>{escape(comparison.label)}, in full</summary>'
             yield from self._kernel(group.other, None)

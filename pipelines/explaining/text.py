@@ -7,7 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from layout_passes.pipelines.explaining import loop_words, outline, plan_words, terms
-from layout_passes.pipelines.explaining.folding import Group, groups, is_plain, unpaired
+from layout_passes.pipelines.explaining.folding import (
+    Group,
+    groups,
+    plain_table,
+    repeats_table,
+    unpaired_table,
+)
 from layout_passes.pipelines.explaining.model import Report, TileReport
 from layout_passes.pipelines.explaining.outline import Table
 from layout_passes.pipelines.explaining.pictures.grid import grids
@@ -46,13 +52,11 @@ class Text:
         in_full = len(found) <= _MOST_GROUPS_IN_FULL
         for group in found:
             yield from self._group(group, in_full)
-        plain = outline.one_line_each("Kernels with no contraction", list(filter(is_plain, report.kernels)))
+        plain = plain_table(report)
         yield self._table(plain, _MOST_ROWS)
         yield self._paragraphs(plan_words.merge_words(report.kernels)[:_MOST_ROWS])
         if comparison := report.comparison:
-            yield self._table(
-                outline.one_line_each(f"Only with {comparison.label}", unpaired(report)), _MOST_ROWS
-            )
+            yield self._table(unpaired_table(report, comparison.label), _MOST_ROWS)
             if comparison.error:
                 yield [self._bold(f"{comparison.label} cannot compile this program")]
                 yield self._paragraphs(comparison.error.splitlines()[:_MOST_ROWS])
@@ -85,8 +89,7 @@ class Text:
         yield self._paragraphs(kernel.notes)
         if group.other and self.report.comparison:
             yield self._table(outline.side_by_side(kernel, group.other, self.report.comparison.label))
-        title = f"{outline.count(len(group.repeats), 'more kernel')} with the same tiles and layouts"
-        yield self._table(outline.one_line_each(title, group.repeats), _MOST_ROWS)
+        yield self._table(repeats_table(group), _MOST_ROWS)
 
     def _bold(self, text: str) -> str:
         return f"\x1b[1m{printable(text)}\x1b[0m" if self.color else printable(text)

@@ -17,7 +17,7 @@ from iree.compiler.dialects import arith, linalg
 from layout_passes.dialect.hardware import bits_of
 from layout_passes.dialect.merged import FLOW_RESHAPE
 from layout_passes.formula.assumptions import known_facts
-from layout_passes.formula.expr import Expr, Source, Unsupported, apply, constant
+from layout_passes.formula.expr import Expr, Source, Unsupported, apply, constant, dim
 from layout_passes.formula.polynomial import DIVISIONS, delinearize, divide, divide_as_written, linearize
 from layout_passes.ir.dag import fold
 from layout_passes.ir.names import ARITHMETIC, BITCAST, GATHER, RESHAPES, SCORE_INDEX, SLICES
@@ -30,6 +30,7 @@ from layout_passes.ir.walking import (
     is_splat,
     mixed,
     mixed_entries,
+    reassociation,
     segments,
     terminator,
 )
@@ -256,13 +257,17 @@ class Tracer:
                 return self.sizes(static, segments(op)[2])
             if name == "tensor.collapse_shape":
                 source = self.shape(op.operands[0])
-                groups = op.attributes["reassociation"]
-                return tuple(math.prod((source[i.value] for i in each), start=constant(1)) for each in groups)
+                groups = ([source[axis] for axis in group] for group in reassociation(op))
+                return tuple(math.prod(sizes, start=constant(1)) for sizes in groups)
             if name.startswith((*ARITHMETIC, "tensor.cast")):
                 return self.shape(next(operand for operand in op.operands if not _is_scalar(operand)))
             if name.startswith(("linalg.", "iree_linalg_ext.")):
                 return self.shape(init_of(value))
         raise Unsupported(f"the shape that comes from {name} is not known")
+
+    def axes(self, tensor: ir.Value, name: str) -> list[Expr]:
+        """A dimension for each of its axes, called `name0`, `name1` and so on."""
+        return [dim(f"{name}{axis}", size) for axis, size in enumerate(self.shape(tensor))]
 
     def slice_entries(self, op: ir.Operation) -> list[Indices]:
         """The offsets, sizes and strides of the slice that `op` loads, stores or extracts."""

@@ -19,6 +19,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -40,12 +41,14 @@ from layout_passes.pipelines import (
     compile_string,
     plan_attention,
     scaled_dot_product_attention,
+    use_in_torch,
 )
 from layout_passes.pipelines.runtime.cache import FOLDER_VARIABLE
 from layout_passes.pipelines.runtime.devices import find_device
 
-_CALLS = 500
+_CALLS = 2000
 _ROUNDS = 10
+_SWITCHED = "PyTorch's, with the switch on"
 
 
 def problem(
@@ -103,12 +106,13 @@ def short_calls(shape: Workload) -> dict[str, list[Call]]:
     query, key, value = inputs = timing.random_tensors(shape, "cuda")
     ours = partial(scaled_dot_product_attention, **settings(shape))
     theirs = partial(torch.nn.functional.scaled_dot_product_attention, **settings(shape))
-    shorter = [(query, key[:, :, :-cut], value[:, :, :-cut]) for cut in range(1, 64)]
+    shorter = [(query, key[:, :, :-cut], value[:, :, :-cut]) for cut in range(1, 101)]
     return {
         "repeated": [partial(ours, *inputs)] * _CALLS,
         "plan.execute": [partial(plan_attention(*inputs, **settings(shape)).execute, *inputs)] * _CALLS,
         "a new length each time": [partial(ours, *each) for each in shorter],
         "PyTorch's own": [partial(theirs, *inputs)] * _CALLS,
+        _SWITCHED: [partial(theirs, *inputs)] * _CALLS,
         "attention_support": [partial(attention_support, *inputs, **settings(shape))] * _CALLS,
     }
 
@@ -116,10 +120,19 @@ def short_calls(shape: Workload) -> dict[str, list[Call]]:
 def report_overhead() -> None:
     print("| Problem | Call | Kernels | Added | Copies |\n| --- | --- | --- | --- | --- |")
     calls = {(shape, name): each for shape in SHORT for name, each in short_calls(shape).items()}
-    # Once the profiler has run, every call to the driver stays slower.
-    latencies = {case: latency(each) for case, each in calls.items()}
+
+    def switch(name: str) -> AbstractContextManager[object]:
+        return use_in_torch(strict=True) if name == _SWITCHED else nullcontext()
+
+    # Once the profiler has run, every call to the driver stays slower. The cases take turns, as the host drifts.
+    times = defaultdict(list)
+    for turn, ((shape, name), each) in itertools.product(range(_ROUNDS), calls.items()):
+        with switch(name):
+            times[shape, name].append(latency(each[turn::_ROUNDS]))
+    latencies = {case: statistics.median(each) for case, each in times.items()}
     for (shape, name), each in calls.items():
-        work = device_times(each[0])
+        with switch(name):
+            work = device_times(each[0])
         copies, kernels = sum(event.startswith("Memcpy") for event in work), sum(work.values())
         print(
             f"| {shape.name} | {name} | {kernels:.1f} | {latencies[shape, name] - kernels:.0f} | {copies} |"

@@ -6,6 +6,7 @@ fitted on an H100 and an H200, with heads of 128.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -151,6 +152,7 @@ def split_as_asked(parts: int) -> Split:
     return Split(min(parts, MOST_PARTS), min(parts, MOST_PARTS), 0)
 
 
+@functools.lru_cache(maxsize=256)
 def split_for_decode(
     workgroups: int, rows: int, keys: int, key_bytes: int, hardware: Hardware, is_ragged: bool
 ) -> Split:

@@ -44,10 +44,12 @@ from layout_passes.pipelines.runtime.memory import FP8, ITEM_BYTES, ArrayLayout,
 from layout_passes.planning.decode import (
     Split,
     decode_rows,
+    key_grain,
     split_as_asked,
     split_for_decode,
     split_for_prefill,
 )
+from layout_passes.planning.plan import round_up
 
 ELEMENTS = {
     "float16": "f16",
@@ -124,6 +126,7 @@ class Call:
             workgroups = entries * variant.heads * -(-variant.group // decode_rows(hardware))
             rows = entries * variant.heads * variant.group
             key_bytes = (variant.depth + variant.columns) * ITEM_BYTES[self.operands["key"].dtype]
+            keys = round_up(keys, key_grain(hardware, True))  # So a decoder's next lengths find it cached.
             return split_for_decode(workgroups, rows, keys, key_bytes, hardware, bool(variant.chunk))
         workgroups = -(-sizes[ROW] // variant.chunk) * variant.heads
         return split_for_prefill(

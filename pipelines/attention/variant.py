@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from layout_passes.dialect.hardware import Hardware
@@ -132,11 +133,11 @@ class Variant:
         """Whether `lse_rest` is its third result."""
         return self.job == "forward+lse" and self.has_vast_mask and not self.is_old
 
-    @property
+    @cached_property
     def batch(self) -> tuple[str, ...]:
         return tuple(f"batch{i}" for i in range(self.batch_rank))
 
-    @property
+    @cached_property
     def sizes(self) -> dict[str, int | None]:
         """Every loop's size. The program takes those that are None as its first scalars, in this order."""
         is_packed = bool(self.chunk)
@@ -156,7 +157,7 @@ class Variant:
             BLANK: _BLANK,
         }
 
-    @property
+    @cached_property
     def numbers(self) -> tuple[str, ...]:
         """The other integers that the program takes, after the sizes."""
         has_list = bool(self.chunk) and not self.one_row
@@ -196,7 +197,7 @@ class Variant:
             return (*of_queries, DEPTH), (*of_keys, DEPTH), (*of_keys, COLUMN)
         return (*of_queries, COLUMN), self.loops_of("lse")
 
-    @property
+    @cached_property
     def strided_results(self) -> tuple[tuple[str, ...], ...]:
         """The first results, for which the program takes how many `line`s apart each loop's steps are."""
         if self.one_row or self.chunk or self.is_old:

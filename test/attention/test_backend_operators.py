@@ -84,17 +84,14 @@ def test_opcheck_passes(torch, kind):
 
 
 def test_one_compiled_graph_serves_every_shape(torch):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
     def layer(query, key, value):
         output = grouped(query, key, value, scale=query.shape[-1] ** -0.5)
         return output.transpose(1, 2).view(len(query), -1, 128) * 2
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
-    for sizes in [(21, 33, 3), (50, 17, 5)]:
-        compare(compiled, lambda *x: spelt_out(*x)[0].transpose(1, 2).flatten(2) * 2, projections(*sizes))
-    assert counter.frame_count == 1
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for sizes, stance in [((21, 33, 3), "default"), ((50, 17, 5), "fail_on_recompile")]:
+        with torch.compiler.set_stance(stance):
+            compare(compiled, lambda *x: spelt_out(*x)[0].transpose(1, 2).flatten(2) * 2, projections(*sizes))
 
 
 def test_a_packed_batch_compiles_with_a_dynamic_longest_sequence(torch):

@@ -137,7 +137,7 @@ def test_torch_compile_takes_the_switch_and_export_does_not(torch, theirs, mode)
 def test_the_cache_is_filled_ahead_and_a_terminal_is_told(torch, theirs, tmp_path, monkeypatch, capsys):
     def model(place, keys):
         query, key, value = (each.detach().to(place) for each in projections(keys=keys))
-        return theirs(query, key, value, torch.ones(keys, dtype=torch.bool, device=place))
+        return theirs(query, key, value, torch.ones(1, keys, dtype=torch.bool, device=place))
 
     monkeypatch.setenv("LAYOUT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)

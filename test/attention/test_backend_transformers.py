@@ -143,10 +143,7 @@ def test_another_mask_is_built_and_that_is_said(torch):
 
 
 def test_a_model_with_an_attention_of_its_own_is_refused(torch):
-    _, ours = pair(
-        torch,
-        "CodeGenForCausalLM",
-        {"vocab_size": 64, "n_embd": 32, "n_layer": 1, "n_head": 4, "rotary_dim": 4},
-    )
-    with pytest.raises(AttentionError, match="computes with its attention mask"):
+    settings = {"vocab_size": 64, "d_model": 32, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}
+    _, ours = pair(torch, "XGLMForCausalLM", settings)
+    with pytest.raises((AttentionError, AttributeError), match="computes with its attention mask"):
         ours(batch(torch)["input_ids"])

@@ -6,8 +6,7 @@ import torch
 from backend_cases import GROUPED, ON, normal, projections
 from test_backend_operators import packed, sequences
 from torch import distributed
-from torch.distributed.nn.functional import all_gather
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 from layout_passes.pipelines import merge_attention, use_in_torch
@@ -39,7 +38,8 @@ def grouped(*inputs, **settings):
 
 def with_split_keys(query, key, value):
     output, lse = grouped(query, key.chunk(2, 2)[rank], value.chunk(2, 2)[rank], return_lse=True)
-    return merge_attention(all_gather(output), all_gather(lse))[0]
+    gathered = (DTensor.from_local(each[None], mesh, [Shard(0)]).full_tensor() for each in (output, lse))
+    return merge_attention(*gathered)[0]
 
 
 rank = int(sys.argv[1])
@@ -64,7 +64,7 @@ assert switch.ours == 2
 (output, *gradients), (whole, *wanted) = (results_of(f, projections()) for f in (with_split_keys, grouped))
 torch.testing.assert_close(output, whole, atol=4e-3, rtol=4e-3)
 for gradient, each in zip(gradients, wanted, strict=True):
-    distributed.all_reduce(gradient := gradient.float().contiguous())  # Each rank has counted the loss.
-    torch.testing.assert_close(gradient / 2, each.float(), atol=8e-3, rtol=8e-3)
+    distributed.all_reduce(gradient := gradient.float().contiguous())
+    torch.testing.assert_close(gradient, each.float(), atol=8e-3, rtol=8e-3)
 distributed.destroy_process_group()
 print("all agree")

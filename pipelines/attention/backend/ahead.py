@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from layout_passes.pipelines.attention.backend.arguments import SIGNATURES
@@ -26,6 +27,9 @@ class Compiling(TorchDispatchMode):  # type: ignore[misc]
         self._signatures = {operator_of(signature): signature for signature in SIGNATURES}
 
     def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if operator is torch.ops.aten.scaled_dot_product_attention.default:
+            with self:  # In inference mode the switch lies below this mode, and would run its kernels.
+                return operator.decompose(*arguments, **keywords or {})
         if (signature := self._signatures.get(operator)) is None:
             return operator(*arguments, **keywords or {})
         recipe, job, inputs = invocation = signature.invocation(arguments)

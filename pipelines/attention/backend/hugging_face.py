@@ -24,6 +24,10 @@ __all__ = ["register"]
 _NAME = "layout"
 # Models pass these for the implementation to apply. Any other keyword is for another one, or for the model.
 _UNSUPPORTED = ("indices", "block_indices", "cache")
+_COMPUTES_WITH_MASK = (
+    "this model computes with its attention mask, which attn_implementation='layout' does not build: "
+    "use 'sdpa' with use_in_torch(), or 'eager'"
+)
 
 
 def register(device: str | None) -> None:
@@ -48,10 +52,10 @@ class _Band:
     contiguous = to
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise AttentionError(
-            "this model computes with its attention mask, which attn_implementation='layout' does not build: "
-            "use 'sdpa' or 'eager', with use_in_torch()"
-        )
+        raise AttentionError(_COMPUTES_WITH_MASK)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_COMPUTES_WITH_MASK)
 
     __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __invert__ = _refuse
 

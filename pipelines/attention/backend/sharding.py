@@ -43,6 +43,8 @@ def on_one_mesh(inputs: dict[str, Any]) -> dict[str, Any]:
 def _rules(signature: Signature, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
     """Each is the placements of the results and of the arguments, along one dimension of the mesh."""
     invocation = signature.invocation(arguments)
+    mesh = invocation.inputs["query"].mesh.shape
+    invocation = invocation._replace(inputs={name: x.tensor_meta for name, x in invocation.inputs.items()})
     shapes = {name: tuple(spec.shape) for name, spec in invocation.inputs.items()}
     matrices = [shapes[name] for name in ("query", "key", "value")]
     enable_gqa = invocation.recipe.settings.enable_gqa
@@ -74,7 +76,7 @@ def _rules(signature: Signature, *arguments: Any) -> list[tuple[list[Any], list[
             name: _place(name, shape, axis, signature.is_packed, has_heads) for name, shape in shapes.items()
         }
         sizes = {shapes[name][place] for name, place in places.items() if place is not None}
-        if len(sizes) == 1 or _splits_evenly(sizes, invocation.inputs["query"].mesh.shape):
+        if len(sizes) == 1 or _splits_evenly(sizes, mesh):
             rules.append(rule(places, Partial()))
     return rules
 

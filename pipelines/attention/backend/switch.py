@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
-from warnings import warn
+from warnings import catch_warnings, warn
 
 import torch
 import torch.nested._internal.ops as jagged
@@ -31,7 +31,7 @@ __all__ = ["TorchSwitch"]
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 # Inference mode skips the autograd keys, and vmap would take the operator apart before either.
-_KEYS = ("CPU", "CUDA", "Meta", "AutogradCPU", "AutogradCUDA", "AutogradMeta", "FuncTorchBatched")
+_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutogradMeta", "FuncTorchVmapMode")
 _MOST_ANSWERS = 512
 
 _switches: list[TorchSwitch] = []  # The last one decides.
@@ -57,7 +57,9 @@ class TorchSwitch:
         self._supported: set[object] = set()
         with _changing:
             if not _switches:
-                _install()
+                with contextlib.ExitStack() as hooks:  # If one fails, the others are taken back.
+                    _install(hooks)
+                    _hooks.push(hooks.pop_all())
             _switches.append(self)
 
     @property
@@ -161,26 +163,27 @@ def _redirected(pytorch: Callable[..., Any]) -> Callable[..., Any]:
     return attention
 
 
-def _install() -> None:
+def _install(hooks: contextlib.ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
-    _hooks.callback(library._destroy)
+    hooks.callback(library._destroy)
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     kernel = _redirected(partial(_OPERATOR._op_dk, composite))
-    for key in _KEYS:
-        library.impl(_OPERATOR, kernel, key)
+    with catch_warnings(action="ignore"):  # That a kernel is overridden.
+        for key in _KEYS:
+            library.impl(_OPERATOR, kernel, key)
     # torch.compile takes the operator apart itself where it is tracing without autograd.
     _OPERATOR.py_impl(composite)(kernel)
-    _hooks.callback(_OPERATOR._dispatch_cache.clear)
-    _hooks.callback(_OPERATOR.py_kernels.pop, composite)
+    hooks.callback(_OPERATOR._dispatch_cache.clear)
+    hooks.callback(_OPERATOR.py_kernels.pop, composite)
 
-    _hooks.enter_context(_replaced(CausalBias, "_dispatch", staticmethod(_untraced(CausalBias._dispatch))))
+    hooks.enter_context(_replaced(CausalBias, "_dispatch", staticmethod(_untraced(CausalBias._dispatch))))
     name = "jagged_scaled_dot_product_attention"
-    _hooks.enter_context(_replaced(jagged, name, _untraced(getattr(jagged, name))))
-    _hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    hooks.enter_context(_replaced(jagged, name, _untraced(getattr(jagged, name))))
+    hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
     # Without this, torch.compile's cache on disk would serve a graph from before the switch, or after it.
     config = torch.compiler.config
-    _hooks.enter_context(_replaced(config, "cache_key_tag", f"{config.cache_key_tag} layout-passes"))
+    hooks.enter_context(_replaced(config, "cache_key_tag", f"{config.cache_key_tag} layout-passes"))
 
 
 def _untraced(pytorch: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,7 +35,7 @@ test-shared: $(INSTALLED)
 	@test -d ../shared || { echo "make test-shared needs the folder ../shared" >&2; exit 1; }
 	$(PYTEST) -m "shared and not torch"
 
-# The tests that need PyTorch, transformers or ONNX. They download three small models from Hugging Face.
+# The tests that need PyTorch, transformers or ONNX. They download four small models from Hugging Face.
 test-models: $(EXTRAS_INSTALLED)
 	$(PYTEST) -m torch
 

@@ -36,7 +36,7 @@ _HEADS = {
     "max_position_embeddings": 16384,
 }
 _LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 32000}
-_TINY = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8}
+_TINY = {"hidden_size": 32, "intermediate_size": 8, "vocab_size": 8}
 _LAYERS, _TRAINED_LAYERS, _STEPS = 32, 8, 16
 _WAYS = ("default", "FA-2", "switch", '"layout"')
 _MOST_DIFFERENCE = 1.5  # From the default's logits, as a multiple of FA-2's.
@@ -73,9 +73,9 @@ def prefill(model: Any, batch: int, length: int) -> Step:
 def decode(model: Any, batch: int, length: int) -> Step:
     """Each step has a length that none has had before, as in a long generation."""
     cache, token = DynamicCache(config=model.config), tokens(model, batch, 1)
-    with torch.no_grad():
-        model(tokens(model, batch, length), past_key_values=cache, logits_to_keep=1)
-    return partial(torch.no_grad()(model), token, past_key_values=cache)
+    with torch.no_grad():  # The cache is given by position, since transformers has renamed it.
+        model(tokens(model, batch, length), None, None, cache, logits_to_keep=1)
+    return partial(torch.no_grad()(model), token, None, None, cache)
 
 
 def training(model: Any, batch: int, length: int) -> Step:

@@ -155,6 +155,7 @@ class Request:
         self, inputs: dict[str, Any], is_packed: bool
     ) -> tuple[dict[str, ArrayLayout], dict[str, View], Place | None]:
         """Of all the inputs, with views of those that have memory, and where they are."""
+        check_plain({name: array for name, array in inputs.items() if not stands_in(array)})
         has_heads = self.settings.enable_gqa or any(len(getattr(x, "shape", ())) > 3 for x in inputs.values())
         operands, views, places = {}, {}, {}
         for name, array in inputs.items():
@@ -163,7 +164,6 @@ class Request:
             elif isinstance(array, ArraySpec):
                 operands[name] = array.layout(name, has_heads, is_packed)
             else:
-                check_plain({name: array})
                 views[name] = library_of(array, name).view(name, array)
                 operands[name], places[name] = views[name][:2]
         return operands, views, common_place({name: place for name, place in places.items() if place})

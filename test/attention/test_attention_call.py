@@ -98,7 +98,7 @@ def test_the_backward_pass_is_on_the_matrix_cores_and_its_memory_is_linear():
     offsets_and_strides = [8] * sum(1 + len(backward.variant.strided_loops(each)) for each in inputs)
 
     def allocated(length):
-        arguments = [*[0] * len(inputs), 1, length, length, *offsets_and_strides, 0]
+        arguments = [*[0] * len(inputs), 1, length, length, 0, *offsets_and_strides, *[1] * 10, 0]
         return sum(backward.schedule.evaluate(arguments).allocations)
 
     assert allocated(1 << 17) == 128 * allocated(1 << 10) > 0
@@ -332,5 +332,5 @@ class TestPlans:
         with pytest.raises(AttentionError, match="is damaged"):
             AttentionPlan.load(tmp_path / "cut")
         monkeypatch.setattr("layout_passes.pipelines.attention.compiled.FORMAT_VERSION", 1)
-        with pytest.raises(AttentionError, match="version 4 of the format, and this release reads up to 1"):
+        with pytest.raises(AttentionError, match="version 5 of the format, and this release reads up to 1"):
             AttentionPlan.load(tmp_path / "plan")

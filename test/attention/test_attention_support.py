@@ -43,7 +43,7 @@ REFUSALS = [
     ((Q, K, K, zeros(1, 2, 4, 5, 7)), {}, "does not broadcast to the scores' shape"),
     ((Q, K, K, zeros(5, 7)), {"is_causal": True}, "attn_mask and is_causal=True are both given"),
     ((Q, K.tolist(), K), {}, "key is a list, but must be a NumPy array or support DLPack"),
-    ((Q, K, K), {"dropout_p": 0.1}, "dropout is not supported, as the kernels have no random numbers"),
+    ((Q, K, K), {"dropout_p": 0.1}, "dropout takes its seeds from PyTorch's generator"),
     ((Q, K, K), {"scale": float("nan")}, "scale is nan, but must be a finite number"),
     ((Q, K, K), {"scale": "big"}, "scale is 'big'"),
     ((Q, K, K), {"device": "tpu"}, "device is 'tpu', but must be hip, cuda or sim"),

@@ -124,10 +124,7 @@ def one_byte_short(torch, tensor):
 
 UNUSUAL = {
     "a Mine, a subclass": subclass,
-    "a FakeTensor, a subclass": fake,
-    "a DTensor, a subclass": distributed,
     "a MaskedTensor, a subclass": lambda torch, x: torch.masked.masked_tensor(x, x > 0),
-    "a NestedTensor, a subclass": lambda torch, x: torch.nested.nested_tensor(list(x), layout=torch.jagged),
     "a UninitializedParameter, a subclass": lambda torch, x: torch.nn.UninitializedParameter(),
     "a tensor that is nested": lambda torch, x: torch.nested.nested_tensor(list(x)),
     "a tensor that is torch.sparse_coo": lambda torch, x: x.to_sparse(),
@@ -161,6 +158,17 @@ def test_an_unusual_tensor_is_refused_wherever_it_is_given(torch, kind):
             plan.backward(*inputs, **saved | {name: unusual})
 
 
+def test_a_plan_refuses_what_only_the_calls_hand_to_an_operator(torch):
+    query, key, value = tensors(torch, PLAIN, "cpu")
+    plan, jagged = (
+        plan_attention(query, key, value),
+        torch.nested.nested_tensor(list(key), layout=torch.jagged),
+    )
+    for kind, unusual in {"Fake": fake(torch, key), "D": distributed(torch, key), "Nested": jagged}.items():
+        with pytest.raises(AttentionError, match=f"^key is a {kind}Tensor, a subclass"):
+            plan.execute(query, unusual, value)
+
+
 def test_a_meta_tensor_stands_for_an_array_but_cannot_be_read(torch):
     query, key, value = PLAIN.arrays()
     meta = torch.empty(key.shape, dtype=torch.float16, device="meta")
@@ -169,13 +177,14 @@ def test_a_meta_tensor_stands_for_an_array_but_cannot_be_read(torch):
         attention(query, meta, value)
 
 
-def test_transforms_and_tracers_are_refused(torch):
+def test_a_plan_refuses_transforms_and_tracers(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     query, key, value = tensors(torch, PLAIN, "cpu")
+    plan = plan_attention(query, key, value)
 
     def loss(x):
-        return attention(x, key, value).sum()
+        return plan.execute(x, key, value).sum()
 
     for transform in (torch.vmap, torch.func.grad, torch.func.functionalize):
         with pytest.raises(AttentionError, match="query is a wrapper made by vmap, grad"):
@@ -190,7 +199,15 @@ def test_transforms_and_tracers_are_refused(torch):
             tracer(query)
 
 
-def test_torch_compile_breaks_its_graph_at_the_call(torch):
+def test_the_call_has_no_forward_derivative(torch):
+    query, key, value = tensors(torch, PLAIN, "cpu")
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(AttentionError, match="is a dual tensor"):
+        attention(torch.autograd.forward_ad.make_dual(query, query), key, value)
+    with pytest.raises(AttentionError, match="is a dual tensor"):
+        torch.func.jvp(lambda x: attention(x, key, value), (query,), (query,))
+
+
+def test_torch_compile_breaks_its_graph_at_a_plan(torch):
     query, key, value = inputs = tensors(torch, PLAIN, "cpu")
     plan = plan_attention(*inputs)
 

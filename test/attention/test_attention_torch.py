@@ -106,16 +106,17 @@ class TestAutograd:
 
     def test_a_second_derivative_is_refused(self, torch):
         inputs = [each.requires_grad_() for each in tensors(torch, CASES["plain"])]
+        gradients = torch.autograd.grad(attention(*inputs).sum(), inputs, create_graph=True)
         with pytest.raises(AttentionError, match="no second derivative"):
-            torch.autograd.grad(attention(*inputs).sum(), inputs, create_graph=True)
+            gradients[0].sum().backward()
 
-    def test_a_mask_that_needs_a_gradient_is_refused_for_the_backward_pass_only(self, torch):
-        *inputs, mask = tensors(torch, CASES["strided"])
-        mask.requires_grad_()
-        assert attention_support(*inputs, mask)
-        assert "attn_mask requires a gradient" in attention_support(*inputs, mask, backward=True).reason
-        with pytest.raises(AttentionError, match="attn_mask requires a gradient"):
-            attention(*inputs, mask)
+    def test_slopes_that_need_a_gradient_are_refused_for_the_backward_pass_only(self, torch):
+        inputs = tensors(torch, CASES["plain"])
+        slopes = torch.ones(2, device=inputs[0].device, requires_grad=True)
+        assert attention_support(*inputs, alibi_slopes=slopes)
+        assert "requires a gradient" in attention_support(*inputs, alibi_slopes=slopes, backward=True).reason
+        with pytest.raises(AttentionError, match="alibi_slopes requires a gradient"):
+            attention(*inputs, alibi_slopes=slopes)
 
     def test_autocast_narrows_the_inputs(self, torch):
         inputs = [each.float() for each in tensors(torch, CASES["plain"])]

@@ -4,8 +4,8 @@ import io
 import itertools
 
 import pytest
-from backend_cases import GROUPED, PLACE, causal_bias, compare, normal, projections, pytestmark, spelt_out
-from test_attention_torch import check, needs_gpu, torch
+from backend_cases import GROUPED, ON, PLACE, causal_bias, compare, normal, projections, pytestmark, spelt_out
+from test_attention_torch import DEVICE, check, needs_gpu, torch
 
 from layout_passes.pipelines import (
     AttentionError,
@@ -273,3 +273,14 @@ class TestOnTheGpu:
         value.untyped_storage().resize_(value.nbytes - 2)
         with pytest.raises(AttentionError, match="freed or shrunk"):
             grouped(query, key, value)
+
+
+def test_pytorchs_own_samples_give_its_results_or_a_refusal(torch):
+    """Those of four dimensions. op_info.py runs them all."""
+    import op_info
+
+    taken = [
+        each for each in op_info.samples("float16") if each.input.dim() == 4 and not each.kwargs["is_causal"]
+    ]
+    assert [op_info.outcome(each, ON or DEVICE) for each in taken[2:]] == ["agrees"] * 3
+    assert "convert them to float16" in op_info.outcome(op_info.samples("float64")[0], ON or DEVICE)

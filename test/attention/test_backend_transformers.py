@@ -105,6 +105,23 @@ def test_generating_gives_the_same_scores(torch, name, cache):
     torch.testing.assert_close(got.logits, wanted.logits, atol=2e-4, rtol=2e-4)
 
 
+@pytest.mark.skipif(PLACE != "cpu", reason="it downloads a model")
+def test_a_real_model_generates_the_same_tokens(torch):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    register_transformers(ON)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenise = AutoTokenizer.from_pretrained(name, padding_side="left")
+    prompts = tokenise(
+        ["The capital of France is", "One, two, three, four,"], return_tensors="pt", padding=True
+    )
+    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="layout", dtype=torch.float32)
+    got = model.generate(**prompts, max_new_tokens=5, do_sample=False)
+    model.set_attn_implementation("eager")
+    assert got.equal(model.generate(**prompts, max_new_tokens=5, do_sample=False))
+    assert "Paris" in tokenise.decode(got[0])
+
+
 def test_twenty_steps_of_fine_tuning_follow_pytorchs_loss(torch):
     tokens, losses = batch(torch)["input_ids"], []
     for model in pair(torch, "llama"):

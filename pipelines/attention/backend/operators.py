@@ -17,9 +17,9 @@ from layout_passes.pipelines.attention.backend.arguments import (
 )
 from layout_passes.pipelines.attention.backend.batching import batched
 from layout_passes.pipelines.attention.backend.shapes import empty_results
-from layout_passes.pipelines.attention.inputs import check_not_dual, without_causal_bias
+from layout_passes.pipelines.attention.inputs import check_not_dual, check_plain, without_causal_bias
 from layout_passes.pipelines.attention.requests import Recipe, request_for
-from layout_passes.pipelines.attention.tensors import autocast, needs_gradient, with_seeds
+from layout_passes.pipelines.attention.tensors import autocast, needs_gradient, stands_in, with_seeds
 from layout_passes.pipelines.attention.variant import Job
 from layout_passes.pipelines.errors import AttentionError
 
@@ -41,6 +41,8 @@ def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool) -> Any:
                 f"{name} is a {type(array).__name__}, but torch can trace or transform only a call whose "
                 "arrays are all tensors"
             )
+    if not torch.compiler.is_dynamo_compiling():
+        check_plain({name: tensor for name, tensor in inputs.items() if not stands_in(tensor)})
     if recipe.settings.dropout:
         inputs = with_seeds(inputs, recipe.settings)
     if any(type(each).__name__ == "DTensor" for each in inputs.values()):

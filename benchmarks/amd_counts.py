@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from layout_passes.pipelines.target_names import find_target
+
 # The programs come from the tests' writer. Without the checkout, test/layout_passes could hide the package.
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("test", ""))
 
@@ -140,8 +142,10 @@ def _backward(target: str, latencies: Latencies) -> list[Row]:
     forward = describe("forward+lse", dict.fromkeys(("query", "key", "value"), operand), Settings())
     call = describe("backward", forward.for_backward(), Settings())
     compiled = compile_variant(call.variant, "mma", CompileOptions(target=target, kernel="mma"))
-    lengths, unused_scale = [each.span for each in call.operands.values()], 0
-    work = compiled.schedule.evaluate([*lengths, *call.integers(call.variant), unused_scale])
+    call, unused_scale = call.on(call.variant, find_target(target)), 0
+    work = compiled.schedule.evaluate(
+        [*call.lengths(call.variant), *call.integers(call.variant), unused_scale]
+    )
     # Counting follows only the sizes, so any buffer that is large enough will do for all.
     size = max(*work.allocations, 4 * max(lengths))
     memory = Span(Buffer(size, "any array", zeroed=True), 0, size)

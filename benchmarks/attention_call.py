@@ -124,7 +124,7 @@ def report_overhead() -> None:
     def switch(name: str) -> AbstractContextManager[object]:
         return use_in_torch(strict=True) if name == _SWITCHED else nullcontext()
 
-    # Once the profiler has run, every call to the driver stays slower. The cases take turns, as the host drifts.
+    # Once the profiler has run, every call to the driver stays slower. Cases take turns, as the host drifts.
     times = defaultdict(list)
     for turn, ((shape, name), each) in itertools.product(range(_ROUNDS), calls.items()):
         with switch(name):

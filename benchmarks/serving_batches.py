@@ -39,10 +39,13 @@ class Batch:
     def cache_bytes(self) -> int:
         return int(self.key.nbytes + self.value.nbytes)
 
-    def dense(self) -> list[Any]:
+    def dense(self) -> tuple[Any, Any, Any]:
         """For sequences of one length: (batch, heads, length, size), each contiguous."""
         tensors = (self.query, self.key, self.value)
-        return [each.unflatten(0, (len(self.keys), -1)).transpose(1, 2).contiguous() for each in tensors]
+        query, key, value = (
+            x.unflatten(0, (len(self.keys), -1)).transpose(1, 2).contiguous() for x in tensors
+        )
+        return query, key, value
 
     def packed(self) -> tuple[list[Any], dict[str, Any]]:
         """The arguments and the keywords of `varlen_attn`."""

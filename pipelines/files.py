@@ -16,6 +16,14 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         partial.write_bytes(data)
 
 
+def write_or_raise(path: str | os.PathLike[str], data: bytes, failure: type[Exception]) -> None:
+    """`write_atomically`, with the kind of error that the caller documents."""
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        raise failure(f"cannot write '{path}': {error.strerror or error}") from None
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A file to write, which takes the place of `path` if the block ends without an error."""

@@ -46,6 +46,8 @@ from layout_passes.formula.polynomial import (
     normalized,
     strides_of,
 )
+from layout_passes.formula.products import contract
+from layout_passes.formula.softmax import masked, max_unit
 from layout_passes.formula.trace import Indices, Tracer, indexing_maps, is_structured, loops_of
 from layout_passes.ir.names import (
     ASSUME,
@@ -73,14 +75,10 @@ from layout_passes.ir.walking import (
     whole_sizes,
 )
 
-_LOWEST = -3.4e38
+_NEARLY_LOWEST = -3.4e38  # As people write `LOWEST` in a file.
 # `maxnumf` would need to start from NaN, for a row that has nothing else.
 _COMBINERS = ("arith.addf", "arith.maximumf", "arith.minimumf")
 _PACKED_TYPES = ("i2", "i4", "f4E2M1FN")  # IREE gives other narrow types a byte each.
-_OPERAND_TYPES = frozenset(
-    {"i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}
-    | {"f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ"}
-)
 
 
 @dataclass(frozen=True)
@@ -309,7 +307,7 @@ class _KernelTracer(Tracer):
         term, reduced, start = self._terms(op, indices, "arith.addf", "arith.addi")
         if term.op not in ("arith.mulf", "arith.muli"):
             raise Unsupported("it has a reduction that is not a sum of products")
-        product = _contract(term.args[0], term.args[1], reduced)
+        product = contract(term.args[0], term.args[1], reduced)
         return (product + start.to(product.type)).to(start.type)
 
     def _attention(self, op: ir.Operation, result: int, indices: Indices) -> Expr:
@@ -324,7 +322,7 @@ class _KernelTracer(Tracer):
         head = self._reduce(op, loops, sorted(query - output), "head")
         self._depth += 1
         try:
-            product = _contract(self.operand_of(op, 0, loops), self.operand_of(op, 1, loops), head)
+            product = contract(self.operand_of(op, 0, loops), self.operand_of(op, 1, loops), head)
             if product.type != "f32":
                 raise Unsupported(f"its attention sums products in {product.type}")
             scaled = product * self.scalar(op.operands[3]).to("f32")
@@ -336,7 +334,7 @@ class _KernelTracer(Tracer):
             score, flag = dropout_of(terminator(body).operands[0])
             scores, is_kept = modify(score).to("f32"), ALWAYS if flag is None else modify(flag)
             if first_result == 5:
-                scores = _masked(scores, self.operand_of(op, 4, loops), masked_score_type(op))
+                scores = masked(scores, self.operand_of(op, 4, loops), masked_score_type(op))
             # A kernel is planned around its weighted values. If none are used, it weights one column.
             is_weighted = result == 0 or not users(op.results[0])
             values = (
@@ -362,7 +360,7 @@ class _KernelTracer(Tracer):
             maximum = select(is_zero(total), floor, apply("arith.maximumf", "f32", largest * unit, floor))
             if result == 1:
                 wanted = maximum
-            elif start > _LOWEST:
+            elif start > _NEARLY_LOWEST:
                 shortfall = apply("arith.minimumf", "f32", largest - floor * (1 / unit), constant(0, "f32"))
                 wanted = wanted * apply("math.exp", "f32", shortfall)
         return laid_out_like(wanted, weighted).to(element_type(op.results[result]))
@@ -402,48 +400,3 @@ def _in_elements(byte_offset: Expr, size: int) -> Expr:
         return constant(byte_offset.number // size)
     step = max(size, math.gcd(divisor_of(byte_offset), 64))
     return apply("arith.divui", "index", Polynomial.of(byte_offset).expr(), constant(step)) * (step // size)
-
-
-def _narrowest(operand: Expr) -> Expr:
-    # Folding moves a cast inside a mask's select.
-    if operand.op == "arith.select" and operand.args[2].number == 0:
-        kept = _narrowest(operand.args[1])
-        return select(operand.args[0], kept, constant(0, kept.type))
-    # An fp4 times a power of two is a bf16, unless it is below that type's normal numbers.
-    if (
-        operand.op == "arith.mulf"
-        and [each.args[0].type for each in operand.args if each.op == "arith.extf"]
-        == ["f4E2M1FN", "f8E8M0FNU"]
-        and operand.type == "f32"
-    ):
-        return operand.to("bf16")
-    while operand.op in ("arith.extf", "arith.extsi") and operand.args[0].type in _OPERAND_TYPES:
-        operand = operand.args[0]
-    return operand
-
-
-def _contract(lhs: Expr, rhs: Expr, reduced: Indices) -> Expr:
-    """A sum of products, with operands as narrow as they can be and an accumulator of 32 bits or more."""
-    kind = "i" if lhs.type.startswith("i") else "f"
-    bits = max(32, bits_of(lhs.type), bits_of(rhs.type))
-    lhs, rhs = _narrowest(lhs), _narrowest(rhs)
-    if odd := [each.type for each in (lhs, rhs) if each.type not in _OPERAND_TYPES]:
-        raise Unsupported(f"it multiplies values of type {odd[0]}")
-    common = max(lhs.type, rhs.type, key=bits_of)
-    if lhs.type != rhs.type and bits_of(lhs.type) == bits_of(rhs.type):
-        common = "f16" if bits_of(common) == 8 else "f32"
-    return Expr(CONTRACT, f"{kind}{bits}", [lhs.to(common), rhs.to(common), *reduced])
-
-
-def _masked(scores: Expr, mask: Expr, rounding: str) -> Expr:
-    if mask.is_integer:
-        return select(as_flag(mask), scores, constant(-math.inf, "f32"))
-    if rounding not in ("f32", "f16", "bf16"):
-        raise Unsupported(f"it rounds its masked scores to {rounding}")
-    return (scores + mask.to("f32")).to(rounding).to("f32")
-
-
-def max_unit(op: ir.Operation) -> float:
-    """IREE keeps the running maximum in units of log2 unless `use_exp2` is false."""
-    config = op.attributes.get("decomposition_config", {})
-    return 1.0 if "use_exp2" in config and not config["use_exp2"].value else math.log2(math.e)

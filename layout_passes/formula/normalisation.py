@@ -10,9 +10,8 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from layout_passes.formula.expr import CONTRACT, ROW_MAX, ROW_SUM, Expr, apply, constant, is_zero, select
+from layout_passes.formula.softmax import LOWEST
 from layout_passes.ir.dag import fold
 
 _NO_DEGREE = math.nan  # It equals nothing, and it spreads through sums.
@@ -34,7 +33,7 @@ def _is_log_sum_exp(node: Expr) -> bool:
     """`max + log(total)`, where an `online_attention` keeps its maximum from falling below the lowest f32."""
     if node.op != "arith.addf" or node.args[1].op != "math.log" or node.args[1].args[0].op != ROW_SUM:
         return False
-    total, lowest = node.args[1].args[0], constant(float(np.finfo(np.float32).min), "f32")
+    total, lowest = node.args[1].args[0], constant(LOWEST, "f32")
     maximum = apply("arith.maximumf", "f32", Expr(ROW_MAX, "f32", total.args), lowest)
     return node.args[0] == select(is_zero(total), lowest, maximum)
 

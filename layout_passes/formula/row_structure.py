@@ -11,12 +11,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from layout_passes.formula.accesses import check_accesses
 from layout_passes.formula.expr import REDUCE, Expr, Unsupported, constant, dim
 from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.merging import merge_dims, split_dims
 from layout_passes.formula.packing import in_whole_bytes
 from layout_passes.formula.polynomial import strides_of
-from layout_passes.formula.structure import Structure, check_accesses, run_of
+from layout_passes.formula.structure import Structure
+from layout_passes.formula.terms import run_of
 from layout_passes.formula.workload import extent_of
 from layout_passes.planning.problem import COLUMNS, ROWS, STREAM, Problem
 from layout_passes.planning.row_plan import RowProblem

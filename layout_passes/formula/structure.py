@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.formula.accesses import check_accesses
 from layout_passes.formula.bands import separate_bounds
 from layout_passes.formula.dropout import without_dropout
 from layout_passes.formula.expr import (
@@ -35,16 +36,11 @@ from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.lengths import length_of_rows, length_of_stream
 from layout_passes.formula.merging import merge_dims, merge_groups
 from layout_passes.formula.packing import (
-    Packed,
-    coarse,
-    coarsened,
     in_whole_bytes,
-    packed_of,
     with_plain_quotients,
 )
-from layout_passes.formula.paging import address_of
 from layout_passes.formula.polynomial import Polynomial, largest_of, strides_of
-from layout_passes.formula.ranges import range_of
+from layout_passes.formula.terms import Term, run_of, term_of, tile_of, with_packing
 from layout_passes.formula.workload import (
     density_of,
     extent_of,
@@ -54,29 +50,15 @@ from layout_passes.formula.workload import (
     work_of,
 )
 from layout_passes.ir.dag import reachable
-from layout_passes.planning.limits import LARGEST_HEAD, LONGEST_PLANE, TILE_REACH
+from layout_passes.planning.limits import LARGEST_HEAD
 from layout_passes.planning.problem import (
     COLUMNS,
     ONE,
     ROWS,
     STREAM,
-    Packing,
     Problem,
-    Product,
     Tile,
-    coarse_name,
 )
-
-
-@dataclass(frozen=True)
-class Term:
-    """The formulas behind one `Product`: `node` is the sum of `own * other`."""
-
-    node: Expr
-    own: Expr
-    other: Expr
-    product: Product
-    packed: tuple[Packed | None, Packed | None] = (None, None)  # `own` and `other`, if they travel so.
 
 
 @dataclass(frozen=True)
@@ -128,12 +110,6 @@ class Structure:
         return (ROWS, *{*named, *used})
 
 
-def run_of(load: Expr, dims: Sequence[Expr]) -> tuple[int, int]:
-    """The dimension along which a load is contiguous, and how many elements it can take at once."""
-    address = address_of(load, dims)
-    return address.run(dims, load.type) if address else (len(dims) - 1, 1)
-
-
 def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = False) -> Structure:
     """If a matmul is `swapped`, its rows are those of its second operand. Raises Unsupported."""
     stores, kept_weights = without_dropout(merge_dims(list(stores)))
@@ -182,14 +158,14 @@ def structure_of(stores: Sequence[Store], hardware: Hardware, swapped: bool = Fa
         if largest is None or largest > LARGEST_HEAD:
             raise Unsupported(f"its head size is dynamic without a bound, or above {LARGEST_HEAD}")
         own = _as_one_row(own, dims[ROWS]) if hardware.async_flops_per_cycle else own
-        terms.append(_term(node, own, other, head, STREAM, dims, hardware))
+        terms.append(term_of(node, own, other, head, STREAM, dims, hardware))
     fixed = frozenset().union(*(own.dims for own, _ in sides))
     for node, (own, other) in zip(outer, sides, strict=True):
         column = _pick("columns", parallel, lambda d: d in other.dims and d not in fixed)  # noqa: B023
         if not inner:
             own, other = _as_one_row(own, dims[ROWS]), _as_one_row(other, column)
-        term = _term(node, own, other, STREAM, _name(dims, COLUMNS, column), dims, hardware)
-        terms.append(term if inner else _with_packing(term, dims, hardware))
+        term = term_of(node, own, other, STREAM, _name(dims, COLUMNS, column), dims, hardware)
+        terms.append(term if inner else with_packing(term, dims, hardware))
     if any(term.product.own for term in terms[len(inner) :]) and inner:
         raise Unsupported("it has a contraction beside its chain of contractions")
     batch = tuple(each for each in parallel if each not in dims.values())
@@ -215,12 +191,6 @@ def _cut_at_length(term: Term, structure: Structure) -> Term:
     )
     tile = replace(product.other, is_copy=False, is_plane=False)
     return replace(term, other=other, product=replace(product, other=tile))
-
-
-def check_accesses(structure: Structure) -> None:
-    """Raises Unsupported."""
-    _check_results(structure)
-    _check_reach(structure)
 
 
 def _is_quantised(stores: Sequence[Store]) -> bool:
@@ -256,44 +226,6 @@ def _dots_as_product(node: Expr, own: Expr, other: Expr) -> tuple[Expr, ...]:
     if own.dims == other.dims and not own.dims.issubset(node.reduced):
         return own.to(node.type) * other.to(node.type), constant(1, node.type)
     return own, other
-
-
-def _check_results(structure: Structure) -> None:
-    """One grid of workgroups must write every element of every result, and read none that another wrote."""
-    dims, stores = structure.dims, structure.stores
-    for term in structure.terms:
-        unspanned = (dims[name] for name in dims if name not in (term.product.reduced, term.product.produced))
-        if not term.other.dims.isdisjoint(unspanned):
-            raise Unsupported("one of its products varies along the columns of another")
-    for store in stores:
-        address = address_of(store.target, [dims[name] for name in structure.stored_dims(store)])
-        may_scatter = structure.problem.is_chain and store.kept != ALWAYS
-        if address is None or (not may_scatter and (address.page or store.kept != ALWAYS)):
-            raise Unsupported("it scatters a result")
-    if structure.is_in_place:
-        targets = {store.target for store in stores}
-        written = {target.detail for target in targets}
-        strays = [load for load in structure.loads() if load.detail in written and load not in targets]
-        if strays or len({frozenset(store.dims) for store in stores}) > 1:
-            raise Unsupported("it overwrites what other workgroups read")
-
-
-def strided_part(load: Expr, along: Expr, tile: int) -> tuple[Expr, int]:
-    """A load's stride, and the most elements of a tile that it holds for. A gather's is 0."""
-    if (address := address_of(load, [along])) is None:
-        return constant(0), tile
-    return address.strides[0], min(tile, address.page[0]) if address.page else tile
-
-
-def _check_reach(structure: Structure) -> None:
-    """Refuses static strides that are too large for the largest tile. The host checks the others."""
-    for load in structure.loads():
-        reach = 1
-        for each in structure.dims.values():
-            stride, count = strided_part(load, each, LARGEST_HEAD)
-            reach += (min(largest_of(each.size) or count, count) - 1) * abs(stride.number or 0)
-        if reach * bits_of(load.type) // 8 > TILE_REACH:
-            raise Unsupported("the rows of one tile would lie more than 2 GiB apart")
 
 
 def _with_problem(
@@ -340,7 +272,7 @@ def _with_problem(
 
 
 def _result(store: Store, names: tuple[str, str], dims: dict[str, Expr], stores: Sequence[Store]) -> Tile:
-    tile = _tile(store.target, names, dims)
+    tile = tile_of(store.target, names, dims)
     if store.kept == ALWAYS:
         return tile
     # Of results that may not be stored, only the first is worth a buffer. And a length may cut a run.
@@ -362,7 +294,7 @@ def _with_twin(term: Term, terms: Sequence[Term], dims: dict[str, Expr]) -> Term
 
 def _score_input(load: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:
     if names[0] == ROWS:
-        return _tile(load, names, dims)
+        return tile_of(load, names, dims)
     return Tile(names, load.type, 1, run_of(load, [dims[STREAM]])[1])
 
 
@@ -398,74 +330,3 @@ def _pick(name: str, dims: Sequence[Expr], fits: Callable[[Expr], bool]) -> Expr
 def _name(dims: dict[str, Expr], stem: str, each: Expr) -> str:
     names = (f"{stem}{number if number > 1 else ''}" for number in itertools.count(1))
     return next(name for name in names if dims.setdefault(name, each) == each)
-
-
-def _term(
-    node: Expr, own: Expr, other: Expr, reduced: str, produced: str, dims: dict[str, Expr], hardware: Hardware
-) -> Term:
-    if other.type.startswith("f8") and not any(i.lhs_type == other.type for i in hardware.intrinsics):
-        other = other.to("f16")
-    chained = own.has_reduction
-    own = own if own.op == WEIGHTS else own.to(other.type)
-    own_tile = None if chained else _tile(own, (ROWS, reduced), dims)
-    other_tile = _tile(other, (reduced, produced), dims)
-    return Term(node, own, other, Product(reduced, produced, own_tile, other_tile, node.type))
-
-
-def _with_packing(term: Term, dims: dict[str, Expr], hardware: Hardware) -> Term:
-    """A wgmma takes its rhs from shared memory as it is, so there only the lhs can travel packed."""
-
-    def packed(formula: Expr, wide: Tile) -> tuple[Packed | None, Tile]:
-        plane = [dims[name] for name in wide.dims]
-        if (found := packed_of(formula, plane, dims[STREAM])) is None:
-            return None, wide
-        first, second = map(coarse_name, wide.dims, found.factors)
-        stored = dict(zip((first, second), map(coarse, plane, found.factors), strict=True))
-        tile = _tile(coarsened(found.load, plane, found.factors), (first, second), stored)
-        return found, replace(tile, packing=Packing(wide, found.factors, _unpacking_work(found)))
-
-    product = term.product
-    if product.own is None or not any(each.lhs_type == product.type for each in hardware.intrinsics):
-        return term
-    own, own_tile = packed(term.own, product.own)
-    other, other_tile = (
-        (None, product.other) if hardware.async_flops_per_cycle else packed(term.other, product.other)
-    )
-    planes = ([dims[name] for name in tile.dims] for tile in (product.own, product.other))
-    are_mx = all(
-        each and each.mx_scales(plane, dims[STREAM]) for each, plane in zip((own, other), planes, strict=True)
-    )
-    product = replace(
-        product, own=own_tile, other=other_tile, is_scaled=are_mx and bool(hardware.scaled_intrinsics)
-    )
-    return replace(term, product=product, packed=(own, other))
-
-
-def _unpacking_work(packed: Packed) -> int:
-    """Instructions for each element, if two go through most of them at once."""
-    nodes = packed.formula.nodes(lambda node: node.op == "load" or node.type == "index")
-    return (
-        1
-        + sum(node.op != "load" and node.type != "index" and packed.load in node.nodes() for node in nodes)
-        // 2
-    )
-
-
-def _tile(formula: Expr, names: tuple[str, str], dims: dict[str, Expr]) -> Tile:
-    plane = [dims[name] for name in names]
-    loads = [node for node in formula.nodes() if node.op == "load" and node.dims.issuperset(plane)]
-    minor, run = run_of(loads[0], plane) if loads else (1, 1)
-    address = address_of(loads[0], plane) if loads else None
-    strides = address.strides if address and formula in loads else None
-    is_forward = strides is not None and all(range_of(stride).low >= 0 for stride in strides)
-    is_plane = is_forward and all(map(_is_fixed, (*(strides or ()), *(each.size for each in plane))))
-    run = min(run, 128 // bits_of(formula.type))
-    return Tile(
-        names, formula.type, minor, run, strides is not None, is_plane, page=address.page if address else None
-    )
-
-
-def _is_fixed(amount: Expr) -> bool:
-    """Whether a tensor map can hold it for a whole launch. The host checks the size of what is dynamic."""
-    is_visible = not any(node.op in ("dim", "load") for node in amount.nodes())
-    return is_visible and range_of(amount).low <= LONGEST_PLANE

@@ -32,8 +32,8 @@ from layout_passes.formula.expr import (
     is_zero,
     select,
 )
-from layout_passes.formula.kernel_trace import max_unit
 from layout_passes.formula.polynomial import linearize
+from layout_passes.formula.softmax import LOWEST, max_unit
 from layout_passes.formula.trace import indexing_maps, loops_of
 from layout_passes.formula.workload import extent_of
 from layout_passes.graph.dispatches import (
@@ -51,7 +51,7 @@ from layout_passes.graph.host_trace import HostTracer
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import ATTENTION, ONLINE_ATTENTION
 from layout_passes.ir.rewriting import clone_ops, replace_op
-from layout_passes.ir.tensors import elementwise, loop_maps
+from layout_passes.ir.tensors import elementwise, loop_maps, natural_logarithms
 from layout_passes.ir.walking import (
     body_of,
     children,
@@ -63,7 +63,6 @@ from layout_passes.ir.walking import (
 )
 from layout_passes.planning.decode import hopper_with, resident_workgroups, split_for_decode
 from layout_passes.planning.limits import MOST_DECODE_ROWS
-from layout_passes.tiling.softmax import LOWEST
 
 _SUBGROUPS_PER_UNIT = 16  # Enough loads in flight to keep memory busy.
 _KEY_STEP = 128  # A part is a multiple of this, so that no tile straddles two.
@@ -191,7 +190,7 @@ def _split(region: ir.Operation, attention: ir.Operation, loops: _Loops, split: 
         starts = [along(constant(x, "f32"), used) for x, used in zip((0, LOWEST, 0), outputs, strict=True)]
         attributes = {
             "indexing_maps": loop_maps(part + 1, [query_loops, *loops.maps[1:4], mask_loops, *outputs]),
-            "decomposition_config": ir.DictAttr.get({"use_exp2": ir.BoolAttr.get(False)}),
+            "decomposition_config": natural_logarithms(),
         }
         online = builder.op(
             ONLINE_ATTENTION, [s.type for s in starts], [*operands, *starts], attributes, regions=1

@@ -15,6 +15,7 @@ from iree.compiler import ir
 from layout_passes.base import FunctionPass, functions, walk
 from layout_passes.diagnostics import Diagnostic
 from layout_passes.formula.expr import Unsupported
+from layout_passes.formula.softmax import LOG2_E
 from layout_passes.importing.attention_op import (
     Attention,
     Position,
@@ -145,7 +146,7 @@ def _replace_statistic(torch: TorchBuilder, result: ir.Value, natural: Tensor) -
     """The op gives it in units of log2, and `flex_attention` multiplies that by ln 2. The two cancel."""
     for product in filter(_is_to_natural_units, users(result)):
         torch.replace(product.result, natural)
-    torch.replace(result, torch.elementwise("mul.Scalar", natural, math.log2(math.e)))
+    torch.replace(result, torch.elementwise("mul.Scalar", natural, LOG2_E))
 
 
 def _function_names(op: ir.Operation) -> dict[str, str]:

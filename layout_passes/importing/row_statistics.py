@@ -13,10 +13,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow
 from iree.compiler.dialects.math import LogOp
 
+from layout_passes.formula.softmax import LOWEST
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import ONLINE_ATTENTION
-from layout_passes.ir.tensors import attention_op, elementwise, tensor_type
-from layout_passes.tiling.softmax import LOWEST
+from layout_passes.ir.tensors import attention_op, elementwise, natural_logarithms, tensor_type
 
 
 def attention_with_statistics(
@@ -62,7 +62,7 @@ def attention_with_statistics(
     with builder.inside(dispatch.regions[0]):
         starts = [start(0, len(whole)), start(LOWEST, len(rows)), start(0, len(rows))]
         online = attention_op(builder, [*inputs, *starts], region, ONLINE_ATTENTION)
-        online.attributes["decomposition_config"] = ir.DictAttr.get({"use_exp2": ir.BoolAttr.get(False)})
+        online.attributes["decomposition_config"] = natural_logarithms()
         weighted, peak, total = zip(online.results, (whole, rows, rows), strict=True)
         results = [
             elementwise(builder, [first, total], *shape, body).result

@@ -57,6 +57,11 @@ def attention_op(
     return op
 
 
+def natural_logarithms() -> ir.Attribute:
+    """The `decomposition_config` with which an `online_attention`'s maximum is not in units of log2."""
+    return ir.DictAttr.get({"use_exp2": ir.BoolAttr.get(False)})
+
+
 def score_index(builder: Builder, loop: int) -> Int:
     """`loop_index`, in the score region of an attention."""
     dim = ir.IntegerAttr.get(builder.type("i64"), loop)

@@ -19,6 +19,7 @@ from iree.compiler import ir
 from layout_passes.anchoring.attention_loops import AttentionLoops
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, apply, constant, is_zero, select
+from layout_passes.formula.softmax import LOG2_E, LOWEST
 from layout_passes.formula.trace import Tracer
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.names import RESHAPES
@@ -34,7 +35,6 @@ from layout_passes.ir.walking import (
     terminator,
     users,
 )
-from layout_passes.tiling.softmax import LOG2_E, LOWEST
 
 _LN_2 = math.log(2)
 _SCALE, _MAXIMUM, _SUM = 3, 1, 2  # An operand, and two results.

@@ -19,6 +19,7 @@ from iree.compiler.dialects import math as math_ops
 from layout_passes.base import walk
 from layout_passes.dialect.compute_ops import SoftmaxStepOp
 from layout_passes.dialect.declared_op import constant_of
+from layout_passes.formula.softmax import LOG2_E
 from layout_passes.guards.planned_kernel import PlannedKernel
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.dag import reachable
@@ -26,7 +27,6 @@ from layout_passes.ir.rewriting import replace_op
 from layout_passes.ir.walking import defined_by, element_bits, element_type, producers_in, users
 from layout_passes.planning.limits import HIGHEST_CHEAP_CAP
 from layout_passes.tiling.planned_pass import PlannedPass
-from layout_passes.tiling.softmax import LOG2_E
 
 __all__ = ["CheapActivations"]
 

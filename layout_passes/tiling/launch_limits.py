@@ -14,12 +14,13 @@ from iree.compiler import ir
 from iree.compiler.dialects import cf
 
 from layout_passes.dialect.hardware import Hardware, bits_of
+from layout_passes.formula.accesses import strided_part
 from layout_passes.formula.emit import emit
 from layout_passes.formula.expr import Expr, Unsupported, apply, both, compare, constant, select
 from layout_passes.formula.kernel_trace import Cut, Shapes
 from layout_passes.formula.polynomial import normalized
 from layout_passes.formula.ranges import range_of
-from layout_passes.formula.structure import Structure, strided_part
+from layout_passes.formula.structure import Structure
 from layout_passes.formula.trace import Tracer
 from layout_passes.ir.builder import Builder
 from layout_passes.ir.executables import entry_point, host_ops_named, variant_of

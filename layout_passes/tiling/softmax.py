@@ -6,18 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from iree.compiler import ir
 
 from layout_passes.dialect.compute_ops import SoftmaxStepOp
 from layout_passes.formula.expr import CONTRACT, Expr, constant, select
+from layout_passes.formula.softmax import LOG2_E
 from layout_passes.ir.builder import Builder
 
-__all__ = ["LOWEST", "SoftmaxForm"]
+__all__ = ["SoftmaxForm"]
 
-# The running maximum starts here and not at -inf, so that no difference is ever inf - inf.
-LOWEST = float(np.finfo(np.float32).min)
-LOG2_E = math.log2(math.e)
 # fp8 weights are scaled by 2**7, the most that every format holds, to keep the small ones.
 _FP8_BOOST = 7
 # So are f16 weights where the matrix cores flush subnormals. They then have room for less slack.

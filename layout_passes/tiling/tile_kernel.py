@@ -31,18 +31,20 @@ from layout_passes.formula.expr import (
 from layout_passes.formula.kernel_trace import Store
 from layout_passes.formula.lengths import is_length, when_stored
 from layout_passes.formula.normalisation import shows_maximum
-from layout_passes.formula.structure import Structure, Term
+from layout_passes.formula.softmax import LOWEST
+from layout_passes.formula.structure import Structure
+from layout_passes.formula.terms import Term
 from layout_passes.guards.planned_kernel import MOVEMENT, Movement
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import erase_unused
 from layout_passes.ir.tensors import filled, generic
-from layout_passes.ir.walking import body_of, children, terminator
+from layout_passes.ir.walking import attributes_of, body_of, children, terminator
 from layout_passes.isa import family_of
 from layout_passes.planning.limits import MOST_STEPS
 from layout_passes.planning.plan import TWIN, Plan, config_of, maps_of
 from layout_passes.planning.problem import ONE, ROWS, STREAM
 from layout_passes.tiling.scratch import add_scratch
-from layout_passes.tiling.softmax import LOWEST, SoftmaxForm
+from layout_passes.tiling.softmax import SoftmaxForm
 from layout_passes.tiling.tiles import Tiles
 from layout_passes.tiling.unpacking import unpacked_tile
 from layout_passes.tiling.workgroup_order import Grid, delinearize
@@ -89,7 +91,7 @@ def _buffers(structure: Structure, tiles: Tiles) -> dict[object, ir.Value]:
     for load in structure.loads():
         if (load.detail, load.type) not in buffers:
             old = load.detail.value.owner.operation
-            kept = {name: old.attributes[name] for name in old.attributes}
+            kept = attributes_of(old)
             flat = f"memref<?x{load.type}, #hal.descriptor_type<storage_buffer>>"
             groups = [[tiles.builder.constant(0, "index")], [tiles.uniform(load.args[1])]]
             buffers[load.detail, load.type] = tiles.builder.grouped(old.name, [flat], groups, kept).result

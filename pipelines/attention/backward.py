@@ -6,11 +6,12 @@ Both large dispatches compute the weights again from the log-sum-exp, so neither
 from __future__ import annotations
 
 from functools import cached_property, partial
-from math import e, inf, log2
+from math import inf
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
+from layout_passes.formula.softmax import LOG2_E
 from layout_passes.pipelines.attention.dropout import is_kept
 from layout_passes.pipelines.attention.frames import Frame, OfKeys, OfQueries
 from layout_passes.pipelines.attention.named_loops import Indexed, MainBuilder
@@ -19,8 +20,6 @@ from layout_passes.pipelines.attention.sequences import chunks_of
 from layout_passes.pipelines.attention.variant import COLUMN, DEPTH, GROUP, HEAD, KEY, ROW
 
 __all__ = ["backward"]
-
-_LOG2_E = log2(e)
 
 
 def backward(b: MainBuilder) -> list[Indexed]:
@@ -129,9 +128,9 @@ class _Gradients:
             )
             logit = subtract(logit, alibi(self.frame)) if variant.has("alibi_slopes") else logit
             excess = subtract(logit, _finite(b, lse))
-            exponent = multiply(excess if rest is None else subtract(excess, rest), b.number(_LOG2_E))
+            exponent = multiply(excess if rest is None else subtract(excess, rest), b.number(LOG2_E))
         else:
-            factor, offset = (multiply(each, b.number(_LOG2_E)) for each in (scale, lse))
+            factor, offset = (multiply(each, b.number(LOG2_E)) for each in (scale, lse))
             exponent = subtract(multiply(score, factor), offset)
         power = b.value(math.Exp2Op, exponent)
         if variant.mask and not variant.adds_mask:

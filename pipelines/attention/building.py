@@ -84,4 +84,4 @@ def _check_is_planned(variant: Variant, result: CompileResult) -> None:
     wanted = 1 + (variant.job == "backward" or variant.splits) + (variant.mask_gradient == "of keys")
     if chains != wanted:
         message = f"the planner took {chains} of the {wanted} attention kernels; drop any IREE flags"
-        raise LayoutError([Diagnostic("error", _SOURCE_NAME, 0, 0, message)])
+        raise LayoutError([Diagnostic.in_file(_SOURCE_NAME, message)])

@@ -30,7 +30,7 @@ from layout_passes.pipelines.runtime.arrays import (
 from layout_passes.pipelines.runtime.devices import SIMULATOR, Destination
 from layout_passes.pipelines.runtime.drivers import Allocation
 from layout_passes.pipelines.runtime.launches import Work, fitted
-from layout_passes.pipelines.runtime.memory import HOST, ITEM_BYTES
+from layout_passes.pipelines.runtime.memory import HOST
 
 _ROUNDS, _SECONDS_A_ROUND = 5, 0.05
 
@@ -44,11 +44,9 @@ def bind(call: Call, compiled: Compiled, device: Destination) -> Execution:
     """What it gives takes the views in the order of the call's operands."""
     variant = compiled.variant
     call = call.on(variant, device.hardware)
-    operands = [call.operands[call.source_of(each.name)] for each in variant.inputs]
-    lengths = [each.span + each.skew // ITEM_BYTES[each.dtype] for each in operands]
     factors = [*[call.settings.output_scale] * variant.scales_values, call.scale]
     bits = struct.unpack(f"{len(factors)}I", struct.pack(f"{len(factors)}f", *factors))
-    work = compiled.schedule.evaluate([*lengths, *call.integers(variant), *bits])
+    work = compiled.schedule.evaluate([*call.lengths(variant), *call.integers(variant), *bits])
     launches = [
         fitted(each, compiled.kernels[each.kernel], device.target) for each in work.launches if all(each.grid)
     ]

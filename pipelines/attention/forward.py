@@ -16,6 +16,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
 from layout_passes.dialect.key_split import mark_merge
+from layout_passes.formula.softmax import LOWEST
 from layout_passes.ir.builder import Int
 from layout_passes.ir.names import ATTENTION, ONLINE_ATTENTION
 from layout_passes.pipelines.attention.frames import Frame, OfQueries
@@ -24,7 +25,6 @@ from layout_passes.pipelines.attention.scores import forward_mask, forward_regio
 from layout_passes.pipelines.attention.sequences import chunks_of
 from layout_passes.pipelines.attention.variant import BLANK, COLUMN, GROUP, HEAD, MERGES, PART, ROW
 from layout_passes.planning.decode import key_grain
-from layout_passes.tiling.softmax import LOWEST
 
 __all__ = ["forward"]
 

@@ -21,7 +21,14 @@ from iree.compiler.dialects import arith, flow, linalg, tensor, util
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.names import MAP_STORE
-from layout_passes.ir.tensors import generic, loop_index, loop_maps, score_index, tensor_type
+from layout_passes.ir.tensors import (
+    attention_op,
+    generic,
+    loop_index,
+    natural_logarithms,
+    score_index,
+    tensor_type,
+)
 from layout_passes.pipelines.attention.small_floats import converts, from_byte
 from layout_passes.pipelines.attention.variant import (
     COLUMN,
@@ -190,14 +197,10 @@ class MainBuilder(Builder):
         """One of IREE's two attention ops. `inputs` are the query, key, value and any mask."""
         operands = [*inputs[:3], Indexed(self.scale, ()), *inputs[3:], *starts]
         loops = tuple(loop for loop in self._static_sizes if any(loop in each.loops for each in operands))
-        attributes = {"indexing_maps": loop_maps(len(loops), (map(loops.index, x.loops) for x in operands))}
-        if len(starts) > 1:  # So that the maximum and the sum give a natural logarithm.
-            attributes["decomposition_config"] = ir.DictAttr.get({"use_exp2": ir.BoolAttr.get(False)})
-        types, values = [each.value.type for each in starts], [each.value for each in operands]
-        op = self.op(name, types, values, attributes, regions=1)
         self._loops, self._position = loops, partial(score_index, self)
-        with self.inside(op.regions[0], ["f32"]) as (score,):
-            self.op("iree_linalg_ext.yield", (), [region(score)])
+        op = attention_op(self, [(x.value, list(map(loops.index, x.loops))) for x in operands], region, name)
+        if len(starts) > 1:
+            op.attributes["decomposition_config"] = natural_logarithms()
         return _results(op, starts)
 
     def scatter(

@@ -11,12 +11,13 @@ from layout_passes.pipelines.attention.checks import check_head_sizes, check_oth
 from layout_passes.pipelines.attention.problem import (
     ELEMENTS,
     Call,
+    by_group,
     head_input,
     in_order,
     reading_of,
     scale_of,
-    sink_terms,
 )
+from layout_passes.pipelines.attention.results import sink_terms
 from layout_passes.pipelines.attention.settings import Longest, Settings
 from layout_passes.pipelines.attention.variant import (
     ANY_STRIDE,
@@ -86,10 +87,7 @@ def describe_packed(
             steps = (step * (size > 1) for size, step in zip(operand.shape, operand.strides, strict=True))
             own = dict(zip(dimensions, steps, strict=True))
             if ROW in own:
-                own |= {
-                    HEAD: own[HEAD] * sizes[GROUP] * (key_heads > 1),
-                    GROUP: own[HEAD] * (sizes[GROUP] > 1),
-                }
+                own |= by_group(own[HEAD], sizes)
             if name in TABLES:
                 reading = Reading(name, ELEMENTS[operand.dtype], ANY_STRIDE)
             elif name in ROW_STATISTICS:

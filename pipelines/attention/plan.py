@@ -19,7 +19,7 @@ from layout_passes.pipelines.attention.inputs import named_inputs, packed_inputs
 from layout_passes.pipelines.attention.settings import Settings, is_array, longest_of
 from layout_passes.pipelines.attention.variant import Job, Variant
 from layout_passes.pipelines.errors import AttentionError
-from layout_passes.pipelines.files import write_atomically
+from layout_passes.pipelines.files import write_or_raise
 from layout_passes.pipelines.runtime.arrays import is_tensor
 from layout_passes.pipelines.runtime.devices import Destination, device_name, find_device
 from layout_passes.pipelines.runtime.memory import HOST, Place
@@ -81,10 +81,7 @@ class _Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         header = {"library": __version__, "settings": self._settings._asdict(), "device": self._device}
-        try:
-            write_atomically(path, pack(header, self._programs))
-        except OSError as error:
-            raise AttentionError(f"cannot write '{path}': {error.strerror or error}") from None
+        write_or_raise(path, pack(header, self._programs), AttentionError)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -17,6 +17,7 @@ from layout_passes.pipelines.attention.checks import (
     check_types,
     leading_sizes,
 )
+from layout_passes.pipelines.attention.results import gradient_of, sink_terms, steps_of, summed_to
 from layout_passes.pipelines.attention.settings import LARGEST_SCALE, Longest, Settings
 from layout_passes.pipelines.attention.variant import (
     ANY_STRIDE,
@@ -133,6 +134,11 @@ class Call:
             workgroups, (longest.queries, keys), hardware.units, 4 * math.prod(self.results[0].shape)
         )
 
+    def lengths(self, variant: Variant) -> list[int]:
+        """The elements of each buffer that the program of `variant` is given."""
+        operands = (self.operands[self.source_of(each.name)] for each in variant.inputs)
+        return [each.span + each.skew // ITEM_BYTES[each.dtype] for each in operands]
+
     def integers(self, variant: Variant) -> list[int]:
         """The integer arguments of the program of `variant`, which must cover this problem's."""
         integers = [self.sizes[loop] for loop, size in variant.sizes.items() if size is None]
@@ -145,7 +151,7 @@ class Call:
             integers.append(operand.skew // ITEM_BYTES[operand.dtype])
             integers += [strides[loop] for loop in variant.strided_loops(access)]
         for result, loops in zip(self.results, variant.strided_results, strict=False):
-            integers += _steps(result, [self.sizes[loop] for loop in loops[:-1]])
+            integers += steps_of(result, [self.sizes[loop] for loop in loops[:-1]])
         return integers
 
     def for_backward(self) -> dict[str, ArrayLayout]:
@@ -207,7 +213,7 @@ def describe(
         if name in ("key", "value"):
             repeat = shared // shapes[name][-3] if shapes[name][-3] > 1 else 1
         else:
-            own |= {HEAD: own[HEAD] * sizes[GROUP] * (shared > 1), GROUP: own[HEAD] * (sizes[GROUP] > 1)}
+            own |= by_group(own[HEAD], sizes)
         inner = ROW if name in ROW_STATISTICS else _MATRIX_LOOPS[name][1]
         access = reading_of(name, operand, own, inner, sizes)
         if 0 not in sizes.values():
@@ -235,7 +241,7 @@ def describe(
         results += [Result(output[:-1], "float32", output[:-1])] * (1 + variant.gives_rest)
     if job == "backward":
         results = [
-            _gradient(operands[name], shapes[name], batch, heads if name == "query" else shared)
+            gradient_of(operands[name], shapes[name], batch, heads if name == "query" else shared)
             for name in shapes
         ]
         results = [each._replace(dtype=query.dtype) for each in results]
@@ -244,7 +250,7 @@ def describe(
         mask = operands["attn_mask"]
         shape = spread(mask.shape, 1)
         variant = replace(variant, mask_gradient="of keys" if shape[-2] == 1 else "of scores")
-        results.append(_summed_to(mask, shape, (*batch, heads, shape[-2], keys)))
+        results.append(summed_to(mask, shape, (*batch, heads, shape[-2], keys)))
     return Call(variant, operands, sizes, strides, scale, tuple(results), settings)
 
 
@@ -261,6 +267,11 @@ def scale_of(settings: Settings, depth: int) -> tuple[float, bool]:
     if not abs(scale) < LARGEST_SCALE:
         raise AttentionError(f"scale times k_scale is {scale}, but must be in float32's range")
     return scale, math.isclose(scale, depth**-0.5, rel_tol=1e-7)
+
+
+def by_group(stride: int, sizes: Mapping[str, int]) -> dict[str, int]:
+    """The stride from one query head to the next, as those of the two loops that the heads are."""
+    return {HEAD: stride * sizes[GROUP] * (sizes[HEAD] > 1), GROUP: stride * (sizes[GROUP] > 1)}
 
 
 def reading_of(
@@ -289,15 +300,9 @@ def head_input(
     steps = [step * (size > 1) for size, step in zip(shape, operand.strides, strict=True)]
     strides = dict(zip(wanted, [0] * (len(full) - len(shape)) + steps, strict=True))
     if not is_scale:
-        strides |= {HEAD: strides[HEAD] * sizes[GROUP], GROUP: strides[HEAD]}
+        strides |= by_group(strides[HEAD], sizes)
     repeat = sizes[HEAD] // key_heads if is_scale and key_heads > 1 else 1
     return strides, Reading(name, ELEMENTS[operand.dtype], ANY_STRIDE, repeat=repeat)
-
-
-def sink_terms(operands: Mapping[str, ArrayLayout], rows: Shape, head_axis: int) -> list[Result]:
-    """The gradient of any sinks, which is written as a term for each row."""
-    summed = tuple(axis for axis in range(len(rows)) if axis != head_axis)
-    return [Result(operands["sinks"].shape, "float32", rows, summed)] if "sinks" in operands else []
 
 
 _MATRIX_LOOPS = {
@@ -319,36 +324,3 @@ def _run(name: str, operand: ArrayLayout, strides: Mapping[str, int], inner: str
     if name == "attn_mask":  # Its rows grow with the sequence, so two cases have to do for every length.
         return MASK_RUN if common % MASK_RUN == 0 else 1
     return 1 if name in ROW_STATISTICS else math.gcd(common, _WIDEST_LOAD // item)
-
-
-def _gradient(operand: ArrayLayout, shape: Shape, batch: Sequence[int], heads: int) -> Result:
-    written = (*batch, shape[-3], heads // max(shape[-3], 1), *shape[-2:])
-    result = _summed_to(operand, (*shape[:-2], 1, *shape[-2:]), written)
-    return result._replace(strides=strides_like(operand.shape, operand.strides, operand.shape))
-
-
-def _summed_to(operand: ArrayLayout, kept: Shape, written: Shape) -> Result:
-    """The gradient of an operand, whose shape is `kept` once it has the rank of what is `written`."""
-    summed = tuple(
-        axis for axis, (size, wanted) in enumerate(zip(written, kept, strict=True)) if size > wanted
-    )
-    if summed and 0 not in written:
-        return Result(operand.shape, operand.dtype, written, summed)
-    return Result(operand.shape, operand.dtype, operand.shape)
-
-
-def _steps(result: Result, sizes: Sequence[int]) -> list[int]:
-    """How many lines of a result lie between the steps of loops with these sizes.
-
-    The loops are its dimensions but the last, where those of size 1 may be missing and the heads are two.
-    """
-    written = result.layout
-    dimensions = zip(written.shape[:-1], written.strides, strict=False)
-    pending = [(size, stride // written.shape[-1]) for size, stride in dimensions if size > 1]
-    steps, left, step = [], 1, 1
-    for size in reversed(sizes):
-        if left == 1 and size > 1:
-            left, step = pending.pop()
-        steps.append(step if size > 1 else 1)
-        left, step = left // size, step * size
-    return steps[::-1]

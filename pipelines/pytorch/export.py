@@ -42,7 +42,7 @@ def exported(
         bytecode, weights = imported(program, with_external_weights=parameters is not None)
     except Exception as error:  # It has run the user's code, and PyTorch's errors have no common base.
         message = f"cannot export the module: {str(error).strip() or type(error).__name__}"
-        raise LayoutError([Diagnostic("error", name, 0, 0, message)]) from error
+        raise LayoutError([Diagnostic.in_file(name, message)]) from error
     yield make_source(bytecode, name)
     if parameters is not None:
         _write_archive(os.fspath(parameters), weights)
@@ -72,6 +72,4 @@ def _write_archive(path: str, weights: Mapping[str, torch.Tensor]) -> None:
         with replacing(path) as partial:
             index.create_archive_file(str(partial))
     except (OSError, RuntimeError, ValueError) as error:
-        raise LayoutError(
-            [Diagnostic("error", path, 0, 0, f"cannot write the parameters: {error}")]
-        ) from None
+        raise LayoutError([Diagnostic.in_file(path, f"cannot write the parameters: {error}")]) from None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from layout_passes.host.code import HostProgram
 from layout_passes.host.errors import RunError
-from layout_passes.pipelines.files import write_atomically
+from layout_passes.pipelines.files import write_or_raise
 from layout_passes.pipelines.runtime.archives import TUNING_INDEX, is_intact, sealed_archive
 from layout_passes.pipelines.runtime.readers import DeviceTexts
 from layout_passes.pipelines.source import Source
@@ -43,10 +43,7 @@ def write_saved(path: str | os.PathLike[str], saved: Saved) -> None:
         "module.vmfb": saved.vmfb,
         "source.mlir": saved.source.data,
     }
-    try:
-        write_atomically(path, sealed_archive(members, compression_level=1))
-    except OSError as error:
-        raise RunError(f"cannot write '{path}': {error.strerror or error}") from None
+    write_or_raise(path, sealed_archive(members, compression_level=1), RunError)
 
 
 def looks_saved(path: str) -> bool:

@@ -16,7 +16,7 @@ from layout_passes.dialect.products import name_before_sm_90a
 from layout_passes.dialect.records import from_plain, to_plain
 from layout_passes.host.elements import Array
 from layout_passes.host.errors import RunError
-from layout_passes.pipelines.files import write_atomically
+from layout_passes.pipelines.files import write_atomically, write_or_raise
 from layout_passes.pipelines.runtime.archives import TUNING_INDEX, is_intact, sealed_archive
 from layout_passes.pipelines.tuning.recording import Command, Recording
 from layout_passes.planning.plan_file import read_plans
@@ -98,10 +98,7 @@ class Bundle:
 def save(path: str, bundle: Bundle, store: Store) -> None:
     index = json.dumps({"format": FORMAT, "version": VERSION, "bundle": to_plain(bundle)})
     files = {file.name: file.read_bytes() for file in store.folder.iterdir()}
-    try:
-        write_atomically(path, sealed_archive({TUNING_INDEX: index, **files}, compression_level=1))
-    except OSError as error:
-        raise RunError(f"cannot write '{path}': {error.strerror or error}") from None
+    write_or_raise(path, sealed_archive({TUNING_INDEX: index, **files}, compression_level=1), RunError)
 
 
 def load(path: str, store: Store) -> Bundle:

@@ -1,4 +1,4 @@
-"""Unchanged models of the transformers library with `attn_implementation="layout"`, against their eager form."""
+"""Unchanged models of transformers with `attn_implementation="layout"`, against their eager attention."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""One of the two processes of test_backend_distributed.py. Its arguments are its rank and a file to meet at."""
+"""One of the processes of test_backend_distributed.py. Its arguments are its rank and a file to meet at."""
 
 import sys
 

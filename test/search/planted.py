@@ -22,7 +22,7 @@ def shared_names():
     _replace("graph.dissolve_regions._misfits", lambda _: ())
     _replace("graph.score_indices.keeps_elements", lambda op, _: op.name == "linalg.generic")
     _replace("formula.kernel_trace._renamed", lambda indices, new: tuple(new.get(i, i) for i in indices))
-    _replace("formula.structure._check_results", lambda _: None)
+    _replace("formula.accesses._check_results", lambda _: None)
 
 
 def any_divisor():

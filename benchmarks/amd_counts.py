@@ -147,7 +147,7 @@ def _backward(target: str, latencies: Latencies) -> list[Row]:
         [*call.lengths(call.variant), *call.integers(call.variant), unused_scale]
     )
     # Counting follows only the sizes, so any buffer that is large enough will do for all.
-    size = max(*work.allocations, 4 * max(lengths))
+    size = max(*work.allocations, 4 * max(call.lengths(call.variant)))
     memory = Span(Buffer(size, "any array", zeroed=True), 0, size)
     figures, kernels = loop_figures(compiled.files, latencies), []
     for name, (x, y, z), constants, bindings in work.launches:

@@ -1,10 +1,8 @@
 """Which weights dropout keeps: a hash of a head's seed, a query's number and a key's.
 
-Nothing else goes into it, so every kernel finds the same mask, whatever its tiles, and none is stored. The
-half of the work that only depends on the query is done once for each row:
-
-    row    = scramble(query + the seed's low word)
-    number = scramble(row ^ key * odd, with the seed's high word mixed in halfway)
+Nothing else goes into it, so every kernel finds the same mask, whatever its tiles, and none is stored. Query
+and key are each only multiplied by an odd number, which is a sum from one to the next. That keeps both cheap,
+whichever of them a kernel walks along. Two more products, each with half of the seed before it, mix them.
 """
 
 from __future__ import annotations
@@ -18,8 +16,9 @@ from layout_passes.pipelines.attention.variant import KEY, LONGEST, ROW
 
 __all__ = ["is_kept"]
 
-# The multipliers of MurmurHash3's last step, and 2**32 over the golden ratio, as signed words.
-_FIRST, _SECOND, _SPREAD = (each - (1 << 32) for each in (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9))
+# From MurmurHash3's last step, xxHash and the golden ratio, as signed words.
+_FIRST, _SECOND = 0x85EBCA6B - (1 << 32), 0xC2B2AE35 - (1 << 32)
+_OF_QUERY, _OF_KEY = 0x27D4EB2F, 0x9E3779B9 - (1 << 32)
 
 
 def is_kept(frame: Frame) -> ir.Value:
@@ -29,8 +28,10 @@ def is_kept(frame: Frame) -> ir.Value:
     halves = seed, seed.apply(arith.ShRUIOp, 32)
     low, high = (Int(b, b.value(arith.TruncIOp, b.type("i32"), each.value)) for each in halves)
     query, key = (b.integer(frame.index(dimension), "i32") for dimension in (ROW, KEY))
-    row = _folded(_times(_folded(_times(_folded(query.apply(arith.AddIOp, low)), _FIRST)), _SECOND))
-    number = _times(_folded(_times(row ^ _times(key, _SPREAD), _FIRST)) ^ high, _SECOND)
+    place = _times(query.apply(arith.AddIOp, low), _OF_QUERY) ^ _times(key, _OF_KEY)
+    mixed = _times(place, _FIRST)
+    # A product's high bits are its best, so they go into the low ones.
+    number = _times(mixed ^ mixed.apply(arith.ShRUIOp, 16) ^ high, _SECOND)
     least = _times(b.integer(b.numbers["dropped"], "i32"), (1 << 32) // (LONGEST + 1))
     return b.value(arith.CmpIOp, arith.CmpIPredicate.uge, number.value, least.value)
 
@@ -38,8 +39,3 @@ def is_kept(frame: Frame) -> ir.Value:
 def _times(word: Int, factor: int) -> Int:
     """Unlike `*`, it may wrap."""
     return word.apply(arith.MulIOp, factor)
-
-
-def _folded(word: Int) -> Int:
-    """A product's high bits are its best, so they are mixed into the low ones."""
-    return word ^ word.apply(arith.ShRUIOp, 16)

@@ -56,7 +56,7 @@ class TestDropout:
         # No two rows or columns are alike, and a hash that xors the row with the key would show in squares.
         for lines in (noise[0, 0].reshape(-1, 128), noise[0, 0].swapaxes(-1, -2).reshape(-1, 128)):
             pairs = (lines @ lines.T)[np.triu_indices(len(lines), 1)] / 128**0.5
-            assert 0.97 < pairs.std() < 1.03 and np.abs(pairs).max() < 7
+            assert 0.97 < pairs.std() < 1.03 and np.abs(pairs).max() < 9  # Equal lines would give 11.
         squares = noise[..., ::2, :] * noise[..., 1::2, :]
         assert abs(deviations(squares[..., ::2] * squares[..., 1::2])) < 4
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from layout_passes.pipelines.attention.checks import VAST_MASKS, CausalMask
@@ -26,6 +26,8 @@ _Kept = TypeVar("_Kept")
 
 Known = CausalMask | Longest | None
 """What a call says of its sequences, besides its arrays."""
+
+RunAny = Callable[[Known, Job, dict[str, Any]], Sequence[Any]]
 
 
 def described(job: Job, operands: Mapping[str, ArrayLayout], settings: Settings, known: Known) -> Call:
@@ -63,8 +65,10 @@ class Caller:
         self._executions: dict[object, Execution] = {}
         self._repeats: dict[object, _Repeat] = {}
 
-    def attend(self, inputs: dict[str, Any], return_lse: bool, known: Known = None) -> Any:
-        """The forward pass, recorded for autograd where torch would record its own."""
+    def attend(
+        self, inputs: dict[str, Any], return_lse: bool, known: Known = None, run: RunAny | None = None
+    ) -> Any:
+        """The forward pass, recorded for autograd where torch would record its own, with `run`."""
         inputs, causal_mask = without_causal_bias(inputs)
         known, is_recorded = known or causal_mask, False
         if is_tensor(inputs["query"]):
@@ -76,7 +80,7 @@ class Caller:
             with NO_FORK:
                 from layout_passes.pipelines.attention.autograd import differentiable
 
-            results = differentiable(functools.partial(self.run, known), inputs)
+            results = differentiable(functools.partial(run or self.run, known), inputs)
         else:
             results = self.run(known, "forward+lse" if return_lse else "forward", inputs)
         return (results[0], results[1]) if return_lse else results[0]

@@ -7,7 +7,8 @@ from typing import Any
 from layout_passes.pipelines.attention.inputs import named_inputs
 from layout_passes.pipelines.attention.nested import is_jagged
 from layout_passes.pipelines.attention.plan import AttentionPlan
-from layout_passes.pipelines.attention.requests import AttentionSupport, Recipe, attend, request_for, support
+from layout_passes.pipelines.attention.requests import AttentionSupport, Recipe, request_for, support
+from layout_passes.pipelines.attention.routing import attend
 from layout_passes.pipelines.attention.settings import NO_WINDOW, settings_of
 from layout_passes.pipelines.errors import AttentionError
 from layout_passes.pipelines.options import CompileOptions

@@ -43,6 +43,8 @@ def _check(outputs: list[Any], lses: list[Any], packed: bool) -> None:
     parts = [*outputs, *lses]
     if not (all(map(is_tensor, parts)) or all(isinstance(each, np.ndarray) for each in parts)):
         raise AttentionError("the outputs and log-sum-exps must be all torch tensors, or all NumPy arrays")
+    if any(getattr(each, "is_nested", False) for each in parts):
+        raise AttentionError("nested tensors cannot be stacked: merge their values(), and nest the results")
     shape = tuple(outputs[0].shape)
     rows = shape[1::-1] if packed else shape[:-1]
     for number, (output, lse) in enumerate(zip(outputs, lses, strict=True)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -25,13 +24,12 @@ from layout_passes.pipelines.attention.inputs import (
     check_plain,
     without_causal_bias,
 )
-from layout_passes.pipelines.attention.nested import as_nested, as_packed, is_jagged
+from layout_passes.pipelines.attention.nested import as_packed, is_jagged
 from layout_passes.pipelines.attention.problem import Call
 from layout_passes.pipelines.attention.settings import Longest, Settings
-from layout_passes.pipelines.attention.tensors import needs_operator, seeds_shape, stands_in
+from layout_passes.pipelines.attention.tensors import seeds_shape, stands_in
 from layout_passes.pipelines.attention.variant import Job, Variant
 from layout_passes.pipelines.errors import AttentionError, OptionError
-from layout_passes.pipelines.forks import NO_FORK
 from layout_passes.pipelines.options import KERNEL_VARIABLE, CompileOptions
 from layout_passes.pipelines.runtime.arrays import View, is_tensor, library_of, meta_layout, place_of_tensor
 from layout_passes.pipelines.runtime.cache import FOLDER_VARIABLE, SIZE_VARIABLE, Cache, cache_for
@@ -230,29 +228,6 @@ def request_for(recipe: Recipe) -> Request:
     variable = os.environ.get
     environment = (variable(FOLDER_VARIABLE), variable(SIZE_VARIABLE), variable(KERNEL_VARIABLE))
     return _shared_request(settings, device, engine, options, environment)
-
-
-def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool) -> Any:
-    """What both calls do once their arguments are sorted. torch.compile traces it."""
-    query = inputs["query"]
-    if is_tensor(query):
-        if query.is_nested and is_jagged(query):
-            inputs, longest = as_packed(inputs)
-            results = attend(Recipe(recipe.settings, longest, *recipe[2:]), inputs, return_lse)
-            if return_lse:
-                return as_nested(results[0], query), as_nested(results[1].T, query)
-            return as_nested(results, query)
-        if needs_operator(inputs.values()):
-            return _operators().attend(recipe, inputs, return_lse)
-    return request_for(recipe).caller.attend(inputs, return_lse, recipe.known)
-
-
-def _operators() -> Any:
-    """torch.compile can trace an import, but no lock."""
-    with contextlib.nullcontext() if sys.modules["torch"].compiler.is_dynamo_compiling() else NO_FORK:
-        import layout_passes.pipelines.attention.backend.operators as operators
-
-    return operators
 
 
 def support(answer: Callable[[], AttentionSupport]) -> AttentionSupport:

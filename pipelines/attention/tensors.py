@@ -32,7 +32,8 @@ def stands_in(array: Any) -> bool:
     """Whether it is a tensor with a shape and strides, but with no memory of its own to read."""
     if not is_tensor(array):
         return False
-    is_wrapper = sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(array)
+    functorch = sys.modules["torch"]._C._functorch
+    is_wrapper = functorch.is_functorch_wrapped_tensor(array) or functorch.is_legacy_batchedtensor(array)
     return bool(is_wrapper or array.is_meta or type(array).__name__ in _STAND_INS)
 
 

@@ -10,10 +10,10 @@ from layout_passes.pipelines.attention.requests import (
     AttentionSupport,
     Recipe,
     Request,
-    attend,
     request_for,
     support,
 )
+from layout_passes.pipelines.attention.routing import attend
 from layout_passes.pipelines.attention.settings import NO_WINDOW, longest_of, settings_of
 from layout_passes.pipelines.attention.variant import LONGEST
 from layout_passes.pipelines.options import CompileOptions

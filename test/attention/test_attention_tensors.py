@@ -227,8 +227,7 @@ def test_parameters_and_autograds_own_lazy_gradients_are_taken_but_no_subclass(t
 
     check(gradient(torch._neg_view(given)), torch.autograd.grad(wanted, leaves[1], -given.double())[0], 2)
     assert not gradient(torch._efficientzerotensor(given.shape, dtype=given.dtype)).any()
-    with pytest.raises(AttentionError, match="grad_output is a wrapper made by vmap"):
-        gradient(given[None], is_grads_batched=True)
+    assert gradient(torch.stack([-given, given]), is_grads_batched=True)[1].equal(gradient(given))
     with pytest.raises(AttentionError, match="grad_output is a Mine, a subclass"):
         gradient(subclass(torch, given))
 

@@ -139,6 +139,17 @@ def test_an_exported_program_is_saved_and_takes_other_lengths(torch, strict):
             compile_torch(Layer(), example, target="gfx942")
 
 
+def test_flops_are_counted_as_for_pytorchs_kernels(torch):
+    from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
+
+    with FlopCounterMode(display=False) as counter:
+        grouped(*projections()).sum().backward()
+    query, key = (2, 4, 21, 32), (2, 4, 32, 32)
+    assert counter.get_total_flops() == sdpa_flop_count(query, key, key) + sdpa_backward_flop_count(
+        query, query, key, key
+    )
+
+
 def test_a_mistake_shows_while_tracing(torch):
     query, key, value = (each.detach().to("meta") for each in projections())
     assert grouped(query, key, value).stride() == query.stride()
@@ -174,7 +185,8 @@ class TestVmap:
         wanted = of_shared_keys(lambda *x: spelt_out(*x)[0])(
             *(x.cpu().double() for x in (key[0], query, value))
         )
-        check(of_shared_keys(grouped)(key[0], query, value), wanted, 2)
+        for wrap in (lambda f: f, torch.compile(fullgraph=True, backend="aot_eager")):
+            check(wrap(of_shared_keys(grouped))(key[0], query, value), wanted, 2)
 
     def test_dropout_follows_the_randomness_that_is_asked_for(self, torch):
         query, key, value = (each[0] for each in projections())

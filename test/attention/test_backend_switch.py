@@ -29,10 +29,13 @@ def test_it_is_on_inside_the_block_and_only_there(torch, theirs):
         compare(theirs, spelt_out, inputs)
         with torch.inference_mode():
             assert not torch.equal(theirs(*inputs), before)
+        tags = [torch.compiler.config.cache_key_tag]
         with use_in_torch(ON) as inner:
             theirs(*inputs)
+            tags.append(torch.compiler.config.cache_key_tag)
         torch.vmap(theirs)(*inputs)
     assert torch.equal(theirs(*inputs), before) and torch.backends.mha.get_fastpath_enabled()
+    assert len({*tags, torch.compiler.config.cache_key_tag}) == 3  # Or compiled graphs would be mixed up.
     assert (switch.ours, switch.fallbacks, inner.ours) == (3, 0, 1)
 
 
@@ -141,7 +144,12 @@ def test_the_cache_is_filled_ahead_and_a_terminal_is_told(torch, theirs, tmp_pat
 
     monkeypatch.setenv("LAYOUT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert fill_cache(lambda: model("meta", 32), "hip:gfx1201") == len(os.listdir(tmp_path)) == 2
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert (
+        fill_cache(torch.inference_mode()(lambda: compiled("meta", 32)), "hip:gfx1201")
+        == len(os.listdir(tmp_path))
+        == 2
+    )
     assert capsys.readouterr().err.count("layout-passes: compiling attention for gfx1201 (forward pass") == 2
 
     requests._shared_request.cache_clear(), cache_for.cache_clear()

@@ -164,3 +164,6 @@ def test_a_model_with_an_attention_of_its_own_is_refused(torch):
     _, ours = pair(torch, "XGLMForCausalLM", settings)
     with pytest.raises((AttentionError, AttributeError), match="computes with its attention mask"):
         ours(batch(torch)["input_ids"])
+    # A mask of one row is built, and this model would add its booleans to the scores.
+    with pytest.raises((AttentionError, AttributeError), match="computes with its attention mask"):
+        ours.generate(batch(torch)["input_ids"][:, :1], max_new_tokens=2, cache_implementation="static")

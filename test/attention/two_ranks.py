@@ -36,6 +36,10 @@ def grouped(*inputs, **settings):
     return attention(*inputs, **settings, **GROUPED)
 
 
+def as_in_a_model(*by_token):
+    return grouped(*(each.transpose(1, 2) for each in by_token)).transpose(1, 2).flatten(2)
+
+
 def with_split_keys(query, key, value):
     output, lse = grouped(query, key.chunk(2, 2)[rank], value.chunk(2, 2)[rank], return_lse=True)
     gathered = (DTensor.from_local(each[None], mesh, [Shard(0)]).full_tensor() for each in (output, lse))
@@ -49,7 +53,8 @@ mesh, batch, heads = init_device_mesh("cpu", (2,)), Shard(0), Shard(1)
 bias = normal(1, 4, 21, 32, dtype="float32").requires_grad_()
 check_sharded(grouped, [*projections(batch=3), bias], [batch, batch, batch, Replicate()])
 check_sharded(grouped, projections(), [heads] * 3)
-check_sharded(grouped, projections(), [Shard(2)] * 3, moves_nothing=False)
+by_token = [each.detach().transpose(1, 2).requires_grad_() for each in projections()]
+check_sharded(as_in_a_model, by_token, [Shard(1)] * 3, moves_nothing=False)
 check_sharded(lambda *x: grouped(*x, None, 0.3), projections(), [batch] * 3, moves_nothing=False)
 inputs, offsets = sequences(torch)
 check_sharded(lambda *x: packed(*x, offsets)[0], inputs, [heads] * 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +15,17 @@ from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.requests import request_for
 from layout_passes.pipelines.runtime.devices import device_name
 
-__all__ = ["Compiling"]
+__all__ = ["compile_attentions"]
 
 
-class Compiling(TorchDispatchMode):  # type: ignore[misc]
+def compile_attentions(run: Callable[[], object], device: Any) -> int:
+    # torch.compile would skip what it meets under a dispatch mode, and go on skipping it afterwards.
+    with torch.compiler.set_stance("force_eager"), _Compiling(device) as mode:
+        run()
+    return len(mode.programs)
+
+
+class _Compiling(TorchDispatchMode):  # type: ignore[misc]
     """While it is on, our operators compile their programs and give zeros."""
 
     def __init__(self, device: Any) -> None:

@@ -24,7 +24,7 @@ _FORWARD_RESULTS = ("output", "lse", "lse_rest")
 _SCALARS = (
     "int window_left, int window_right, bool is_causal, bool lower_right, float? scale, bool enable_gqa, "
     "float softcap, float key_factor, float value_factor, float dropout_p, bool all_results, str? device, "
-    "str? engine, str[] options"
+    "str? engine, str options"
 )
 _OF_SEQUENCES = ", SymInt max_q, SymInt max_k, int? num_splits"
 
@@ -76,21 +76,21 @@ class Signature(NamedTuple):
             *[inputs.get(name) for name in self.tensors],
             *(*settings.window, settings.is_causal or corner == "upper left", corner == "lower right"),
             *(settings.scale, settings.enable_gqa, settings.softcap, settings.k_scale, settings.v_scale),
-            *(settings.dropout, "+" in job, device, engine, _words_of(options)),
+            *(settings.dropout, "+" in job, device, engine, _text_of(options)),
             *(known if isinstance(known, Longest) else ()),
         ]
 
     def invocation(self, arguments: Sequence[Any]) -> Invocation:
         inputs = {name: x for name, x in zip(self.tensors, arguments, strict=False) if x is not None}
         left, right, is_causal, lower_right, scale, enable_gqa, *rest = arguments[len(self.tensors) :]
-        softcap, key_factor, value_factor, dropout, all_results, device, engine, words, *longest = rest
+        softcap, key_factor, value_factor, dropout, all_results, device, engine, text, *longest = rest
         settings = Settings(
             is_causal, scale, enable_gqa, (left, right), softcap, key_factor, value_factor, dropout
         )
         known = Longest(*longest) if longest else CausalMask("lower right") if lower_right else None
         jobs: list[Job] = ["backward", "backward+mask"] if self.is_backward else ["forward", "forward+lse"]
         return Invocation(
-            Recipe(settings, known, device, engine, _options_of(words)), jobs[all_results], inputs
+            Recipe(settings, known, device, engine, _options_of(text)), jobs[all_results], inputs
         )
 
     def padded(self, results: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -112,24 +112,25 @@ def signature_for(invocation: Invocation) -> Signature:
     ]
 
 
-def _words_of(options: CompileOptions | None) -> list[str]:
-    """Each is `field=value`, and a field that is a list may have several."""
+def _text_of(options: CompileOptions | None) -> str:
+    """Lines of `field=value`, of which a field that is a list may have several."""
     if options is None:
-        return []
+        return ""
     check_options(options)
     single = {"kernel": options.kernel, "intrinsic": options.intrinsic, "timeout": options.timeout}
-    return [
+    lines = [
         *[f"{name}={value}" for name, value in single.items() if value is not None],
         *[f"iree_flags={flag}" for flag in options.iree_flags],
         *[f"disabled_passes={name}" for name in options.disabled_passes],
     ]
+    return "\n".join(lines)
 
 
-def _options_of(words: Sequence[str]) -> CompileOptions | None:
-    if not words:
+def _options_of(text: str) -> CompileOptions | None:
+    if not text:
         return None
     fields: dict[str, Any] = {"iree_flags": [], "disabled_passes": []}
-    for name, _, value in (word.partition("=") for word in words):
+    for name, _, value in (line.partition("=") for line in text.split("\n")):
         if name in fields:
             fields[name].append(value)
         else:

@@ -42,9 +42,8 @@ def fill_cache(run: Callable[[], object], device: Any = None) -> int:
     """
     if not callable(run):
         raise AttentionError(f"run is a {type(run).__name__}: pass a function, as in `lambda: model(inputs)`")
-    with use_in_torch(device), _module("ahead").Compiling(device) as mode:
-        run()
-    return len(mode.programs)
+    with use_in_torch(device):
+        return int(_module("ahead").compile_attentions(run, device))
 
 
 def register_torch_operators() -> None:

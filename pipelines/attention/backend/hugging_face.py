@@ -1,7 +1,7 @@
 """`attn_implementation="layout"` for the transformers library.
 
-A model asks its implementation for a mask once, and hands that to every layer. Ours is a `_Band`: not a
-tensor, so a model that tries to compute with it fails, and cannot silently lose its causality.
+A model asks its implementation for a mask once, and hands that to every layer. Ours is a `_Mask`: not a
+tensor, so a model that tries to compute with it fails. Given a tensor, some would add it and some negate it.
 """
 
 from __future__ import annotations
@@ -35,18 +35,18 @@ def register(device: str | None) -> None:
     AttentionMaskInterface.register(_NAME, _mask)
 
 
-@dataclass(frozen=True)
-class _Band:
+@dataclass(frozen=True, eq=False)
+class _Mask:
     """A mask as arguments. Of the `shape` that it stands for, only the first `keys` can be seen."""
 
     shape: tuple[int, ...]
     keys: int
     window: tuple[int, int]  # With the last query at the last of those keys.
-    padding: Any  # Of shape (batch, 1, 1, keys), or None.
+    visible: Any  # Booleans for all else: None, or one row of padding, or what no argument can say.
     ndim = 4
 
-    def to(self, *_: Any, **__: Any) -> _Band:
-        """The layers of a model may lie on several devices. Each moves the padding itself."""
+    def to(self, *_: Any, **__: Any) -> _Mask:
+        """The layers of a model may lie on several devices. Each moves what it needs."""
         return self
 
     contiguous = to
@@ -57,24 +57,30 @@ class _Band:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_COMPUTES_WITH_MASK)
 
-    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __invert__ = _refuse
+    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __invert__ = __bool__ = __eq__ = _refuse
+    __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise AttentionError(_COMPUTES_WITH_MASK)
 
 
 def _mask(**asked: Any) -> Any:
     """Takes the keywords of transformers' `sdpa_mask`."""
-    if isinstance(asked.get("attention_mask"), _Band):  # `generate` makes the mask, and then the model does.
+    if isinstance(asked.get("attention_mask"), _Mask):  # `generate` makes the mask, and then the model does.
         return asked["attention_mask"]
     if (band := _as_band(**asked)) is not None:
         return band
-    if asked["q_length"] == 1:
-        return masking_utils.sdpa_mask(**{**asked, "allow_is_causal_skip": False})
-    if not torch.compiler.is_compiling():
+    if asked["q_length"] != 1 and not torch.compiler.is_compiling():
         warn(
             "this model's mask is more than causality, a window and padding, so it is built in memory",
             FallbackWarning,
             stacklevel=2,
         )
-    return masking_utils.eager_mask(**asked)
+    built = masking_utils.sdpa_mask(
+        **{**asked, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    )
+    return _Mask(tuple(built.shape), built.shape[-1], (-1, -1), built)
 
 
 def _as_band(
@@ -91,7 +97,7 @@ def _as_band(
     allow_is_bidirectional_skip: bool = False,
     config: Any = None,
     **_: Any,
-) -> _Band | None:
+) -> _Mask | None:
     """A skip is allowed only for the plain masks, with no overlay and no packed sequences."""
     is_causal = allow_is_causal_skip
     if not (is_causal or allow_is_bidirectional_skip):
@@ -118,7 +124,7 @@ def _as_band(
     if padding is not None:
         padding = padding[:, None, None, kv_offset : kv_offset + keys]
         padding = padding if is_tracing(padding) or not padding.all() else None
-    return _Band((batch_size, 1, q_length, kv_length), keys, window, padding)
+    return _Mask((batch_size, 1, q_length, kv_length), keys, window, padding)
 
 
 def _attention(
@@ -139,10 +145,14 @@ def _attention(
 ) -> tuple[Any, None]:
     _check_keywords(module, others)
     rows, keys, window, mask = query.shape[-2], key.shape[-2], (-1, -1), attention_mask
-    if isinstance(mask, _Band):
-        if (rows, keys) != mask.shape[2:] and (mask.window != (-1, -1) or mask.padding is not None):
+    if isinstance(mask, _Mask):
+        # A mask of one row is broadcast, as a tensor would be.
+        fits = keys == mask.shape[3] and (
+            rows == mask.shape[2] or (mask.shape[2] == 1 and mask.window == (-1, -1))
+        )
+        if not fits and (mask.window != (-1, -1) or mask.visible is not None):
             mask._refuse()
-        window, keys, mask = mask.window, mask.keys if mask.window != (-1, -1) else keys, mask.padding
+        window, keys, mask = mask.window, mask.keys if fits else keys, mask.visible
     elif (
         mask is None and rows > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     ):

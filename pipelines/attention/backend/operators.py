@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from layout_passes.pipelines.attention.autograd import differentiable, final
 from layout_passes.pipelines.attention.backend.arguments import (
@@ -16,14 +17,14 @@ from layout_passes.pipelines.attention.backend.arguments import (
     signature_for,
 )
 from layout_passes.pipelines.attention.backend.batching import batched
-from layout_passes.pipelines.attention.backend.shapes import empty_results
+from layout_passes.pipelines.attention.backend.shapes import empty_results, flops
 from layout_passes.pipelines.attention.inputs import check_not_dual, check_plain, without_causal_bias
 from layout_passes.pipelines.attention.requests import Recipe, request_for
 from layout_passes.pipelines.attention.tensors import autocast, needs_gradient, stands_in, with_seeds
 from layout_passes.pipelines.attention.variant import Job
 from layout_passes.pipelines.errors import AttentionError
 
-__all__ = ["attend", "is_differentiating", "operator_of"]
+__all__ = ["attend", "is_differentiating", "operator_of", "run"]
 
 _LIBRARY = torch.library.Library("layout_passes", "FRAGMENT")
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
@@ -51,8 +52,13 @@ def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool) -> Any:
 
         inputs = on_one_mesh(inputs)
     invocation = Invocation(recipe, "forward+lse" if return_lse else "forward", inputs)
-    results = _invoke(invocation) if torch.compiler.is_dynamo_compiling() else _transformable(invocation)
+    results = _transformable(invocation)
     return (results[0], results[1]) if return_lse else results[0]
+
+
+def run(recipe: Recipe, job: Job, inputs: dict[str, Any]) -> Sequence[Any]:
+    """As `Caller.run`, by way of an operator."""
+    return _invoke(Invocation(recipe, job, inputs))
 
 
 def operator_of(signature: Signature) -> Any:
@@ -60,9 +66,10 @@ def operator_of(signature: Signature) -> Any:
 
 
 def is_differentiating() -> bool:
-    """Whether this is inside `torch.func.grad`, or another of its transforms than `vmap`."""
+    """Whether this is inside `torch.func.grad` or `jvp`, or a transform that is made of those."""
     functorch = torch._C._functorch
-    return any(each.key() != functorch.TransformType.Vmap for each in functorch.get_interpreter_stack() or ())
+    kinds = {each.key() for each in functorch.get_interpreter_stack() or ()}
+    return not kinds.isdisjoint((functorch.TransformType.Grad, functorch.TransformType.Jvp))
 
 
 def _invoke(invocation: Invocation) -> list[Any]:
@@ -76,27 +83,40 @@ def _invoke(invocation: Invocation) -> list[Any]:
 
 def _transformable(invocation: Invocation) -> Sequence[Any]:
     """`torch.func.grad` follows an autograd function only if that is applied outside the dispatcher."""
+    if not torch._C._are_functorch_transforms_active():
+        return _invoke(invocation)
+    if torch.compiler.is_dynamo_compiling():
+        signature = signature_for(invocation)
+        results: Sequence[Any] = _untraced(signature.name, *signature.arguments(invocation))
+        return results
     if not is_differentiating():
         return _invoke(invocation)
     recipe, job, inputs = invocation
     return _recorded(Invocation(recipe, job, inputs if job.startswith("backward") else autocast(inputs)))
 
 
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _untraced(name: str, *arguments: Any) -> tuple[Any, ...]:
+    """torch.compile's front end cannot follow `_transformable` under a transform. Its back end can."""
+    (signature,) = (each for each in SIGNATURES if each.name == name)
+    return tuple(_transformable(signature.invocation(arguments)))
+
+
 def _recorded(invocation: Invocation) -> Sequence[Any]:
     recipe, job, inputs = invocation
-    run = partial(_below_autograd, recipe)
+    below = partial(_below_autograd, recipe)
     for name, tensor in inputs.items():
         check_not_dual(name, tensor)
     if not needs_gradient(inputs.values()) and not torch._C._are_functorch_transforms_active():
-        return run(job, inputs)
+        return below(job, inputs)
     if job.startswith("backward"):
-        return final(run, job, inputs)
-    return differentiable(run, inputs)[: len(invocation.result_names())]
+        return final(below, job, inputs)
+    return differentiable(below, inputs)[: len(invocation.result_names())]
 
 
 def _below_autograd(recipe: Recipe, job: Job, inputs: dict[str, Any]) -> list[Any]:
     with torch._C._AutoDispatchBelowAutograd():
-        return _invoke(Invocation(recipe, job, inputs))
+        return list(run(recipe, job, inputs))
 
 
 def _computed(invocation: Invocation) -> Sequence[Any]:
@@ -131,6 +151,8 @@ def _register(signature: Signature) -> None:
     operator = operator_of(signature)
     fake = _kernel(signature, lambda invocation: empty_results(invocation).values())
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    if not signature.is_packed:  # A packed batch's work depends on its data.
+        register_flop_formula(operator.overloadpacket, get_raw=True)(partial(flops, signature))
     torch.library.register_vmap(operator, partial(batched, signature, _transformable), lib=_LIBRARY)
 
 

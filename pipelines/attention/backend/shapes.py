@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
-from layout_passes.pipelines.attention.backend.arguments import Invocation
+from layout_passes.pipelines.attention.backend.arguments import Invocation, Signature
 from layout_passes.pipelines.attention.caller import described
 from layout_passes.pipelines.attention.settings import Longest
 from layout_passes.pipelines.attention.tensors import leading_shape
 from layout_passes.pipelines.runtime.arrays import example_of, meta_layout
 from layout_passes.pipelines.runtime.memory import Shape, strides_like
 
-__all__ = ["empty_results"]
+__all__ = ["empty_results", "flops"]
 
 
 def empty_results(invocation: Invocation) -> dict[str, Any]:
@@ -41,6 +42,15 @@ def empty_results(invocation: Invocation) -> dict[str, Any]:
         shape, rows = (*leading, query.shape[-2], value.shape[-1]), (*leading, query.shape[-2])
     statistics = {name: query.new_empty(rows, dtype=torch.float32) for name in invocation.result_names()[1:]}
     return {"output": like(query, shape), **statistics}
+
+
+def flops(signature: Signature, *arguments: Any, **_: Any) -> int:
+    """Of a dense call, as PyTorch counts its own: with no mask, and with the scores computed once again."""
+    recipe, _job, inputs = signature.invocation(arguments)
+    query, key, value = shapes = [inputs[name].shape for name in ("query", "key", "value")]
+    scores = math.prod(leading_shape(shapes, recipe.settings.enable_gqa)) * query[-2] * key[-2]
+    products = 3 * query[-1] + 2 * value[-1] if signature.is_backward else query[-1] + value[-1]
+    return int(2 * scores * products)
 
 
 def _check(invocation: Invocation) -> None:

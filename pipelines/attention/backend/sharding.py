@@ -23,6 +23,7 @@ from layout_passes.pipelines.runtime.memory import Shape
 
 __all__ = ["on_one_mesh"]
 
+_MATRICES = ("query", "key", "value")
 _HEADS = -3  # Of a dense call's query. The batch lies before.
 
 
@@ -37,7 +38,21 @@ def on_one_mesh(inputs: dict[str, Any]) -> dict[str, Any]:
             return drawn.redistribute(mesh, everywhere)
         return DTensor.from_local(tensor, mesh, everywhere, run_check=False)
 
-    return {name: x if isinstance(x, DTensor) else distributed(name, x) for name, x in inputs.items()}
+    inputs = {name: x if isinstance(x, DTensor) else distributed(name, x) for name, x in inputs.items()}
+    if "cu_seq_q" in inputs or _stay_in_place(*(inputs[name] for name in _MATRICES)):
+        return inputs
+    # A shard that DTensor has moved is contiguous, whatever strides the whole claims. Results follow both.
+    return {name: x.contiguous() if name in _MATRICES else x for name, x in inputs.items()}
+
+
+def _stay_in_place(query: Any, key: Any, value: Any) -> bool:
+    splits = [each for each in query.placements if not each.is_replicate()]
+    return query.placements == key.placements == value.placements and all(
+        each.is_shard()
+        and each.dim < query.ndim - 2
+        and _is_splittable({x.shape[each.dim] for x in (query, key, value)}, query.device_mesh.shape)
+        for each in splits
+    )
 
 
 def _rules(signature: Signature, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
@@ -46,7 +61,7 @@ def _rules(signature: Signature, *arguments: Any) -> list[tuple[list[Any], list[
     mesh = invocation.inputs["query"].mesh.shape
     invocation = invocation._replace(inputs={name: x.tensor_meta for name, x in invocation.inputs.items()})
     shapes = {name: tuple(spec.shape) for name, spec in invocation.inputs.items()}
-    matrices = [shapes[name] for name in ("query", "key", "value")]
+    matrices = [shapes[name] for name in _MATRICES]
     enable_gqa = invocation.recipe.settings.enable_gqa
     if signature.is_packed:
         shapes = {"output": shapes["query"], "lse": shapes["query"][1::-1]} | shapes
@@ -76,7 +91,7 @@ def _rules(signature: Signature, *arguments: Any) -> list[tuple[list[Any], list[
             name: _place(name, shape, axis, signature.is_packed, has_heads) for name, shape in shapes.items()
         }
         sizes = {shapes[name][place] for name, place in places.items() if place is not None}
-        if len(sizes) == 1 or _splits_evenly(sizes, mesh):
+        if _is_splittable(sizes, mesh):
             rules.append(rule(places, Partial()))
     return rules
 
@@ -96,14 +111,14 @@ def _place(name: str, shape: Shape, axis: int, is_packed: bool, has_heads: bool)
     return len(shape) + own if own is not None and len(shape) >= -own and shape[own] > 1 else None
 
 
-def _splits_evenly(counts: set[int], mesh: Shape) -> bool:
+def _is_splittable(counts: set[int], mesh: Shape) -> bool:
     """Whether each rank would get whole groups of heads, along whichever dimensions of the mesh it is split.
 
     DTensor never makes more parts than there are heads.
     """
     subsets = (each for length in range(len(mesh)) for each in itertools.combinations(mesh, length + 1))
     parts = [count for count in map(math.prod, subsets) if count <= min(counts)]
-    return all(heads % count == 0 for heads in counts for count in parts)
+    return len(counts) == 1 or all(heads % count == 0 for heads in counts for count in parts)
 
 
 for _signature in SIGNATURES:

@@ -21,6 +21,7 @@ import torch
 import torch.nested._internal.ops as jagged
 from torch.nn.attention.bias import CausalBias
 
+from layout_passes import __version__
 from layout_passes.host.errors import KernelFault, RunError
 from layout_passes.pipelines.attention.backend.operators import is_differentiating
 from layout_passes.pipelines.attention.calls import attention_support, scaled_dot_product_attention
@@ -32,6 +33,7 @@ __all__ = ["TorchSwitch"]
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 # Inference mode skips the autograd keys, and vmap would take the operator apart before either.
 _KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutogradMeta", "FuncTorchVmapMode")
+_KEYS_OF_NESTED = ("NestedTensorCPU", "NestedTensorCUDA", "AutogradNestedTensor")  # Only to say why not.
 _MOST_ANSWERS = 512
 
 _switches: list[TorchSwitch] = []  # The last one decides.
@@ -61,6 +63,7 @@ class TorchSwitch:
                     _install(hooks)
                     _hooks.push(hooks.pop_all())
             _switches.append(self)
+            _tag_compiled_graphs()
 
     @property
     def fallbacks(self) -> int:
@@ -80,6 +83,7 @@ class TorchSwitch:
         with _changing:
             if self in _switches:
                 _switches.remove(self)
+                _tag_compiled_graphs()
                 if not _switches:
                     _hooks.close()
 
@@ -108,13 +112,18 @@ class TorchSwitch:
             _thread.has_fallen_back = False
 
     def _check(
-        self, query: Any, key: Any, value: Any, attn_mask: Any = None, *others: Any, **keywords: Any
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        *others: Any,
+        **keywords: Any,
     ) -> None:
-        """Raises what the call would find out too late: in the backward pass, or once it is compiled."""
+        """Raises what the call would find too late: in the backward pass, compiled, or with seeds drawn."""
         if query.is_cpu and self._device is None:
-            raise AttentionError(
-                "the tensors are on the CPU: move them, or pass device='sim' to use_in_torch"
-            )
+            raise AttentionError("the tensors are on the CPU: move them, or name a device, such as 'sim'")
         state = torch._C
         if not (
             state._get_flash_sdp_enabled()
@@ -124,7 +133,7 @@ class TorchSwitch:
             raise AttentionError("sdpa_kernel asks for PyTorch's math kernel")
         tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
         backward, is_indirect = needs_gradient(tensors), needs_operator(tensors)
-        if not (backward or is_indirect):
+        if not (backward or is_indirect or dropout_p):
             return
         if is_differentiating():
             raise AttentionError(
@@ -134,9 +143,9 @@ class TorchSwitch:
         kind = None
         if not (is_indirect or query.is_nested or isinstance(attn_mask, CausalBias)):
             layouts = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
-            kind = (*layouts, *others, *keywords.items())
+            kind = (*layouts, backward, dropout_p, *others, *keywords.items())
         if kind not in self._supported:
-            arguments = query, key, value, attn_mask, *others
+            arguments: tuple[Any, ...] = query, key, value, attn_mask, dropout_p, *others
             answer = attention_support(*arguments, **keywords, device=self._device, backward=backward)
             if not answer:
                 raise AttentionError(answer.reason)
@@ -169,7 +178,7 @@ def _install(hooks: contextlib.ExitStack) -> None:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     kernel = _redirected(partial(_OPERATOR._op_dk, composite))
     with catch_warnings(action="ignore"):  # That a kernel is overridden.
-        for key in _KEYS:
+        for key in (*_KEYS, *_KEYS_OF_NESTED):
             library.impl(_OPERATOR, kernel, key)
     # torch.compile takes the operator apart itself where it is tracing without autograd.
     _OPERATOR.py_impl(composite)(kernel)
@@ -181,9 +190,13 @@ def _install(hooks: contextlib.ExitStack) -> None:
     hooks.enter_context(_replaced(jagged, name, _untraced(getattr(jagged, name))))
     hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
-    # Without this, torch.compile's cache on disk would serve a graph from before the switch, or after it.
-    config = torch.compiler.config
-    hooks.enter_context(_replaced(config, "cache_key_tag", f"{config.cache_key_tag} layout-passes"))
+
+
+def _tag_compiled_graphs() -> None:
+    """Without a tag, torch.compile's cache on disk would serve a graph from another state of the switch."""
+    config, mark = torch.compiler.config, " layout-passes "
+    state = [f"{mark}{__version__} {each._device} {each._is_strict}" for each in _switches[-1:]]
+    config.cache_key_tag = "".join([config.cache_key_tag.partition(mark)[0], *state])
 
 
 def _untraced(pytorch: Callable[..., Any]) -> Callable[..., Any]:

@@ -98,18 +98,23 @@ class Caller:
         return self.run(known, "backward", inputs | saved)
 
     def run(self, known: Known, job: Job, inputs: dict[str, Any]) -> list[Any]:
-        """The job's results. Tensors that are like those of an earlier call need no further checks."""
-        glance = glance_at(inputs.values())
-        if glance is not None:
-            kind = (job, known, *inputs, glance.kinds)
-            repeat = self._repeats.get(kind)
-            if repeat is not None and all(map(operator.ge, glance.rooms, repeat.spans)):
-                return repeat.execution.again(repeat.library, glance.pointers)
+        """The job's results."""
+        if (results := self.again(known, job, inputs)) is not None:
+            return results
         execution, library, views = self.bound(known, job, inputs)
-        if glance is not None and isinstance(execution, OnGpu):
+        if isinstance(execution, OnGpu) and (glance := glance_at(inputs.values())):
             spans = [view.layout.span * ITEM_BYTES[view.layout.dtype] for view in views]
-            _remember(self._repeats, kind, _Repeat(execution, library, spans))
+            remember(self._repeats, (job, known, *inputs, glance.kinds), _Repeat(execution, library, spans))
         return execution(library, views)
+
+    def again(self, known: Known, job: Job, inputs: dict[str, Any]) -> list[Any] | None:
+        """`run`, for tensors like those of an earlier call, which need no further checks. Or else None."""
+        if (glance := glance_at(inputs.values())) is None:
+            return None
+        repeat = self._repeats.get((job, known, *inputs, glance.kinds))
+        if repeat is None or not all(map(operator.ge, glance.rooms, repeat.spans)):
+            return None
+        return repeat.execution.again(repeat.library, glance.pointers)
 
     def bound(self, known: Known, job: Job, inputs: dict[str, Any]) -> tuple[Execution, Library, list[View]]:
         check_plain(inputs)
@@ -130,11 +135,12 @@ class Caller:
                 execution = without_kernels(call)
             else:
                 execution = bind(call, self._program_for(call.variant, device), device)
-            _remember(self._executions, kind, execution)
+            remember(self._executions, kind, execution)
         return execution, library, views
 
 
-def _remember(table: dict[object, _Kept], kind: object, value: _Kept) -> None:
+def remember(table: dict[object, _Kept], kind: object, value: _Kept) -> None:
+    """In a table that starts again when it is full, so that looking something up costs no bookkeeping."""
     if len(table) >= _MOST_EXECUTIONS:
         table.clear()
     table[kind] = value

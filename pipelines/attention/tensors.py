@@ -15,6 +15,7 @@ from layout_passes.pipelines.runtime.memory import Shape
 
 __all__ = [
     "autocast",
+    "is_watched",
     "leading_shape",
     "needs_gradient",
     "needs_operator",
@@ -37,25 +38,26 @@ def stands_in(array: Any) -> bool:
     return bool(is_wrapper or array.is_meta or type(array).__name__ in _STAND_INS)
 
 
-def needs_operator(arrays: Iterable[Any]) -> bool:
-    """Whether torch has to see the call. Otherwise it is quicker to launch the kernels directly."""
+def is_watched() -> bool:
+    """Whether torch is tracing, transforming or recording what this thread does."""
     torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        return True
     state = torch._C
-    if (
-        state._len_torch_dispatch_stack()
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or state._len_torch_dispatch_stack()
         or state._are_functorch_transforms_active()
         or state._is_tracing()
         or (state._is_torch_function_mode_enabled() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
-    ):
-        return True
-    plain = torch.Tensor
-    return any(each.is_meta if type(each) is plain else stands_in(each) for each in arrays)
+    )
+
+
+def needs_operator(arrays: Iterable[Any]) -> bool:
+    """Whether torch has to see the call. Otherwise it is quicker to launch the kernels directly."""
+    return is_watched() or any(map(stands_in, arrays))
 
 
 def needs_gradient(arrays: Iterable[Any]) -> bool:
-    return sys.modules["torch"].is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arrays)
+    return sys.modules["torch"].is_grad_enabled() and any([getattr(x, "requires_grad", 0) for x in arrays])
 
 
 def autocast(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -94,9 +94,9 @@ def glance_at(tensors: Iterable[Any]) -> Glance | None:
     torch = sys.modules.get("torch")
     if torch is None or torch.autograd.forward_ad._current_level >= 0:
         return None
-    kinds, pointers, rooms = [], [], []
+    kinds, pointers, rooms, plain = [], [], [], (torch.Tensor, torch.nn.Parameter)
     for tensor in tensors:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cuda or tensor.is_neg():
+        if type(tensor) not in plain or not tensor.is_cuda or tensor.is_neg():
             return None
         try:
             pointer, storage = tensor.data_ptr(), tensor.untyped_storage()

@@ -13,7 +13,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_void_p
 from typing import Any, ClassVar
 
 from layout_passes.dialect.hardware import HARDWARE, Hardware
@@ -48,7 +48,6 @@ class Gpu:
         self._functions: dict[tuple[bytes, str], c_void_p] = {}
         self._loading = threading.Lock()
         self._launch = getattr(self._library, self._names["launch"])
-        self._launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
         try:
             self._call("start", 0)
             count = self._integer("count")
@@ -121,6 +120,7 @@ class Gpu:
         words = struct.pack(f"{len(constants)}I", *constants)
         # The driver's list of extras, then the two things that it points at: a size, and the parameters.
         layout, size = struct.Struct(f"5QQ{buffers}Q{len(words)}s"), 8 * buffers + len(words)
+        sizes = tuple(map(int, sizes))
         new_block = ctypes.c_uint64 * (layout.size // 8 + 1)
 
         def launch(stream: int, addresses: Sequence[int]) -> None:
@@ -128,7 +128,9 @@ class Gpu:
             start = ctypes.addressof(block)
             extras = (_PARAMETERS, start + 48, _PARAMETER_BYTES, start + 40, self._end_of_extras)
             layout.pack_into(block, 0, *extras, size, *addresses, words)
-            self._check(self._names["launch"], self._launch(function, *sizes, stream, None, start))
+            # With no `argtypes` the call is quicker. The sizes fit the int that ctypes then passes.
+            if status := self._launch(function, *sizes, c_void_p(stream), None, block):
+                self._check(self._names["launch"], status)
 
         return launch
 

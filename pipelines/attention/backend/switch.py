@@ -9,11 +9,11 @@ CausalBias, a jagged nested tensor, and the fused path of `nn.MultiheadAttention
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, Self
 from warnings import catch_warnings, warn
 
@@ -24,9 +24,16 @@ from torch.nn.attention.bias import CausalBias
 from layout_passes import __version__
 from layout_passes.host.errors import KernelFault, RunError
 from layout_passes.pipelines.attention.backend.operators import is_differentiating
-from layout_passes.pipelines.attention.calls import attention_support, scaled_dot_product_attention
-from layout_passes.pipelines.attention.tensors import needs_gradient, needs_operator
+from layout_passes.pipelines.attention.caller import remember
+from layout_passes.pipelines.attention.calls import attention_support
+from layout_passes.pipelines.attention.inputs import named_inputs
+from layout_passes.pipelines.attention.requests import Recipe
+from layout_passes.pipelines.attention.routing import again, attend
+from layout_passes.pipelines.attention.settings import settings_of
+from layout_passes.pipelines.attention.tensors import is_watched, needs_gradient, needs_operator
 from layout_passes.pipelines.errors import AttentionError, FallbackWarning
+from layout_passes.pipelines.runtime.arrays import glance_at
+from layout_passes.pipelines.runtime.devices import device_name
 
 __all__ = ["TorchSwitch"]
 
@@ -34,7 +41,6 @@ _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 # Inference mode skips the autograd keys, and vmap would take the operator apart before either.
 _KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutogradMeta", "FuncTorchVmapMode")
 _KEYS_OF_NESTED = ("NestedTensorCPU", "NestedTensorCUDA", "AutogradNestedTensor")  # Only to say why not.
-_MOST_ANSWERS = 512
 
 _switches: list[TorchSwitch] = []  # The last one decides.
 _hooks = contextlib.ExitStack()
@@ -54,9 +60,9 @@ class TorchSwitch:
     def __init__(self, device: Any, strict: bool) -> None:
         self.ours = 0
         self.reasons: Counter[str] = Counter()
-        self._device, self._is_strict = device, strict
+        self._device, self._is_strict = device_name(device, None), strict
         self._first_of_kind: dict[str, str] = {}
-        self._supported: set[object] = set()
+        self._supported: dict[object, bool] = {}
         with _changing:
             if not _switches:
                 with contextlib.ExitStack() as hooks:  # If one fails, the others are taken back.
@@ -91,8 +97,7 @@ class TorchSwitch:
         self, pytorch: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
         try:
-            self._check(*arguments, **keywords)
-            output = scaled_dot_product_attention(*arguments, **keywords, device=self._device)
+            output = self._ours(*arguments, **keywords)
         except KernelFault:
             raise
         except (AttentionError, RunError) as refusal:
@@ -111,19 +116,18 @@ class TorchSwitch:
         finally:
             _thread.has_fallen_back = False
 
-    def _check(
+    def _ours(
         self,
         query: Any,
         key: Any,
         value: Any,
         attn_mask: Any = None,
         dropout_p: float = 0.0,
-        *others: Any,
-        **keywords: Any,
-    ) -> None:
-        """Raises what the call would find too late: in the backward pass, compiled, or with seeds drawn."""
-        if query.is_cpu and self._device is None:
-            raise AttentionError("the tensors are on the CPU: move them, or name a device, such as 'sim'")
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        """Raises AttentionError, or RunError for the device."""
         state = torch._C
         if not (
             state._get_flash_sdp_enabled()
@@ -131,27 +135,34 @@ class TorchSwitch:
             or state._get_cudnn_sdp_enabled()
         ):
             raise AttentionError("sdpa_kernel asks for PyTorch's math kernel")
-        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-        backward, is_indirect = needs_gradient(tensors), needs_operator(tensors)
-        if not (backward or is_indirect or dropout_p):
-            return
+        scalars = dropout_p, is_causal, scale, enable_gqa
+        recipe, inputs = _recipe(self._device, *scalars), named_inputs(query, key, value, attn_mask)
+        if (results := again(recipe, "forward", inputs)) is not None:
+            return results[0]
+        if query.is_cpu and self._device is None:
+            raise AttentionError("the tensors are on the CPU: move them, or name a device, such as 'sim'")
+        # Otherwise the call makes the same checks itself, and in time.
+        if dropout_p or needs_gradient(inputs.values()) or needs_operator(inputs.values()):
+            self._ask(inputs, scalars)
+        return attend(recipe, inputs, False)
+
+    def _ask(self, inputs: dict[str, Any], scalars: tuple[Any, ...]) -> None:
+        """Raises what the call would find too late: in the backward pass, compiled, or with seeds drawn."""
         if is_differentiating():
             raise AttentionError(
                 "PyTorch's hook does not work under torch.func's derivatives: call our "
                 "scaled_dot_product_attention there"
             )
-        kind = None
-        if not (is_indirect or query.is_nested or isinstance(attn_mask, CausalBias)):
-            layouts = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
-            kind = (*layouts, backward, dropout_p, *others, *keywords.items())
-        if kind not in self._supported:
-            arguments: tuple[Any, ...] = query, key, value, attn_mask, dropout_p, *others
-            answer = attention_support(*arguments, **keywords, device=self._device, backward=backward)
-            if not answer:
-                raise AttentionError(answer.reason)
-            if len(self._supported) >= _MOST_ANSWERS:
-                self._supported.clear()
-            self._supported.update([kind] if kind else [])
+        backward, mask = needs_gradient(inputs.values()), inputs.get("attn_mask")
+        glance = None if is_watched() else glance_at(inputs.values())
+        kind = glance and (glance.kinds, scalars, backward, getattr(mask, "requires_grad", None))
+        if kind in self._supported:
+            return
+        arrays = inputs["query"], inputs["key"], inputs["value"], mask
+        if not (answer := attention_support(*arrays, *scalars, device=self._device, backward=backward)):
+            raise AttentionError(answer.reason)
+        if kind:
+            remember(self._supported, kind, True)
 
     def _note(self, reason: str) -> None:
         """Reasons that differ only in their shapes are one, or a decoder would give one for each length."""
@@ -160,6 +171,14 @@ class TorchSwitch:
         self.reasons[self._first_of_kind.setdefault(kind, reason)] += 1
         if is_new:
             warn(f"PyTorch's own attention runs, because {reason}", FallbackWarning, stacklevel=4)
+
+
+@functools.lru_cache(maxsize=64)
+def _recipe(
+    device: str | None, dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Recipe:
+    settings = settings_of(is_causal, scale, enable_gqa, None, None, None, None, dropout_p)
+    return Recipe(settings, None, device, None, None)
 
 
 def _redirected(pytorch: Callable[..., Any]) -> Callable[..., Any]:
@@ -176,7 +195,7 @@ def _install(hooks: contextlib.ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
     hooks.callback(library._destroy)
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    kernel = _redirected(partial(_OPERATOR._op_dk, composite))
+    kernel = _redirected(functools.partial(_OPERATOR._op_dk, composite))
     with catch_warnings(action="ignore"):  # That a kernel is overridden.
         for key in (*_KEYS, *_KEYS_OF_NESTED):
             library.impl(_OPERATOR, kernel, key)

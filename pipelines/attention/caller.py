@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from layout_passes.pipelines.attention.checks import VAST_MASKS, CausalMask
 from layout_passes.pipelines.attention.compiled import Compiled
@@ -13,16 +12,14 @@ from layout_passes.pipelines.attention.execution import Execution, OnGpu, bind, 
 from layout_passes.pipelines.attention.inputs import check_plain, without_causal_bias
 from layout_passes.pipelines.attention.packed import TABLES, check_entries, describe_packed
 from layout_passes.pipelines.attention.problem import Call, describe
+from layout_passes.pipelines.attention.repeats import Repeat, Repeats, lengths_of, remember
 from layout_passes.pipelines.attention.settings import Longest, Settings
 from layout_passes.pipelines.attention.tensors import autocast, needs_gradient, with_seeds
 from layout_passes.pipelines.attention.variant import Job, Variant
 from layout_passes.pipelines.forks import NO_FORK
-from layout_passes.pipelines.runtime.arrays import Library, View, glance_at, is_tensor, library_of
+from layout_passes.pipelines.runtime.arrays import Library, View, is_tensor, library_of
 from layout_passes.pipelines.runtime.devices import Destination, common_place
-from layout_passes.pipelines.runtime.memory import HOST, ITEM_BYTES, ArrayLayout, Place
-
-_MOST_EXECUTIONS = 512
-_Kept = TypeVar("_Kept")
+from layout_passes.pipelines.runtime.memory import HOST, ArrayLayout, Place
 
 Known = CausalMask | Longest | None
 """What a call says of its sequences, besides its arrays."""
@@ -46,10 +43,8 @@ def check_tables(job: Job, views: Mapping[str, View], settings: Settings, longes
     return longest if is_covered else longest._replace(queries=max(2, longest.queries))
 
 
-class _Repeat(NamedTuple):
-    execution: OnGpu
-    library: Library
-    spans: list[int]  # The bytes that each input needs.
+def _key_of(known: Known, job: Job, inputs: dict[str, Any]) -> Hashable:
+    return known, job, *inputs, lengths_of(inputs["query"], inputs["key"])
 
 
 class Caller:
@@ -62,8 +57,8 @@ class Caller:
         program_for: Callable[[Variant, Destination], Compiled],
     ) -> None:
         self._settings, self._device_for, self._program_for = settings, device_for, program_for
-        self._executions: dict[object, Execution] = {}
-        self._repeats: dict[object, _Repeat] = {}
+        self._executions: dict[Hashable, Execution] = {}
+        self._repeats = Repeats()
 
     def attend(
         self, inputs: dict[str, Any], return_lse: bool, known: Known = None, run: RunAny | None = None
@@ -99,22 +94,17 @@ class Caller:
 
     def run(self, known: Known, job: Job, inputs: dict[str, Any]) -> list[Any]:
         """The job's results."""
-        if (results := self.again(known, job, inputs)) is not None:
+        key, arrays = _key_of(known, job, inputs), list(inputs.values())
+        if (results := self._repeats.run(key, arrays)) is not None:
             return results
         execution, library, views = self.bound(known, job, inputs)
-        if isinstance(execution, OnGpu) and (glance := glance_at(inputs.values())):
-            spans = [view.layout.span * ITEM_BYTES[view.layout.dtype] for view in views]
-            remember(self._repeats, (job, known, *inputs, glance.kinds), _Repeat(execution, library, spans))
+        if isinstance(execution, OnGpu) and library.place != HOST and all(map(is_tensor, arrays)):
+            self._repeats.add(key, Repeat(execution, library, arrays, views))
         return execution(library, views)
 
-    def again(self, known: Known, job: Job, inputs: dict[str, Any]) -> list[Any] | None:
-        """`run`, for tensors like those of an earlier call, which need no further checks. Or else None."""
-        if (glance := glance_at(inputs.values())) is None:
-            return None
-        repeat = self._repeats.get((job, known, *inputs, glance.kinds))
-        if repeat is None or not all(map(operator.ge, glance.rooms, repeat.spans)):
-            return None
-        return repeat.execution.again(repeat.library, glance.pointers)
+    def repeat_of(self, job: Job, inputs: dict[str, Any]) -> Repeat | None:
+        """What `run` has kept for a dense call like this."""
+        return self._repeats.find(_key_of(None, job, inputs), list(inputs.values()))
 
     def bound(self, known: Known, job: Job, inputs: dict[str, Any]) -> tuple[Execution, Library, list[View]]:
         check_plain(inputs)
@@ -137,10 +127,3 @@ class Caller:
                 execution = bind(call, self._program_for(call.variant, device), device)
             remember(self._executions, kind, execution)
         return execution, library, views
-
-
-def remember(table: dict[object, _Kept], kind: object, value: _Kept) -> None:
-    """In a table that starts again when it is full, so that looking something up costs no bookkeeping."""
-    if len(table) >= _MOST_EXECUTIONS:
-        table.clear()
-    table[kind] = value

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from layout_passes.pipelines.attention.inputs import named_inputs
 from layout_passes.pipelines.attention.nested import is_jagged
 from layout_passes.pipelines.attention.plan import AttentionPlan
 from layout_passes.pipelines.attention.requests import AttentionSupport, Recipe, request_for, support
-from layout_passes.pipelines.attention.routing import attend
+from layout_passes.pipelines.attention.routing import again, attend
 from layout_passes.pipelines.attention.settings import NO_WINDOW, settings_of
+from layout_passes.pipelines.attention.tensors import is_watched
 from layout_passes.pipelines.errors import AttentionError
-from layout_passes.pipelines.options import CompileOptions
+from layout_passes.pipelines.options import KERNEL_VARIABLE, CompileOptions
+from layout_passes.pipelines.runtime.arrays import is_tensor
 from layout_passes.pipelines.runtime.devices import device_name
 
 
@@ -42,9 +45,31 @@ def scaled_dot_product_attention(
     simulator for host arrays. With `return_lse` the result is a pair: the output, and each row's log-sum-exp.
     Raises AttentionError for the arguments, and RunError for the device.
     """
+    others = None
+    if sinks is alibi_slopes is k_scale is v_scale is None and is_tensor(query) and not is_watched():
+        kernel = engine or os.environ.get(KERNEL_VARIABLE)
+        others = (
+            dropout_p,
+            is_causal,
+            scale,
+            enable_gqa,
+            window_size,
+            softcap,
+            device,
+            return_lse,
+            kernel,
+            options,
+        )
+        if (results := again(others, query, key, value, attn_mask)) is not None:
+            return (results[0], results[1]) if return_lse else results[0]
     settings = settings_of(is_causal, scale, enable_gqa, window_size, softcap, k_scale, v_scale, dropout_p)
     inputs = named_inputs(query, key, value, attn_mask, sinks, alibi_slopes, k_scale, v_scale)
-    return attend(Recipe(settings, None, device_name(device, query), engine, options), inputs, return_lse)
+    recipe = Recipe(settings, None, device_name(device, query), engine, options)
+    # A tensor in a number's place hashes by identity, and may hold another number next time.
+    is_fixed = others is not None and not any(
+        map(is_tensor, (*others, *(window_size if isinstance(window_size, tuple) else ())))
+    )
+    return attend(recipe, inputs, return_lse, others if is_fixed else None)
 
 
 def attention_support(

@@ -14,6 +14,7 @@ from warnings import warn
 import numpy as np
 
 from layout_passes.diagnostics import CompileWarning
+from layout_passes.host.elements import Array
 from layout_passes.pipelines.attention.compiled import Compiled
 from layout_passes.pipelines.attention.problem import Call
 from layout_passes.pipelines.attention.variant import KEY, Variant
@@ -30,7 +31,7 @@ from layout_passes.pipelines.runtime.arrays import (
 from layout_passes.pipelines.runtime.devices import SIMULATOR, Destination
 from layout_passes.pipelines.runtime.drivers import Allocation
 from layout_passes.pipelines.runtime.launches import Work, fitted
-from layout_passes.pipelines.runtime.memory import HOST
+from layout_passes.pipelines.runtime.memory import HOST, ArrayLayout
 
 _ROUNDS, _SECONDS_A_ROUND = 5, 0.05
 
@@ -103,22 +104,20 @@ def without_kernels(call: Call) -> Execution:
     return lambda library, _: [library.full(*pair) for pair in zip(call.results, values, strict=False)]
 
 
-def _summed(library: Library, array: Any, result: Result) -> Any:
-    return library.summed(array, result) if result.summed else array
-
-
 class OnGpu:
     def __init__(self, call: Call, compiled: Compiled, work: Work, device: Destination) -> None:
         self._gpu = device.open()
-        self._results = list(zip(call.results, work.results, strict=False))
-        self._has_sums = any(result.summed for result in call.results)
-        # A result that fills its buffer is allocated as an array, which is quicker than cutting one out.
-        self._allocations = dict(enumerate(work.allocations, len(call.operands)))
-        self._whole = {
-            buffer: result.layout
-            for result, (buffer, offset) in self._results
-            if not offset and self._allocations[buffer] - nbytes(result.written, result.dtype) < ALIGNMENT
-        }
+        self.blocks = [ArrayLayout((size,), (1,), "uint8") for size in work.allocations]
+        """What a call allocates. A result that fills its block is that, which saves cutting it out."""
+        self._results: list[tuple[Result, int, int | None]] = []
+        for result, (buffer, offset) in zip(call.results, work.results, strict=False):
+            block = buffer - len(call.operands)
+            is_whole = (
+                not offset and work.allocations[block] - nbytes(result.written, result.dtype) < ALIGNMENT
+            )
+            self._results.append((result, block, None if is_whole else offset))
+            if is_whole:
+                self.blocks[block] = result.layout
         self._launches = []
         for name, grid, constants, bindings in work.launches:
             kernel = compiled.kernels[name]
@@ -130,47 +129,30 @@ class OnGpu:
         with self._gpu:
             if library.place == HOST:
                 return self._through_copies(library, views)
-            arrays, _temporaries = self._launch(library, [view.data for view in views])
+            pointers = [view.data for view in views]
+            blocks = self._allocate(library, pointers)
+            self.enqueue(library.stream, pointers)
             # Another library may free or overwrite its array on a stream that we cannot see.
             if any(view.owner for view in views):
                 self._gpu.wait(library.stream)
-        return self._finished(library, arrays)
+        return self.results(library, blocks)
 
-    def again(self, library: Library, pointers: list[int]) -> list[Any]:
-        """The same, for arrays that are all the library's own and on the GPU."""
-        if self._gpu.is_current():
-            return self._finished(library, self._launch(library, pointers)[0])
-        with self._gpu:
-            return self._finished(library, self._launch(library, pointers)[0])
+    def _allocate(self, library: Library, pointers: list[int]) -> list[Any]:
+        """The blocks. Their addresses are appended to `pointers`."""
+        blocks = [library.empty(layout) for layout in self.blocks]
+        pointers += [pointer for _, pointer in blocks]
+        return [block for block, _ in blocks]
 
-    def _finished(self, library: Library, arrays: list[Any]) -> list[Any]:
-        if not self._has_sums:
-            return arrays
-        return [
-            _summed(library, array, result) for array, (result, _) in zip(arrays, self._results, strict=True)
-        ]
-
-    def _allocate(self, library: Library, pointers: list[int]) -> dict[int, Any]:
-        """The results and temporaries, by buffer. Their addresses are appended to `pointers`."""
-        blocks = {}
-        for buffer, size in self._allocations.items():
-            whole = self._whole.get(buffer)
-            blocks[buffer], pointer = library.empty(whole) if whole else library.allocate(size)
-            pointers.append(pointer)
-        return blocks
-
-    def _enqueue(self, stream: int, pointers: list[int]) -> None:
+    def enqueue(self, stream: int, pointers: list[int]) -> None:
         for launch, bindings in self._launches:
             launch(stream, [pointers[buffer] + offset for buffer, offset in bindings])
 
-    def _launch(self, library: Library, pointers: list[int]) -> tuple[list[Any], object]:
-        """Returns the results, and what keeps the temporaries alive."""
-        blocks = self._allocate(library, pointers)
-        self._enqueue(library.stream, pointers)
-        return [
-            blocks[buffer] if buffer in self._whole else library.array(blocks[buffer], offset, result.layout)
-            for result, (buffer, offset) in self._results
-        ], blocks
+    def results(self, library: Library, blocks: list[Any]) -> list[Any]:
+        arrays = []
+        for result, block, offset in self._results:
+            array = blocks[block] if offset is None else library.within(blocks[block], offset, result.layout)
+            arrays.append(library.summed(array, result) if result.summed else array)
+        return arrays
 
     def _uploaded(self, views: Sequence[View]) -> list[Allocation]:
         inputs = []
@@ -190,7 +172,7 @@ class OnGpu:
             def each_of(calls: int) -> float:
                 start = time.perf_counter()
                 for _ in range(calls):
-                    self._enqueue(gpu.default_stream, pointers)
+                    self.enqueue(gpu.default_stream, pointers)
                 gpu.wait(gpu.default_stream)
                 return (time.perf_counter() - start) / calls
 
@@ -199,14 +181,15 @@ class OnGpu:
             return statistics.median(each_of(calls) for _ in range(_ROUNDS))
 
     def _through_copies(self, library: Library, views: Sequence[View]) -> list[Any]:
-        gpu, inputs, results = self._gpu, self._uploaded(views), []
-        arrays, _temporaries = self._launch(Library((gpu.kind, gpu.index)), [each.pointer for each in inputs])
+        gpu, inputs, written = self._gpu, self._uploaded(views), []
+        pointers = [each.pointer for each in inputs]
+        blocks = self._allocate(Library((gpu.kind, gpu.index)), pointers)
+        self.enqueue(gpu.default_stream, pointers)
         gpu.wait(gpu.default_stream)
-        for array, (result, _) in zip(arrays, self._results, strict=True):
-            copy = np.empty(nbytes(result.written, result.dtype), np.uint8)
-            gpu.download(copy.ctypes.data, array.pointer, copy.nbytes)
-            results.append(_summed(library, library.from_host(copy, result.layout), result))
-        return results
+        for result, block, offset in self._results:
+            written.append(copy := np.empty(nbytes(result.written, result.dtype), np.uint8))
+            gpu.download(copy.ctypes.data, blocks[block].pointer + (offset or 0), copy.nbytes)
+        return _from_host(library, written, [result for result, _, _ in self._results])
 
 
 def _in_simulator(
@@ -217,9 +200,10 @@ def _in_simulator(
 
     inputs = dict(zip(call.operands, map(host_memory, views), strict=True))
     sizes = [nbytes(result.written, result.dtype) for result in call.results]
-    arrays = []
-    for result, data in zip(
-        call.results, simulate_work(compiled.simulated, work, inputs, sizes), strict=True
-    ):
-        arrays.append(_summed(library, library.from_host(data, result.layout), result))
-    return arrays
+    return _from_host(library, simulate_work(compiled.simulated, work, inputs, sizes), call.results)
+
+
+def _from_host(library: Library, written: Sequence[Array], results: Sequence[Result]) -> list[Any]:
+    arrays = [library.from_host(data, result.layout) for data, result in zip(written, results, strict=True)]
+    pairs = zip(arrays, results, strict=True)
+    return [library.summed(array, result) if result.summed else array for array, result in pairs]

@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from layout_passes.pipelines.attention.caller import Caller, Known, remember
+from layout_passes.pipelines.attention.caller import Known
 from layout_passes.pipelines.attention.nested import as_nested, as_packed, is_jagged
+from layout_passes.pipelines.attention.repeats import Repeats, lengths_of
 from layout_passes.pipelines.attention.requests import Recipe, request_for
-from layout_passes.pipelines.attention.tensors import is_watched, needs_gradient, needs_operator
+from layout_passes.pipelines.attention.tensors import needs_gradient, needs_operator
 from layout_passes.pipelines.attention.variant import Job
 from layout_passes.pipelines.forks import NO_FORK
-from layout_passes.pipelines.options import KERNEL_VARIABLE, CompileOptions
 from layout_passes.pipelines.runtime.arrays import is_tensor
 
 __all__ = ["again", "attend"]
 
-_latest: dict[object, Caller] = {}
+_shortcuts = Repeats()
 
 
-def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool) -> Any:
+def again(arguments: Hashable, query: Any, key: Any, value: Any, mask: Any) -> list[Any] | None:
+    """The results of a call like one that `attend` has made, before any argument is looked at. Or else None.
+
+    `arguments` are all the call's others, as they were given. Torch must not be watching.
+    """
+    tensors = (query, key, value) if mask is None else (query, key, value, mask)
+    if sys.modules["torch"].is_autocast_enabled("cuda") or needs_gradient(tensors):
+        return None
+    try:
+        return _shortcuts.run((arguments, mask is None, lengths_of(query, key)), tensors)
+    except TypeError:  # An argument cannot be hashed.
+        return None
+
+
+def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool, arguments: Hashable = None) -> Any:
     """What both calls do once their arguments are sorted. torch.compile traces it."""
     query = inputs["query"]
     if is_tensor(query):
-        results = again(recipe, "forward+lse" if return_lse else "forward", inputs)
-        if results is not None:
-            return (results[0], results[1]) if return_lse else results[0]
         if query.is_nested and is_jagged(query):
             inputs, longest = as_packed(inputs)
             packed = attend(Recipe(recipe.settings, longest, *recipe[2:]), inputs, return_lse)
@@ -39,22 +49,11 @@ def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool) -> Any:
         if needs_operator(inputs.values()):
             return _operators().attend(recipe, inputs, return_lse)
     caller = request_for(recipe).caller
-    remember(_latest, _key_of(recipe), caller)
-    return caller.attend(inputs, return_lse, recipe.known, partial(_run, recipe))
-
-
-def again(recipe: Recipe, job: Job, inputs: dict[str, Any]) -> list[Any] | None:
-    """The short way, for tensors like those of an earlier call, if torch has nothing to add. Or else None."""
-    if is_watched() or sys.modules["torch"].is_autocast_enabled("cuda") or needs_gradient(inputs.values()):
-        return None
-    caller = _latest.get(_key_of(recipe))
-    return caller.again(recipe.known, job, inputs) if caller else None
-
-
-def _key_of(recipe: Recipe) -> object:
-    """Variables are slow to read, and those of the cache no longer matter to a program that is loaded."""
-    options = recipe.options if isinstance(recipe.options, CompileOptions) else id(recipe.options)
-    return recipe.settings, recipe.device, recipe.engine, options, os.environ.get(KERNEL_VARIABLE)
+    results = caller.attend(inputs, return_lse, recipe.known, partial(_run, recipe))
+    if arguments and (repeat := caller.repeat_of("forward+lse" if return_lse else "forward", inputs)):
+        with contextlib.suppress(TypeError):
+            _shortcuts.add((arguments, "attn_mask" not in inputs, lengths_of(query, inputs["key"])), repeat)
+    return results
 
 
 def _run(recipe: Recipe, known: Known, job: Job, inputs: dict[str, Any]) -> Sequence[Any]:

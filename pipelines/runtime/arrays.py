@@ -6,7 +6,6 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -52,20 +51,12 @@ class View(NamedTuple):
     owner: object = None
 
 
-class Glance(NamedTuple):
-    """Enough to tell that some tensors are like those of an earlier call, and to launch its kernels."""
-
-    kinds: tuple[object, ...]
-    pointers: list[int]
-    rooms: list[int]
-    """The bytes from each one's first element to the end of its storage, which may have been shrunk."""
-
-
 @functools.cache
 def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
+@functools.cache
 def numpy_type(dtype: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype, dtype))
 
@@ -87,27 +78,6 @@ def place_of_tensor(tensor: Any) -> Place | None:
     if tensor.device.type == "cuda":
         return "hip" if sys.modules["torch"].version.hip else "cuda", tensor.device.index
     return None if tensor.device.type == "meta" else HOST
-
-
-def glance_at(tensors: Iterable[Any]) -> Glance | None:
-    """None unless all are plain torch tensors on a GPU. Every call comes here, so it does little."""
-    torch = sys.modules.get("torch")
-    if torch is None or torch.autograd.forward_ad._current_level >= 0:
-        return None
-    kinds, pointers, rooms, plain = [], [], [], (torch.Tensor, torch.nn.Parameter)
-    for tensor in tensors:
-        if type(tensor) not in plain or not tensor.is_cuda or tensor.is_neg():
-            return None
-        try:
-            pointer, storage = tensor.data_ptr(), tensor.untyped_storage()
-            skew = pointer % ALIGNMENT
-            kinds.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), skew))
-            start = storage.data_ptr()
-        except RuntimeError:  # It is sparse, nested or a wrapper.
-            return None
-        pointers.append(pointer - skew)
-        rooms.append(start + storage.nbytes() - pointer if start else 0)
-    return Glance(tuple(kinds), pointers, rooms)
 
 
 def _on_gpu(layout: ArrayLayout, place: Place, pointer: int, owner: object = None) -> View:
@@ -174,18 +144,16 @@ class Library:
         """An array, from its bytes."""
         return data.view(numpy_type(layout.dtype)).reshape(layout.shape)
 
-    def allocate(self, size: int) -> tuple[Any, int]:
-        """A block of the GPU's memory, and its address."""
-        allocation = open_gpu(*self.place).allocate(size)
-        return allocation, allocation.pointer
-
-    def array(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
-        return DeviceArray(layout.shape, layout.dtype, self.place, block.pointer + offset, block)
-
     def empty(self, layout: ArrayLayout) -> tuple[Any, int]:
-        """An array with a block to itself, and its address."""
-        block, pointer = self.allocate(nbytes(layout.shape, layout.dtype))
-        return self.array(block, 0, layout), pointer
+        """An array on the GPU, and its address."""
+        allocation = open_gpu(*self.place).allocate(nbytes(layout.shape, layout.dtype))
+        return DeviceArray(
+            layout.shape, layout.dtype, self.place, allocation.pointer, allocation
+        ), allocation.pointer
+
+    def within(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
+        """An array that starts so many bytes into another."""
+        return DeviceArray(layout.shape, layout.dtype, self.place, block.pointer + offset, block)
 
     def full(self, result: Result, value: float) -> Any:
         values = np.full(result.shape, value, numpy_type(result.dtype))
@@ -193,11 +161,11 @@ class Library:
             return values
         gpu = open_gpu(*self.place)
         with gpu:
-            block, pointer = self.allocate(values.nbytes)
+            array, pointer = self.empty(ArrayLayout.dense(result.shape, result.dtype))
             if values.size:
                 gpu.upload(pointer, values.ctypes.data, values.nbytes)
                 gpu.wait(gpu.default_stream)
-        return self.array(block, 0, ArrayLayout.dense(result.shape, result.dtype))
+        return array
 
     def summed(self, array: Any, result: Result) -> Any:
         """The gradient of a broadcast input, from one for each of its uses."""
@@ -234,16 +202,12 @@ class _Torch(Library):
         ctypes.memmove(pointer, data.ctypes.data, data.nbytes)
         return tensor
 
-    def allocate(self, size: int) -> tuple[Any, int]:
-        block = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
-        return block, block.data_ptr()
-
     def empty(self, layout: ArrayLayout) -> tuple[Any, int]:
         dtype = getattr(self._torch, layout.dtype)
         tensor = self._torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=self._device)
         return tensor, tensor.data_ptr()
 
-    def array(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
+    def within(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
         # Not a view of the block, or autograd would forbid changing the result in place.
         tensor = self._torch.empty(0, dtype=getattr(self._torch, layout.dtype), device=self._device)
         start = offset // ITEM_BYTES[layout.dtype]
@@ -281,13 +245,13 @@ class _CuPy(Library):
         )
         return _on_gpu(layout, (self.place[0], array.device.id), array.data.ptr)
 
-    def allocate(self, size: int) -> tuple[Any, int]:
+    def empty(self, layout: ArrayLayout) -> tuple[Any, int]:
         with self._device:
-            block = self._cupy.cuda.alloc(size)
-        return block, block.ptr
+            block = self._cupy.cuda.alloc(nbytes(layout.shape, layout.dtype))
+        return self._cupy.ndarray(layout.shape, numpy_type(layout.dtype), block), block.ptr
 
-    def array(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
-        return self._cupy.ndarray(layout.shape, numpy_type(layout.dtype), block + offset)
+    def within(self, block: Any, offset: int, layout: ArrayLayout) -> Any:
+        return self._cupy.ndarray(layout.shape, numpy_type(layout.dtype), block.data + offset)
 
     def full(self, result: Result, value: float) -> Any:
         with self._device:
@@ -304,7 +268,7 @@ def library_of(query: Any, name: str = "query") -> Library:
 
 
 def nbytes(shape: Shape, dtype: str) -> int:
-    return math.prod(shape) * ITEM_BYTES[dtype]
+    return math.prod(shape) * numpy_type(dtype).itemsize
 
 
 def is_tensor(array: Any) -> bool:

@@ -68,10 +68,6 @@ class Gpu:
     def _error_text(self, status: int) -> bytes | None:
         raise NotImplementedError
 
-    def is_current(self) -> bool:
-        """Whether this thread needs no `with` block. Asking is quicker than entering one."""
-        raise NotImplementedError
-
     def __enter__(self) -> None:
         raise NotImplementedError
 
@@ -196,7 +192,6 @@ class _Cuda(Gpu):
         "name": "cuDeviceGetName",
         "attribute": "cuDeviceGetAttribute",
         "context": "cuDevicePrimaryCtxRetain",
-        "current": "cuCtxGetCurrent",
         "push": "cuCtxPushCurrent_v2",
         "pop": "cuCtxPopCurrent_v2",
         "load": "cuModuleLoadData",
@@ -250,11 +245,6 @@ class _Cuda(Gpu):
         text = c_char_p()
         self._library.cuGetErrorString(status, byref(text))
         return text.value
-
-    def is_current(self) -> bool:
-        current = c_void_p()
-        self._call("current", byref(current))
-        return current.value == self._context.value
 
     def __enter__(self) -> None:
         self._call("push", self._context)
@@ -331,9 +321,6 @@ class _Hip(Gpu):
         self._library.hipGetErrorString.restype = c_char_p
         text: bytes | None = self._library.hipGetErrorString(status)
         return text
-
-    def is_current(self) -> bool:
-        return self._integer("current") == self.index
 
     def __enter__(self) -> None:
         current = self._integer("current")

@@ -123,7 +123,6 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
 }
 int cuDeviceGetName(char *name, int size, int device) { strncpy(name, product, size); return 0; }
 int cuDevicePrimaryCtxRetain(size_t *context, int device) { *context = 100 + device; return 0; }
-int cuCtxGetCurrent(size_t *context) { *context = 100 + current; return 0; }
 int cuCtxPushCurrent_v2(size_t context) { pushed[depth++] = current; current = context - 100; return 0; }
 int cuCtxPopCurrent_v2(void **context) { current = pushed[--depth]; return 0; }
 int cuFuncSetAttribute(void *function, int which, int value) { return 0; }

@@ -13,7 +13,7 @@ import functools
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 from warnings import catch_warnings, warn
 
@@ -24,15 +24,14 @@ from torch.nn.attention.bias import CausalBias
 from layout_passes import __version__
 from layout_passes.host.errors import KernelFault, RunError
 from layout_passes.pipelines.attention.backend.operators import is_differentiating
-from layout_passes.pipelines.attention.caller import remember
 from layout_passes.pipelines.attention.calls import attention_support
 from layout_passes.pipelines.attention.inputs import named_inputs
+from layout_passes.pipelines.attention.repeats import remember
 from layout_passes.pipelines.attention.requests import Recipe
 from layout_passes.pipelines.attention.routing import again, attend
 from layout_passes.pipelines.attention.settings import settings_of
 from layout_passes.pipelines.attention.tensors import is_watched, needs_gradient, needs_operator
 from layout_passes.pipelines.errors import AttentionError, FallbackWarning
-from layout_passes.pipelines.runtime.arrays import glance_at
 from layout_passes.pipelines.runtime.devices import device_name
 
 __all__ = ["TorchSwitch"]
@@ -62,7 +61,7 @@ class TorchSwitch:
         self.reasons: Counter[str] = Counter()
         self._device, self._is_strict = device_name(device, None), strict
         self._first_of_kind: dict[str, str] = {}
-        self._supported: dict[object, bool] = {}
+        self._supported: dict[Hashable, bool] = {}
         with _changing:
             if not _switches:
                 with contextlib.ExitStack() as hooks:  # If one fails, the others are taken back.
@@ -136,15 +135,17 @@ class TorchSwitch:
         ):
             raise AttentionError("sdpa_kernel asks for PyTorch's math kernel")
         scalars = dropout_p, is_causal, scale, enable_gqa
-        recipe, inputs = _recipe(self._device, *scalars), named_inputs(query, key, value, attn_mask)
-        if (results := again(recipe, "forward", inputs)) is not None:
+        others = None if is_watched() else (*scalars, self._device)
+        if others and (results := again(others, query, key, value, attn_mask)):
             return results[0]
+        settings = settings_of(is_causal, scale, enable_gqa, None, None, None, None, dropout_p)
+        inputs = named_inputs(query, key, value, attn_mask)
         if query.is_cpu and self._device is None:
             raise AttentionError("the tensors are on the CPU: move them, or name a device, such as 'sim'")
         # Otherwise the call makes the same checks itself, and in time.
         if dropout_p or needs_gradient(inputs.values()) or needs_operator(inputs.values()):
             self._ask(inputs, scalars)
-        return attend(recipe, inputs, False)
+        return attend(Recipe(settings, None, self._device, None, None), inputs, False, others)
 
     def _ask(self, inputs: dict[str, Any], scalars: tuple[Any, ...]) -> None:
         """Raises what the call would find too late: in the backward pass, compiled, or with seeds drawn."""
@@ -154,8 +155,10 @@ class TorchSwitch:
                 "scaled_dot_product_attention there"
             )
         backward, mask = needs_gradient(inputs.values()), inputs.get("attn_mask")
-        glance = None if is_watched() else glance_at(inputs.values())
-        kind = glance and (glance.kinds, scalars, backward, getattr(mask, "requires_grad", None))
+        kind = None
+        if not is_watched() and all(type(x) is torch.Tensor and not x.is_nested for x in inputs.values()):
+            layouts = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs.values()]
+            kind = (*layouts, scalars, backward)
         if kind in self._supported:
             return
         arrays = inputs["query"], inputs["key"], inputs["value"], mask
@@ -171,14 +174,6 @@ class TorchSwitch:
         self.reasons[self._first_of_kind.setdefault(kind, reason)] += 1
         if is_new:
             warn(f"PyTorch's own attention runs, because {reason}", FallbackWarning, stacklevel=4)
-
-
-@functools.lru_cache(maxsize=64)
-def _recipe(
-    device: str | None, dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
-) -> Recipe:
-    settings = settings_of(is_causal, scale, enable_gqa, None, None, None, None, dropout_p)
-    return Recipe(settings, None, device, None, None)
 
 
 def _redirected(pytorch: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from functools import partial
 
 import pytest
 from backend_cases import GROUPED, ON, PLACE, causal_bias, compare, normal, projections, pytestmark, spelt_out
@@ -14,6 +15,7 @@ from layout_passes.pipelines import (
     LayoutError,
     attention_support,
     compile_torch,
+    register_torch_operators,
     varlen_attn,
 )
 from layout_passes.pipelines import scaled_dot_product_attention as attention
@@ -95,15 +97,12 @@ def test_one_compiled_graph_serves_every_shape(torch):
 
 
 def test_a_packed_batch_compiles_with_a_dynamic_longest_sequence(torch):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(packed, fullgraph=True, dynamic=True, backend=counter)
-    for lengths in [(9, 1, 14, 3), (20, 5, 6, 7, 8)]:
+    compiled = torch.compile(packed, fullgraph=True, dynamic=True, backend="aot_eager")
+    for lengths, stance in [((9, 1, 14, 3), "default"), ((20, 5, 6, 7, 8), "fail_on_recompile")]:
         inputs, offsets = sequences(torch, lengths)
-        ours = lambda *x: compiled(*x, offsets, max(lengths))  # noqa: B023, E731
-        compare(ours, lambda *x: one_by_one(torch, x, lengths), inputs)  # noqa: B023
-    assert counter.frame_count == 1
+        ours = partial(compiled, offsets=offsets, longest=max(lengths))
+        with torch.compiler.set_stance(stance):
+            compare(ours, lambda *x, lengths=lengths: one_by_one(torch, x, lengths), inputs)
 
 
 def test_every_argument_survives_the_operator(torch):
@@ -142,6 +141,7 @@ def test_an_exported_program_is_saved_and_takes_other_lengths(torch, strict):
 def test_flops_are_counted_as_for_pytorchs_kernels(torch):
     from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
+    register_torch_operators()
     with FlopCounterMode(display=False) as counter:
         grouped(*projections()).sum().backward()
     query, key = (2, 4, 21, 32), (2, 4, 32, 32)
@@ -210,7 +210,8 @@ def test_results_lie_as_their_inputs_do(torch, order):
     results = output, *torch.autograd.grad(output, inputs, output)
     assert [each.stride() for each in results] == [each.stride() for each in (inputs[0], *inputs)]
     compare(grouped, spelt_out, inputs)
-    assert grouped(*(each.detach().cpu().numpy() for each in inputs)).flags.c_contiguous
+    arrays = (each.detach().cpu().numpy() for each in inputs)
+    assert attention(*arrays, enable_gqa=True, device=ON or DEVICE).flags.c_contiguous
 
 
 class TestJagged:
@@ -287,6 +288,7 @@ class TestOnTheGpu:
             grouped(query, key, value)
 
 
+@pytest.mark.skipif(PLACE != "cpu", reason="the samples are on the CPU")
 def test_pytorchs_own_samples_give_its_results_or_a_refusal(torch):
     """Those of four dimensions. op_info.py runs them all."""
     import op_info
@@ -294,5 +296,5 @@ def test_pytorchs_own_samples_give_its_results_or_a_refusal(torch):
     taken = [
         each for each in op_info.samples("float16") if each.input.dim() == 4 and not each.kwargs["is_causal"]
     ]
-    assert [op_info.outcome(each, ON or DEVICE) for each in taken[2:]] == ["agrees"] * 3
-    assert "convert them to float16" in op_info.outcome(op_info.samples("float64")[0], ON or DEVICE)
+    assert [op_info.outcome(each, ON) for each in taken[2:]] == ["agrees"] * 3
+    assert "convert them to float16" in op_info.outcome(op_info.samples("float64")[0], ON)

@@ -28,7 +28,7 @@ def test_it_is_on_inside_the_block_and_only_there(torch, theirs):
     with use_in_torch(ON, strict=True) as switch:
         compare(theirs, spelt_out, inputs)
         with torch.inference_mode():
-            assert not torch.equal(theirs(*inputs), before)
+            check(theirs(*inputs), before.cpu().double())
         tags = [torch.compiler.config.cache_key_tag]
         with use_in_torch(ON) as inner:
             theirs(*inputs)

@@ -121,7 +121,9 @@ def _below_autograd(recipe: Recipe, job: Job, inputs: dict[str, Any]) -> list[An
 
 def _computed(invocation: Invocation) -> Sequence[Any]:
     recipe, job, inputs = invocation
-    return request_for(recipe).caller.run(recipe.known, job, inputs)
+    results = request_for(recipe).caller.run(recipe.known, job, inputs)
+    # A program may write several results into one block, and an operator's may not share their storage.
+    return [each.clone() if each.storage_offset() else each for each in results]
 
 
 def _cast(invocation: Invocation) -> Sequence[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from layout_passes.pipelines.attention.inputs import DIFFERENTIABLE, check_gradients
+from layout_passes.pipelines.attention.inputs import DIFFERENTIABLE, FORWARD_RESULTS, check_gradients
 from layout_passes.pipelines.attention.variant import Job
 from layout_passes.pipelines.errors import AttentionError
 
@@ -44,7 +44,7 @@ class _Attention(_Final):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         ctx.run, _, names, *arrays = inputs
-        ctx.names = names, ("output", "lse", "lse_rest")[: len(output)]
+        ctx.names = names, FORWARD_RESULTS[: len(output)]
         ctx.save_for_backward(*arrays, *output)
         ctx.mark_non_differentiable(*output[2:])
         ctx.set_materialize_grads(False)

@@ -21,8 +21,10 @@ from layout_passes.pipelines.runtime.arrays import dtype_name, is_tensor
 from layout_passes.pipelines.runtime.memory import ArrayLayout
 
 _NUMPY_TYPES = (np.ndarray, np.memmap, np.matrix)
+MATRICES = ("query", "key", "value")
+FORWARD_RESULTS = ("output", "lse", "lse_rest")
 HEAD_INPUTS = ("sinks", "alibi_slopes", "k_scale", "v_scale")
-DIFFERENTIABLE = ("query", "key", "value", "sinks", "attn_mask")
+DIFFERENTIABLE = (*MATRICES, "sinks", "attn_mask")
 """In the order of the backward pass's results."""
 # Stands for "any length". It is odd, so that no alignment is inferred from it.
 _SOME_LENGTH = 1021

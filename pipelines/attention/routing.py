@@ -40,7 +40,7 @@ def attend(recipe: Recipe, inputs: dict[str, Any], return_lse: bool, arguments: 
     """What both calls do once their arguments are sorted. torch.compile traces it."""
     query = inputs["query"]
     if is_tensor(query):
-        if query.is_nested and is_jagged(query):
+        if is_jagged(query):
             inputs, longest = as_packed(inputs)
             packed = attend(Recipe(recipe.settings, longest, *recipe[2:]), inputs, return_lse)
             if return_lse:

@@ -235,7 +235,7 @@ class Variant:
             masks += [replace(mask, run=run, has_rows=rows) for run in runs for rows in (mask.has_rows, True)]
         sizes = (self.is_large, not self.is_large)
         for job, one_row, wider, is_large in itertools.product(jobs, (self.one_row, False), masks, sizes):
-            inputs = tuple(wider if wider and each is mask else each for each in self.inputs)
+            inputs = self._inputs_with(wider)
             splits = self.splits and (one_row or bool(self.chunk))
             if one_row == self.one_row or not (any(self.window) or self.chunk):
                 yield replace(self, job=job, one_row=one_row, inputs=inputs, is_large=is_large, splits=splits)
@@ -245,8 +245,10 @@ class Variant:
         mask = self.mask
         masks = [replace(mask, run=run) for run in (1, MASK_RUN)] if mask and mask.run else [mask]
         for other, is_large in itertools.product(masks, (False, True)):
-            inputs = tuple(other if other and each is mask else each for each in self.inputs)
-            yield replace(self, inputs=inputs, is_large=is_large)
+            yield replace(self, inputs=self._inputs_with(other), is_large=is_large)
+
+    def _inputs_with(self, mask: Reading | None) -> tuple[Reading, ...]:
+        return tuple(mask if mask and each.name == "attn_mask" else each for each in self.inputs)
 
     def misfit(self, wanted: Variant) -> str | None:
         """Why this variant's program cannot compute a problem of the variant `wanted`, or None if it can."""

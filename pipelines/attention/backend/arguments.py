@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layout_passes.pipelines.attention.checks import VAST_MASKS, CausalMask
-from layout_passes.pipelines.attention.inputs import DIFFERENTIABLE, HEAD_INPUTS
+from layout_passes.pipelines.attention.inputs import DIFFERENTIABLE, FORWARD_RESULTS, HEAD_INPUTS, MATRICES
 from layout_passes.pipelines.attention.packed import TABLES
 from layout_passes.pipelines.attention.requests import Recipe, check_options
 from layout_passes.pipelines.attention.settings import Longest, Settings
@@ -15,11 +15,9 @@ from layout_passes.pipelines.options import CompileOptions
 
 __all__ = ["SIGNATURES", "Invocation", "Signature", "signature_for"]
 
-_MATRICES = ("query", "key", "value")
-_DENSE = (*_MATRICES, "attn_mask", *HEAD_INPUTS, "seeds")
-_PACKED = (*_MATRICES, *HEAD_INPUTS, *TABLES, "seeds")
+_DENSE = (*MATRICES, "attn_mask", *HEAD_INPUTS, "seeds")
+_PACKED = (*MATRICES, *HEAD_INPUTS, *TABLES, "seeds")
 _SAVED = ("output", "grad_output", *ROW_STATISTICS)
-_FORWARD_RESULTS = ("output", "lse", "lse_rest")
 # An int is first, since DTensor tells calls apart only by the arguments from the first int on.
 _SCALARS = (
     "int window_left, int window_right, bool is_causal, bool lower_right, float? scale, bool enable_gqa, "
@@ -43,7 +41,7 @@ class Invocation(NamedTuple):
         mask = self.inputs.get("attn_mask")
         if self.job == "forward+lse":
             has_rest = mask is not None and str(mask.dtype).removeprefix("torch.") in VAST_MASKS
-            return list(_FORWARD_RESULTS[: 2 + has_rest])
+            return list(FORWARD_RESULTS[: 2 + has_rest])
         given = [name for name in DIFFERENTIABLE if name in self.inputs]
         return [name for name in given if name != "attn_mask" or self.job == "backward+mask"]
 
@@ -65,7 +63,7 @@ class Signature(NamedTuple):
 
     @property
     def schema(self) -> str:
-        tensors = ", ".join(f"Tensor{'?' * (name not in _MATRICES)} {name}" for name in self.tensors)
+        tensors = ", ".join(f"Tensor{'?' * (name not in MATRICES)} {name}" for name in self.tensors)
         results = ", ".join("Tensor" for _ in self.results)
         return f"{self.name}({tensors}, {_SCALARS}{_OF_SEQUENCES * self.is_packed}) -> ({results})"
 
@@ -99,9 +97,9 @@ class Signature(NamedTuple):
 
 
 SIGNATURES = (
-    Signature("attention", _DENSE, _FORWARD_RESULTS),
+    Signature("attention", _DENSE, FORWARD_RESULTS),
     Signature("attention_backward", (*_DENSE, *_SAVED), DIFFERENTIABLE),
-    Signature("varlen_attn", _PACKED, _FORWARD_RESULTS[:2]),
+    Signature("varlen_attn", _PACKED, FORWARD_RESULTS[:2]),
     Signature("varlen_attn_backward", (*_PACKED, *_SAVED[:-1]), DIFFERENTIABLE[:-1]),
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from layout_passes.pipelines.attention.backend.arguments import Invocation, Signature
-from layout_passes.pipelines.attention.inputs import HEAD_INPUTS
+from layout_passes.pipelines.attention.inputs import HEAD_INPUTS, MATRICES
 from layout_passes.pipelines.attention.variant import ROW_STATISTICS
 
 __all__ = ["batched"]
@@ -46,7 +46,7 @@ def _at_once(invocation: Invocation, invoke: Invoke, mapped: Mapping[str, Any], 
         for name, tensor in invocation.inputs.items()
         if name not in HEAD_INPUTS
     }
-    rank = max(whole[name].dim() for name in ("query", "key", "value"))
+    rank = max(whole[name].dim() for name in MATRICES)
     # With three dimensions the first is the batch. With four it would be taken for the heads.
     has_heads = rank > 4 or invocation.recipe.settings.enable_gqa
     adds_heads = rank == 4 and not has_heads

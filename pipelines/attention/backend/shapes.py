@@ -9,6 +9,7 @@ import torch
 
 from layout_passes.pipelines.attention.backend.arguments import Invocation, Signature
 from layout_passes.pipelines.attention.caller import described
+from layout_passes.pipelines.attention.inputs import MATRICES
 from layout_passes.pipelines.attention.settings import Longest
 from layout_passes.pipelines.attention.tensors import leading_shape
 from layout_passes.pipelines.runtime.arrays import example_of, meta_layout
@@ -30,7 +31,7 @@ def empty_results(invocation: Invocation) -> dict[str, Any]:
         return query.new_empty_strided(shape, strides_like(tensor.shape, tensor.stride(), shape))
 
     if job.startswith("backward"):
-        results = {name: like(inputs[name], inputs[name].shape) for name in ("query", "key", "value")}
+        results = {name: like(inputs[name], inputs[name].shape) for name in MATRICES}
         for name in invocation.result_names()[3:]:
             dtype = torch.float32 if name == "sinks" else inputs[name].dtype
             results[name] = query.new_empty(inputs[name].shape, dtype=dtype)
@@ -47,7 +48,7 @@ def empty_results(invocation: Invocation) -> dict[str, Any]:
 def flops(signature: Signature, *arguments: Any, **_: Any) -> int:
     """Of a dense call, as PyTorch counts its own: with no mask, and with the scores computed once again."""
     recipe, _job, inputs = signature.invocation(arguments)
-    query, key, value = shapes = [inputs[name].shape for name in ("query", "key", "value")]
+    query, key, value = shapes = [inputs[name].shape for name in MATRICES]
     scores = math.prod(leading_shape(shapes, recipe.settings.enable_gqa)) * query[-2] * key[-2]
     products = 3 * query[-1] + 2 * value[-1] if signature.is_backward else query[-1] + value[-1]
     return int(2 * scores * products)

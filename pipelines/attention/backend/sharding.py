@@ -16,6 +16,7 @@ from torch.distributed.tensor.experimental import register_sharding
 
 from layout_passes.pipelines.attention.backend.arguments import SIGNATURES, Signature
 from layout_passes.pipelines.attention.backend.operators import operator_of
+from layout_passes.pipelines.attention.inputs import MATRICES
 from layout_passes.pipelines.attention.packed import TABLES
 from layout_passes.pipelines.attention.tensors import leading_shape
 from layout_passes.pipelines.attention.variant import ROW_STATISTICS
@@ -23,7 +24,6 @@ from layout_passes.pipelines.runtime.memory import Shape
 
 __all__ = ["on_one_mesh"]
 
-_MATRICES = ("query", "key", "value")
 _HEADS = -3  # Of a dense call's query. The batch lies before.
 
 
@@ -39,10 +39,10 @@ def on_one_mesh(inputs: dict[str, Any]) -> dict[str, Any]:
         return DTensor.from_local(tensor, mesh, everywhere, run_check=False)
 
     inputs = {name: x if isinstance(x, DTensor) else distributed(name, x) for name, x in inputs.items()}
-    if "cu_seq_q" in inputs or _stay_in_place(*(inputs[name] for name in _MATRICES)):
+    if "cu_seq_q" in inputs or _stay_in_place(*(inputs[name] for name in MATRICES)):
         return inputs
     # A shard that DTensor has moved is contiguous, whatever strides the whole claims. Results follow both.
-    return {name: x.contiguous() if name in _MATRICES else x for name, x in inputs.items()}
+    return {name: x.contiguous() if name in MATRICES else x for name, x in inputs.items()}
 
 
 def _stay_in_place(query: Any, key: Any, value: Any) -> bool:
@@ -61,7 +61,7 @@ def _rules(signature: Signature, *arguments: Any) -> list[tuple[list[Any], list[
     mesh = invocation.inputs["query"].mesh.shape
     invocation = invocation._replace(inputs={name: x.tensor_meta for name, x in invocation.inputs.items()})
     shapes = {name: tuple(spec.shape) for name, spec in invocation.inputs.items()}
-    matrices = [shapes[name] for name in _MATRICES]
+    matrices = [shapes[name] for name in MATRICES]
     enable_gqa = invocation.recipe.settings.enable_gqa
     if signature.is_packed:
         shapes = {"output": shapes["query"], "lse": shapes["query"][1::-1]} | shapes

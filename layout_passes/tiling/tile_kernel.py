@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -34,6 +34,7 @@ from layout_passes.formula.normalisation import shows_maximum
 from layout_passes.formula.softmax import LOWEST
 from layout_passes.formula.structure import Structure
 from layout_passes.formula.terms import Term
+from layout_passes.formula.workload import is_reduction
 from layout_passes.guards.planned_kernel import MOVEMENT, Movement
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import erase_unused
@@ -188,27 +189,57 @@ class _Tiler:
         return list(self.builder.loop(0, steps, state, step).results)
 
     def _step(self, tiles: Tiles, carried: list[ir.Value]) -> list[ir.Value]:
+        owns: Iterable[ir.Value | None]
+        if self.softmax:
+            tiles = self._with_staged_inputs(self._with_scores(tiles))
+            scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
+            weights, carried = self.softmax.step(self.builder, scores, carried)
+            owns = [self._as_operand(tiles, weights)] * len(self.outer)
+        elif self.plan.producers and len(self.outer) > 1 and self.bands:
+            owns = self._owns_for_consumers(tiles)
+        else:
+            tiles = self._with_staged_inputs(self._with_scores(tiles))
+            owns = (self._own(tiles, term) for term in self.outer)
+        for index, (term, own) in enumerate(zip(self.outer, owns, strict=True)):
+            carried[index] = self._product(tiles, term, own, carried[index])
+        return carried
+
+    def _with_scores(self, tiles: Tiles) -> Tiles:
         for term in self.structure.terms:
             if term.product.gives_scores:
                 start = filled(self.builder, tiles.shape(_PLANE), term.node.type, 0)
                 tiles = tiles.knowing(term.node, self._product(tiles, term, None, start), _PLANE)
-        tiles, weights = self._with_staged_inputs(tiles), None
-        if self.softmax:
-            scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
-            weights, carried = self.softmax.step(self.builder, scores, carried)
-            weights = self._as_operand(tiles, weights)
+        return tiles
 
-        def own_of(term: Term) -> ir.Value | None:
-            if weights is not None or term.own not in self.bands:
-                return weights
-            return self._banded(tiles, self.bands[term.own][1], self.bands[term.own][0], 0)
+    def _own(self, tiles: Tiles, term: Term) -> ir.Value | None:
+        """The lhs of a sum, if it is computed from the scores."""
+        if term.own not in self.bands:
+            return None
+        bounds, formula = self.bands[term.own]
+        return self._banded(tiles, formula, bounds, 0)
 
-        owns: Iterable[ir.Value | None] = map(own_of, self.outer)
-        if self.plan.producers:
-            owns = list(owns)  # Consumers start their products together, with no arithmetic in between.
-        for index, (term, own) in enumerate(zip(self.outer, owns, strict=True)):
-            carried[index] = self._product(tiles, term, own, carried[index])
-        return carried
+    def _owns_for_consumers(self, tiles: Tiles) -> list[ir.Value | None]:
+        """The scores, and then every sum's lhs, so that the sums start together. For dK and dV:
+
+            read lse,  start K.Q,  start V.dO,  the weights,  read the row sums,  their gradients
+
+        A wgmma with both operands in shared memory leaves next to none of its bandwidth. So the rows that
+        the first lhs needs are read before the scores start. That is the one with the fewest products
+        in it, as its arithmetic can then run beside the others.
+        """
+        parts = {term: set(term.own.nodes(is_reduction)) for term in self.outer}
+        phases = [[term] for term in sorted(parts, key=lambda term: sum(map(is_reduction, parts[term])))]
+        functions = {node for part in parts.values() for node in part if node.op.startswith("math.")}
+        if sum(not node.is_integer for node in functions) > 1:
+            # Beside the exponential there is a softcap, say. Its gradient would keep one more tile alive.
+            phases = [self.outer]
+        needed = [set[Expr]().union(*(parts[term] for term in phase)) for phase in phases]
+        rows = {load for load, names in self.structure.score_inputs() if ONE in names}
+        tiles, owns = self._with_scores(self._with_staged_inputs(tiles, needed[0] & rows)), {}
+        for phase, inputs in zip(phases, needed, strict=True):
+            tiles = self._with_staged_inputs(tiles, inputs)
+            owns |= {term: self._own(tiles, term) for term in phase}
+        return [owns[term] for term in self.outer]
 
     def _as_operand(self, tiles: Tiles, weights: ir.Value) -> ir.Value:
         """The softmax's weights after any dropout, in the type of the values."""
@@ -216,10 +247,11 @@ class _Tiler:
         kept = select(self.structure.kept_weights, term.own, constant(0, "f32"))
         return tiles.knowing(term.own, weights, _PLANE).tile(kept.to(term.product.type), _PLANE)
 
-    def _with_staged_inputs(self, tiles: Tiles) -> Tiles:
+    def _with_staged_inputs(self, tiles: Tiles, only: Container[Expr] | None = None) -> Tiles:
         roles = self.structure.problem.input_roles
         for role, (load, names) in zip(roles, self.structure.score_inputs(), strict=True):
-            if (transfer := self.plan.transfer(role.name)).is_staged:
+            is_due = load not in tiles.known and (only is None or load in only)
+            if is_due and (transfer := self.plan.transfer(role.name)).is_staged:
                 is_vector = ONE in names
                 tile = tiles.one_row(load, STREAM) if is_vector else tiles.tile(load, names, transfer.is_bulk)
                 staged = TransferOp.create(self.builder.point, tile, role.name, is_vector).result

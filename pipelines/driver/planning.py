@@ -143,7 +143,7 @@ def plan_kernels(compilation: Compilation) -> None:
 
 def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
     """None for a kernel that is not the planner's to take. It says so where a user would expect otherwise."""
-    op, target = main_op(kernel.function, compilation.plans_row_sums), target_of(kernel.function)
+    op, target = main_op(kernel.function), target_of(kernel.function)
     if op is None or target is None:
         return None
 
@@ -157,7 +157,7 @@ def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
             say("warning", "has a config of its own, which wins over --plan, --kernel and --intrinsic")
         return None
     try:
-        return Tileable.of(kernel.function, compilation.plans_row_sums)
+        return Tileable.of(kernel.function)
     except Unsupported as reason:
         check_is_not_fused(kernel, reason)
         compilation.unplannable[kernel.key] = str(reason)
@@ -237,8 +237,8 @@ def _preferences(
 ) -> Preferences:
     options, spare = compilation.options, compilation.lessons.spare_registers.get(kernel.name, 0)
     is_merge = any(merged_parts(op) is not None for op in ops_named(kernel.function, ONLINE_ATTENTION))
-    if is_merge or (compilation.plans_row_sums and not tileable.structure.problem.is_chain):
-        return Preferences("tile", None, spare, merges_parts=is_merge)
+    if is_merge:
+        return Preferences("tile", None, spare, merges_parts=True)
     intrinsic = Intrinsic.named(options.intrinsic) if options.intrinsic else None
     return Preferences(options.forced_kernel, intrinsic, spare, compilation.typical_length, bar)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.shared_layout import SharedLayout
 from layout_passes.isa import BULK_COPY, COPY_PATHS, IN_PLACE, copy_paths_of, reads_of
-from layout_passes.isa.hopper import CONTROL_BYTES
+from layout_passes.isa.hopper import CONTROL_BYTES, WARPGROUP
 from layout_passes.isa.panels import panelled, with_rows_of
 from layout_passes.isa.tma import store_obstacle
 from layout_passes.planning.copy_layouts import TileCopy
@@ -24,6 +24,7 @@ from layout_passes.planning.plan import (
 from layout_passes.planning.problem import ONE, Problem, Role
 
 _REGISTERS_FOR_BULK, _REGISTERS_FOR_ROWS, _REGISTERS_PER_TILE, _REGISTERS_PER_LOAD = 32, 24, 8, 2
+_REGISTERS_FOR_PAIRS = 40
 _PRODUCER_LANES = 128
 # Columns of a result whose columns are contiguous. Fewer are as quickly stored by lanes.
 _FEWEST_TRANSPOSED = 32
@@ -115,7 +116,9 @@ def producer_registers(problem: Problem, plan: Plan) -> int:
         if not COPY_PATHS[transfer.path].is_async:
             words = -(-transfer.width * role.tile.element_bytes // 4)
             data = max(data, loads * words, _REGISTERS_FOR_ROWS)
-    return _REGISTERS_FOR_BULK + addresses + data
+    # Pairing long tiles with short ones takes a few more. One warpgroup of consumers can spare them.
+    pairs_tiles = problem.density < 1 and plan.subgroups == WARPGROUP
+    return max(_REGISTERS_FOR_BULK + addresses + data, _REGISTERS_FOR_PAIRS * pairs_tiles)
 
 
 def shared_bytes_with_roles(plan: Plan) -> int:

@@ -99,14 +99,17 @@ def milliseconds(step: Step, count: int) -> float:
 
 
 def report(model: Any, task: Callable[..., Step], batch: int, length: int, rounds: int) -> None:
-    """The ways take turns, so that a drifting clock treats them alike. The first round warms up."""
+    """A step warms the GPU for the next, so the ways take turns in every order. The first round warms up."""
     step, times = task(model, batch, length), defaultdict(list)
-    for turn, place in itertools.product(range(rounds + 1), range(len(_WAYS))):
-        with computed(model, way := _WAYS[(turn + place) % len(_WAYS)]):
-            times[way].append(milliseconds(step, _STEPS if task is decode else 1))
-    medians = [statistics.median(times[way][1:]) for way in _WAYS]
-    cells = " | ".join(f"{each:.1f}" for each in medians)
-    print(f"| {task.__name__}, {batch} x {length} | {cells} | {medians[0] / medians[2]:.3f} |", flush=True)
+    rounds = max(2, rounds // 8 if task is decode else rounds)  # A round of decoding has many steps.
+    for order in itertools.islice(itertools.cycle(itertools.permutations(_WAYS)), rounds + 1):
+        for way in order:
+            with computed(model, way):
+                times[way].append(milliseconds(step, _STEPS if task is decode else 1))
+    cells = " | ".join(f"{statistics.mean(times[way][1:]):.1f}" for way in _WAYS)
+    ratios = [a / b for a, b in zip(times["default"][1:], times["switch"][1:], strict=True)]
+    ratio = f"{statistics.mean(ratios):.3f} ± {statistics.stdev(ratios) / rounds**0.5:.3f}"
+    print(f"| {task.__name__}, {batch} x {length} | {cells} | {ratio} |", flush=True)
 
 
 def logits_agree(model: Any) -> bool:
@@ -125,7 +128,7 @@ def main() -> int:
     )
     parser.add_argument("--compile-for", metavar="DEVICE", help="such as cuda:sm_90a or hip:gfx942")
     parser.add_argument("--folder", type=Path, default=Path("build/torch_backend"), help="for the plan cache")
-    parser.add_argument("--rounds", type=int, default=8, help="of each way (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=48, help="of each way (default: %(default)s)")
     arguments = parser.parse_args()
     os.environ.setdefault(FOLDER_VARIABLE, str(arguments.folder))
     if arguments.compile_for:

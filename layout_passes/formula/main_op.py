@@ -27,9 +27,7 @@ def _is_sum_of_products(op: ir.Operation) -> bool:
     except Unsupported:
         return False
     summed = {frozenset(loops & result) for loops in inputs if loops - result}
-    return len(summed) >= 2 and {"arith.mul", "arith.add"} <= {
-        each.name[:9] for each in walk(op)
-    }
+    return len(summed) >= 2 and {"arith.mul", "arith.add"} <= {each.name[:9] for each in walk(op)}
 
 
 def loops_used(map: ir.AffineMap) -> set[int]:

@@ -34,7 +34,6 @@ from layout_passes.formula.normalisation import shows_maximum
 from layout_passes.formula.softmax import LOWEST
 from layout_passes.formula.structure import Structure
 from layout_passes.formula.terms import Term
-from layout_passes.formula.workload import is_reduction
 from layout_passes.guards.planned_kernel import MOVEMENT, Movement
 from layout_passes.ir.builder import Builder, Int
 from layout_passes.ir.rewriting import erase_unused
@@ -44,6 +43,7 @@ from layout_passes.isa import family_of
 from layout_passes.planning.limits import MOST_STEPS
 from layout_passes.planning.plan import TWIN, Plan, config_of, maps_of
 from layout_passes.planning.problem import ONE, ROWS, STREAM
+from layout_passes.tiling.phases import has_hash, phases_of
 from layout_passes.tiling.scratch import add_scratch
 from layout_passes.tiling.softmax import SoftmaxForm
 from layout_passes.tiling.tiles import Tiles
@@ -122,6 +122,9 @@ class _Tiler:
         # These give the stream its length, whose own tail takes their place.
         self.ends = [bound for bound in self.skippable if is_length(bound) and bound.is_certain]
         self.skippable = [bound for bound in self.skippable if bound not in self.ends]
+        # A turn must hold all the sums, so then each cannot start as soon as it has its lhs.
+        suits_phases = plan.ping_pong or not has_hash(structure, self.outer)
+        self.has_phases = bool(plan.producers and self.bands) and len(self.outer) > 1 and suits_phases
         self.softmax = None
         if structure.problem.softmax:
             exact_maximum = any(shows_maximum(store.value) for store in structure.stores)
@@ -195,7 +198,7 @@ class _Tiler:
             scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
             weights, carried = self.softmax.step(self.builder, scores, carried)
             owns = [self._as_operand(tiles, weights)] * len(self.outer)
-        elif self.plan.producers and len(self.outer) > 1 and self.bands:
+        elif self.has_phases:
             owns = self._owns_for_consumers(tiles)
         else:
             tiles = self._with_staged_inputs(self._with_scores(tiles))
@@ -219,26 +222,13 @@ class _Tiler:
         return self._banded(tiles, formula, bounds, 0)
 
     def _owns_for_consumers(self, tiles: Tiles) -> list[ir.Value | None]:
-        """The scores, and then every sum's lhs, so that the sums start together. For dK and dV:
-
-            read lse,  start K.Q,  start V.dO,  the weights,  read the row sums,  their gradients
-
-        A wgmma with both operands in shared memory leaves next to none of its bandwidth. So the rows that
-        the first lhs needs are read before the scores start. That is the one with the fewest products
-        in it, as its arithmetic can then run beside the others.
-        """
-        parts = {term: set(term.own.nodes(is_reduction)) for term in self.outer}
-        phases = [[term] for term in sorted(parts, key=lambda term: sum(map(is_reduction, parts[term])))]
-        functions = {node for part in parts.values() for node in part if node.op.startswith("math.")}
-        if sum(not node.is_integer for node in functions) > 1:
-            # Beside the exponential there is a softcap, say. Its gradient would keep one more tile alive.
-            phases = [self.outer]
-        needed = [set[Expr]().union(*(parts[term] for term in phase)) for phase in phases]
-        rows = {load for load, names in self.structure.score_inputs() if ONE in names}
-        tiles, owns = self._with_scores(self._with_staged_inputs(tiles, needed[0] & rows)), {}
-        for phase, inputs in zip(phases, needed, strict=True):
-            tiles = self._with_staged_inputs(tiles, inputs)
-            owns |= {term: self._own(tiles, term) for term in phase}
+        """The scores, and then every sum's lhs. The sums start together, with no arithmetic in between."""
+        early, phases = phases_of(self.structure, self.outer)
+        tiles = self._with_scores(self._with_staged_inputs(tiles, early))
+        owns: dict[Term, ir.Value | None] = {}
+        for phase in phases:
+            tiles = self._with_staged_inputs(tiles, phase.inputs)
+            owns |= {term: self._own(tiles, term) for term in phase.sums}
         return [owns[term] for term in self.outer]
 
     def _as_operand(self, tiles: Tiles, weights: ir.Value) -> ir.Value:

@@ -1,11 +1,13 @@
 """The call, plans and gradients on NumPy arrays, in the simulator."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from layout_passes.pipelines import (
     ArraySpec,
     AttentionError,
     AttentionPlan,
+    CompileOptions,
     CompileWarning,
     Diagnostic,
     LayoutError,
@@ -102,6 +105,26 @@ def test_the_backward_pass_is_on_the_matrix_cores_and_its_memory_is_linear():
         return sum(backward.schedule.evaluate(arguments).allocations)
 
     assert allocated(1 << 17) == 128 * allocated(1 << 10) > 0
+
+
+@pytest.mark.search
+def test_so_is_the_gradient_of_a_mask():
+    case = CASES["float-mask-broadcast"]
+    plan = plan_attention(*case.arrays(), **case.settings, device="sim:gfx942", backward=True)
+    variant = replace(plan._programs[1].variant, mask_gradient="of scores")
+    files = building.compile_variant(variant, "mma", CompileOptions(target="gfx942")).files
+    (assembly,) = (text.decode() for name, text in files.items() if name.endswith(".rocmasm"))
+    assert sum("v_mfma" in kernel for kernel in assembly.split(".amdhsa_kernel ")) == 4
+
+
+@pytest.mark.search
+def test_on_hopper_no_weight_waits_for_a_read_behind_the_scores():
+    specs = [ArraySpec((4, 16, 4096, 128), "float16")] * 3
+    files = plan_attention(*specs, device="cuda:sm_90a", backward=True)._programs[1].files
+    (ptx,) = (text.decode() for name, text in files.items() if name.endswith(".ptx"))
+    found = re.findall(r"ld\.shared\.v2|wgmma\.commit|wgmma\.wait\S+\s+\d|ex2", ptx.split(".entry")[-1])
+    step = [" ".join(name.replace("_group.sync.aligned", "").split()) for name, _ in groupby(found)]
+    assert step[:6] == ["ld.shared.v2", "wgmma.commit", "wgmma.wait 1", "ex2", "ld.shared.v2", "wgmma.wait 0"]
 
 
 def test_lengths_batch_sizes_and_strides_share_one_program(monkeypatch):

@@ -9,8 +9,8 @@ With a folder that is filled, the first form needs no compiler. It exits with 1 
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
+import random
 import statistics
 import sys
 import time
@@ -99,11 +99,14 @@ def milliseconds(step: Step, count: int) -> float:
 
 
 def report(model: Any, task: Callable[..., Step], batch: int, length: int, rounds: int) -> None:
-    """A step warms the GPU for the next, so the ways take turns in every order. The first round warms up."""
+    """A step warms the GPU for the next, so the ways take turns in random order. The first round warms up.
+
+    The ratio is the mean of the rounds', with its standard error.
+    """
     step, times = task(model, batch, length), defaultdict(list)
     rounds = max(2, rounds // 8 if task is decode else rounds)  # A round of decoding has many steps.
-    for order in itertools.islice(itertools.cycle(itertools.permutations(_WAYS)), rounds + 1):
-        for way in order:
+    for turn in range(rounds + 1):
+        for way in random.Random(turn).sample(_WAYS, len(_WAYS)):
             with computed(model, way):
                 times[way].append(milliseconds(step, _STEPS if task is decode else 1))
     cells = " | ".join(f"{statistics.mean(times[way][1:]):.1f}" for way in _WAYS)
@@ -128,7 +131,9 @@ def main() -> int:
     )
     parser.add_argument("--compile-for", metavar="DEVICE", help="such as cuda:sm_90a or hip:gfx942")
     parser.add_argument("--folder", type=Path, default=Path("build/torch_backend"), help="for the plan cache")
-    parser.add_argument("--rounds", type=int, default=48, help="of each way (default: %(default)s)")
+    parser.add_argument(
+        "--rounds", type=int, default=48, help="an eighth as many decode (default: %(default)s)"
+    )
     arguments = parser.parse_args()
     os.environ.setdefault(FOLDER_VARIABLE, str(arguments.folder))
     if arguments.compile_for:

@@ -11,14 +11,14 @@ from layout_passes.ir.dag import reachable
 from layout_passes.ir.names import ATTENTIONS
 
 
-def main_op(function: ir.Operation) -> ir.Operation | None:
+def main_op(function: ir.Operation, with_dots: bool = False) -> ir.Operation | None:
     """A kernel's attention op, or else its first op that multiplies two inputs and sums."""
     ops = walk(function)
     attention = [op for op in ops if op.name in ATTENTIONS]
-    return next(iter(attention or filter(_is_sum_of_products, ops)), None)
+    return next(iter(attention or (op for op in ops if _is_sum_of_products(op, with_dots))), None)
 
 
-def _is_sum_of_products(op: ir.Operation) -> bool:
+def _is_sum_of_products(op: ir.Operation, with_dots: bool) -> bool:
     """Two inputs run along the sum, and one is reused across the other. In a dot product neither is."""
     if not (is_structured(op) and len(op.results) == 1):
         return False
@@ -27,7 +27,9 @@ def _is_sum_of_products(op: ir.Operation) -> bool:
     except Unsupported:
         return False
     summed = {frozenset(loops & result) for loops in inputs if loops - result}
-    return len(summed) >= 2 and {"arith.mul", "arith.add"} <= {each.name[:9] for each in walk(op)}
+    return len(summed) >= (1 if with_dots else 2) and {"arith.mul", "arith.add"} <= {
+        each.name[:9] for each in walk(op)
+    }
 
 
 def loops_used(map: ir.AffineMap) -> set[int]:

@@ -116,9 +116,10 @@ def producer_registers(problem: Problem, plan: Plan) -> int:
         if not COPY_PATHS[transfer.path].is_async:
             words = -(-transfer.width * role.tile.element_bytes // 4)
             data = max(data, loads * words, _REGISTERS_FOR_ROWS)
-    # Pairing long tiles with short ones takes a few more. One warpgroup of consumers can spare them.
-    pairs_tiles = problem.density < 1 and plan.subgroups == WARPGROUP
-    return max(_REGISTERS_FOR_BULK + addresses + data, _REGISTERS_FOR_PAIRS * pairs_tiles)
+    needed = _REGISTERS_FOR_BULK + addresses + data
+    # Under a band, pairing long tiles with short ones takes a few more. One warpgroup can spare them.
+    is_paired = problem.density < 1 and plan.subgroups == WARPGROUP
+    return max(needed, _REGISTERS_FOR_PAIRS) if is_paired else needed
 
 
 def shared_bytes_with_roles(plan: Plan) -> int:

@@ -3,7 +3,7 @@
     read the log-sum-exp,  start K.Q,  start V.dO,  the weights,  read the row sums,  the weights' gradients
 
 A wgmma with both operands in shared memory leaves next to none of its bandwidth, so a read behind it waits
-until it is done. The rows that the first lhs needs are therefore read before the scores start. The first
+until it is done. The rows that the first lhs needs are therefore read before the scores start. That lhs
 is the one with the fewest products in it, as its arithmetic can run beside the other products.
 """
 
@@ -29,7 +29,10 @@ class Phase(NamedTuple):
 
 
 def has_hash(structure: Structure, sums: Sequence[Term]) -> bool:
-    """As for dropout. It fills the wait for the scores by itself, and has the registers that phases need."""
+    """Whether a sum's lhs hashes its position, as dropout does. Such a step is faster without phases.
+
+    The hash already hides the wait for the scores, and leaves too few registers to read anything early.
+    """
     plane = {structure.dims[ROWS], structure.dims[STREAM]}
     nodes = (node for term in sums for node in term.own.nodes(is_reduction))
     return any(node.op == "arith.shrui" and plane <= node.dims for node in nodes)
@@ -39,11 +42,16 @@ def phases_of(structure: Structure, sums: Sequence[Term]) -> tuple[set[Expr], li
     """The inputs to read before the scores, and the phases after them."""
     parts = {term: set(term.own.nodes(is_reduction)) for term in sums}
     nodes = set[Expr]().union(*parts.values())
-    if sum(node.op.startswith("math.") and not node.is_integer for node in nodes) > 1:
-        # Beside the exponential there is a softcap, say. Its gradient would keep one more tile alive.
+    if _has_second_function(nodes):
+        # Its gradient needs the scores again, so phases would keep one more tile alive.
         phases = [Phase(nodes, sums)]
     else:
         by_products = sorted(sums, key=lambda term: sum(map(is_reduction, parts[term])))
         phases = [Phase(parts[term], [term]) for term in by_products]
     rows = {load for load, names in structure.score_inputs() if ONE in names}
     return rows & phases[0].inputs, phases
+
+
+def _has_second_function(nodes: set[Expr]) -> bool:
+    """Beside the exponential of the weights, such as a softcap's tanh."""
+    return sum(node.op.startswith("math.") and not node.is_integer for node in nodes) > 1

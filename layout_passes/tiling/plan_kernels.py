@@ -59,9 +59,9 @@ class Tileable:
     shapes: Shapes
 
     @classmethod
-    def of(cls, function: ir.Operation) -> Tileable:
-        """Raises Unsupported."""
-        hardware, op = KernelContext.of(function).hardware, main_op(function)
+    def of(cls, function: ir.Operation, with_dots: bool = False) -> Tileable:
+        """`with_dots` takes a batch of dot products too. Raises Unsupported."""
+        hardware, op = KernelContext.of(function).hardware, main_op(function, with_dots)
         if hardware is None:
             raise Unsupported(
                 f"the planner knows {', '.join(HARDWARE)} through ROCm and CUDA, and no other target"

@@ -122,7 +122,7 @@ class _Tiler:
         # These give the stream its length, whose own tail takes their place.
         self.ends = [bound for bound in self.skippable if is_length(bound) and bound.is_certain]
         self.skippable = [bound for bound in self.skippable if bound not in self.ends]
-        # A turn must hold all the sums, so then each cannot start as soon as it has its lhs.
+        # Without phases each sum starts as soon as it has its lhs, which a turn leaves no room for.
         suits_phases = plan.ping_pong or not has_hash(structure, self.outer)
         self.has_phases = bool(plan.producers and self.bands) and len(self.outer) > 1 and suits_phases
         self.softmax = None
@@ -199,7 +199,7 @@ class _Tiler:
             weights, carried = self.softmax.step(self.builder, scores, carried)
             owns = [self._as_operand(tiles, weights)] * len(self.outer)
         elif self.has_phases:
-            owns = self._owns_for_consumers(tiles)
+            owns = self._owns_in_phases(tiles)
         else:
             tiles = self._with_staged_inputs(self._with_scores(tiles))
             owns = (self._own(tiles, term) for term in self.outer)
@@ -221,7 +221,7 @@ class _Tiler:
         bounds, formula = self.bands[term.own]
         return self._banded(tiles, formula, bounds, 0)
 
-    def _owns_for_consumers(self, tiles: Tiles) -> list[ir.Value | None]:
+    def _owns_in_phases(self, tiles: Tiles) -> list[ir.Value | None]:
         """The scores, and then every sum's lhs. The sums start together, with no arithmetic in between."""
         early, phases = phases_of(self.structure, self.outer)
         tiles = self._with_scores(self._with_staged_inputs(tiles, early))

@@ -46,7 +46,7 @@ class Compilation:
         self.left_to_iree: dict[tuple[str, str, str], str] = {}
         """Why the planner found IREE's config for a kernel better than its own plans."""
         self.plans_row_sums = False
-        """Whether kernels without a contraction are ours on every GPU, and not only where they were timed."""
+        """Whether a batch of dot products gets a kernel of ours, whatever kind the options force."""
         self.typical_length: int | None = None
         """What the planner is to take a dynamic size for, in place of its own guess."""
         self.lessons = request.lessons

@@ -52,8 +52,7 @@ def tile_rows(compilation: Compilation) -> None:
         hardware = target_of(kernel.function)
         if kernel.is_planned or not isinstance(hardware, Hardware) or main_op(kernel.function) is not None:
             continue
-        is_faster = hardware.is_timed or compilation.plans_row_sums
-        is_free = is_on and is_faster and kernel.key not in compilation.user_configured
+        is_free = is_on and hardware.is_timed and kernel.key not in compilation.user_configured
         if not (is_free or has_merged(walk(kernel.function))):
             continue
         with compilation.working_on(kernel, "tiling"):

@@ -6,6 +6,7 @@ from layout_passes.anchoring.anchor_layouts import AnchorLayouts
 from layout_passes.base import walk
 from layout_passes.diagnostics import Diagnostic, LayoutError, Severity
 from layout_passes.dialect.fused_attention import was_fused
+from layout_passes.dialect.hardware import Hardware
 from layout_passes.dialect.intrinsic import Intrinsic
 from layout_passes.dialect.key_split import merged_parts
 from layout_passes.dialect.merged import has_merged
@@ -143,7 +144,10 @@ def plan_kernels(compilation: Compilation) -> None:
 
 def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
     """None for a kernel that is not the planner's to take. It says so where a user would expect otherwise."""
-    op, target = main_op(kernel.function), target_of(kernel.function)
+    target = target_of(kernel.function)
+    # Where it was timed, `tile-rows` takes the row sums.
+    with_dots = compilation.plans_row_sums and not (isinstance(target, Hardware) and target.is_timed)
+    op = main_op(kernel.function, with_dots)
     if op is None or target is None:
         return None
 
@@ -157,7 +161,7 @@ def _tileable(compilation: Compilation, kernel: Kernel) -> Tileable | None:
             say("warning", "has a config of its own, which wins over --plan, --kernel and --intrinsic")
         return None
     try:
-        return Tileable.of(kernel.function)
+        return Tileable.of(kernel.function, with_dots)
     except Unsupported as reason:
         check_is_not_fused(kernel, reason)
         compilation.unplannable[kernel.key] = str(reason)
@@ -237,8 +241,8 @@ def _preferences(
 ) -> Preferences:
     options, spare = compilation.options, compilation.lessons.spare_registers.get(kernel.name, 0)
     is_merge = any(merged_parts(op) is not None for op in ops_named(kernel.function, ONLINE_ATTENTION))
-    if is_merge:
-        return Preferences("tile", None, spare, merges_parts=True)
+    if is_merge or (compilation.plans_row_sums and tileable.structure.problem.is_dots):
+        return Preferences("tile", None, spare, merges_parts=is_merge)
     intrinsic = Intrinsic.named(options.intrinsic) if options.intrinsic else None
     return Preferences(options.forced_kernel, intrinsic, spare, compilation.typical_length, bar)
 

@@ -108,7 +108,7 @@ def test_the_backward_pass_is_on_the_matrix_cores_and_its_memory_is_linear():
 
 
 @pytest.mark.search
-def test_so_is_the_gradient_of_a_mask():
+def test_the_gradient_of_a_mask_is_on_the_matrix_cores():
     case = CASES["float-mask-broadcast"]
     plan = plan_attention(*case.arrays(), **case.settings, device="sim:gfx942", backward=True)
     variant = replace(plan._programs[1].variant, mask_gradient="of scores")

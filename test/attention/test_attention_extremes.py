@@ -77,7 +77,7 @@ def test_so_are_they_in_the_backward_pass(driver, monkeypatch, is_old):
     plan = plan_attention(*inputs, **TRAINED.settings, device="hip:gfx950", backward=True)
     driver.simulate(plan, arrays)
     ours = plan.backward(*arrays[:3], output=arrays[3], grad_output=arrays[4], lse=arrays[5])
-    assert driver.launches[0]["sizes"][0] == (157 if is_old else 40) < lse.size
+    assert driver.launches[0]["sizes"][0] == (157 if is_old else 20) < lse.size
     for got, exact in zip(ours, wanted.gradients(given), strict=True):
         assert_close(to_host(got), exact, 2 * TOLERANCES[TRAINED.dtype])
 

@@ -28,8 +28,10 @@ def check_sharded(function, inputs, placements, moves_nothing=True):
         results = results_of(function, shards)
     if moves_nothing:
         assert communication.get_total_counts() == 0 and results[0].placements == shards[0].placements
-    for got, wanted in zip(results, results_of(function, inputs), strict=True):
-        torch.testing.assert_close(got.full_tensor(), wanted, atol=4e-3, rtol=4e-3)
+    gathered = [each.full_tensor() for each in results]
+    if rank == 0:  # The other has the same, and would only compile the same programs again.
+        for got, wanted in zip(gathered, results_of(function, inputs), strict=True):
+            torch.testing.assert_close(got, wanted, atol=4e-3, rtol=4e-3)
 
 
 def grouped(*inputs, **settings):
@@ -64,7 +66,7 @@ check_sharded(grouped, uneven, [heads] * 3, moves_nothing=False)
 with use_in_torch(ON, strict=True) as switch:
     theirs = torch.nn.functional.scaled_dot_product_attention
     check_sharded(lambda *x: theirs(*x, enable_gqa=True), projections(), [batch] * 3)
-assert switch.ours == 2
+assert switch.ours == (2 if rank == 0 else 1)
 
 (output, *gradients), (whole, *wanted) = (results_of(f, projections()) for f in (with_split_keys, grouped))
 torch.testing.assert_close(output, whole, atol=4e-3, rtol=4e-3)

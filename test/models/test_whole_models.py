@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+from itertools import cycle
 
 import pytest
 from model_support import attention_kernels, compiled, matrix_instructions
@@ -32,8 +33,8 @@ def exported(tmp_path_factory, samples):
     return export
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
-@pytest.mark.parametrize("model", MODELS)
+# Each model for two targets. The next test has other pairs.
+@pytest.mark.parametrize(("model", "target"), list(zip(sorted(MODELS * 2), cycle(MAIN_TARGETS))))
 def test_every_attention_of_a_whole_model_is_on_the_matrix_cores(exported, model, target):
     _, result = compiled(exported(model), target)
     # Its layers are alike, so they share one kernel.

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("context")
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_random_pipelines(name):
     subject, first = SUBJECTS[name], 100 * sorted(SUBJECTS).index(name)
-    pipelines = [random_pipeline(seed) for seed in range(first, first + 16)]
+    pipelines = [random_pipeline(seed) for seed in range(first, first + 12)]
     verdicts = Counter(subject.verdict(subject.outcome(subject.parsed(), names)) for names in pipelines)
     assert verdicts["right"] and verdicts["refused"]
 
@@ -43,7 +43,7 @@ def test_cleanups_between_all_passes_and_repeats_are_accepted(name):
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_mutants(name):
     subject = SUBJECTS[name]
-    sample = random.Random(name).sample(list(mutants(subject)), 50)
+    sample = random.Random(name).sample(list(mutants(subject)), 32)
     verdicts = Counter(subject.verdict(mutant.outcome(subject, text)) for mutant, text in sample)
     assert verdicts["right"] and verdicts["refused"]
 

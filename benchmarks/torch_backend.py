@@ -132,7 +132,7 @@ def main() -> int:
     parser.add_argument("--compile-for", metavar="DEVICE", help="such as cuda:sm_90a or hip:gfx942")
     parser.add_argument("--folder", type=Path, default=Path("build/torch_backend"), help="for the plan cache")
     parser.add_argument(
-        "--rounds", type=int, default=48, help="an eighth as many decode (default: %(default)s)"
+        "--rounds", type=int, default=48, help="of each way; decoding takes an eighth (default: %(default)s)"
     )
     arguments = parser.parse_args()
     os.environ.setdefault(FOLDER_VARIABLE, str(arguments.folder))

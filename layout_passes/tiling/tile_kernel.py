@@ -123,7 +123,9 @@ class _Tiler:
         self.ends = [bound for bound in self.skippable if is_length(bound) and bound.is_certain]
         self.skippable = [bound for bound in self.skippable if bound not in self.ends]
         # Without phases each sum starts as soon as it has its lhs, which a turn leaves no room for.
-        suits_phases = plan.ping_pong or not has_hash(structure, self.outer)
+        suits_phases = not structure.problem.softmax and (
+            plan.ping_pong or not has_hash(structure, self.outer)
+        )
         self.has_phases = bool(plan.producers and self.bands) and len(self.outer) > 1 and suits_phases
         self.softmax = None
         if structure.problem.softmax:
@@ -192,17 +194,17 @@ class _Tiler:
         return list(self.builder.loop(0, steps, state, step).results)
 
     def _step(self, tiles: Tiles, carried: list[ir.Value]) -> list[ir.Value]:
-        owns: Iterable[ir.Value | None]
-        if self.softmax:
-            tiles = self._with_staged_inputs(self._with_scores(tiles))
-            scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
-            weights, carried = self.softmax.step(self.builder, scores, carried)
-            owns = [self._as_operand(tiles, weights)] * len(self.outer)
-        elif self.has_phases:
-            owns = self._owns_in_phases(tiles)
-        else:
-            tiles = self._with_staged_inputs(self._with_scores(tiles))
-            owns = (self._own(tiles, term) for term in self.outer)
+        if self.has_phases:
+            return self._sums(tiles, self._owns_in_phases(tiles), carried)
+        tiles = self._with_staged_inputs(self._with_scores(tiles))
+        if not self.softmax:
+            return self._sums(tiles, (self._own(tiles, term) for term in self.outer), carried)
+        scores = self._banded(tiles, self.softmax.scores, self.bands[self.outer[0].own][0], -math.inf)
+        weights, carried = self.softmax.step(self.builder, scores, carried)
+        return self._sums(tiles, [self._as_operand(tiles, weights)] * len(self.outer), carried)
+
+    def _sums(self, tiles: Tiles, owns: Iterable[ir.Value | None], carried: list[ir.Value]) -> list[ir.Value]:
+        """If `owns` is lazy, each sum starts before the next one's lhs is computed."""
         for index, (term, own) in enumerate(zip(self.outer, owns, strict=True)):
             carried[index] = self._product(tiles, term, own, carried[index])
         return carried

@@ -90,13 +90,21 @@ def test_the_query_describes_the_kernels_that_the_planner_is_given(monkeypatch, 
         assert asked.extents[2:] == real.extents[2:]
 
 
+def text_of(program, suffix):
+    (text,) = (data.decode() for name, data in program.files.items() if name.endswith(suffix))
+    return text
+
+
+def kernels_with_mfma(program):
+    return sum("v_mfma" in kernel for kernel in text_of(program, ".rocmasm").split(".amdhsa_kernel "))
+
+
 def test_the_backward_pass_is_on_the_matrix_cores_and_its_memory_is_linear():
     case = CASES["causal-grouped"]
     backward = plan_attention(*case.arrays(), **case.settings, device="sim:gfx950", backward=True)._programs[
         1
     ]
-    (assembly,) = (text.decode() for name, text in backward.files.items() if name.endswith(".rocmasm"))
-    assert sum("v_mfma" in kernel for kernel in assembly.split(".amdhsa_kernel ")) == 2
+    assert kernels_with_mfma(backward) == 2
     inputs = backward.variant.inputs
     offsets_and_strides = [8] * sum(1 + len(backward.variant.strided_loops(each)) for each in inputs)
 
@@ -112,16 +120,13 @@ def test_the_gradient_of_a_mask_is_on_the_matrix_cores():
     case = CASES["float-mask-broadcast"]
     plan = plan_attention(*case.arrays(), **case.settings, device="sim:gfx942", backward=True)
     variant = replace(plan._programs[1].variant, mask_gradient="of scores")
-    files = building.compile_variant(variant, "mma", CompileOptions(target="gfx942")).files
-    (assembly,) = (text.decode() for name, text in files.items() if name.endswith(".rocmasm"))
-    assert sum("v_mfma" in kernel for kernel in assembly.split(".amdhsa_kernel ")) == 4
+    assert kernels_with_mfma(building.compile_variant(variant, "mma", CompileOptions(target="gfx942"))) == 4
 
 
 @pytest.mark.search
 def test_on_hopper_no_weight_waits_for_a_read_behind_the_scores():
     specs = [ArraySpec((4, 16, 4096, 128), "float16")] * 3
-    files = plan_attention(*specs, device="cuda:sm_90a", backward=True)._programs[1].files
-    (ptx,) = (text.decode() for name, text in files.items() if name.endswith(".ptx"))
+    ptx = text_of(plan_attention(*specs, device="cuda:sm_90a", backward=True)._programs[1], ".ptx")
     found = re.findall(r"ld\.shared\.v2|wgmma\.commit|wgmma\.wait\S+\s+\d|ex2", ptx.split(".entry")[-1])
     step = [" ".join(name.replace("_group.sync.aligned", "").split()) for name, _ in groupby(found)]
     assert step[:6] == ["ld.shared.v2", "wgmma.commit", "wgmma.wait 1", "ex2", "ld.shared.v2", "wgmma.wait 0"]
